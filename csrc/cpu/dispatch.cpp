@@ -1,0 +1,27 @@
+#include "cpu/dispatch.h"
+
+namespace fastrnn::cpu {
+
+// `kernels.cpp` defines one of these each time that `setup.py` compiles it.
+extern const Kernels baseline, avx2, avx512;
+
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> sets = [] {
+    std::vector<InstructionSet> found;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) found.push_back({"avx512", &avx512});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      found.push_back({"avx2", &avx2});
+    }
+#endif
+#ifdef __aarch64__
+    found.push_back({"neon", &baseline});
+#else
+    found.push_back({"baseline", &baseline});
+#endif
+    return found;
+  }();
+  return sets;
+}
+
+}  // namespace fastrnn::cpu

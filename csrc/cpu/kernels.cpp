@@ -1,0 +1,34 @@
+// Compiled once per instruction set, with FASTRNN_ISA naming the result.
+//
+// The headers below keep everything in an unnamed namespace and use no template of the standard
+// library: the linker merges shared inline functions, and could hand AVX-512 code to an older core.
+#include "cpu/backward.h"
+#include "cpu/cells.h"
+#include "cpu/forward.h"
+
+namespace fastrnn::cpu {
+namespace {
+
+template <class Pass, class Problem>
+bool run_pass(const Problem& problem, int threads) {
+  Pass pass(problem, threads);
+  auto work = [](void* pass, int thread) { static_cast<Pass*>(pass)->run(thread); };
+  return run_parallel(pass.plan.threads, work, &pass);
+}
+
+template <template <class> class Pass, class Problem>
+bool run_cell(const Problem& problem, int threads) {
+  switch (problem.cell) {
+    case CellKind::kLstm:
+      return run_pass<Pass<Lstm>>(problem, threads);
+    case CellKind::kGru:
+      return run_pass<Pass<Gru>>(problem, threads);
+  }
+  __builtin_unreachable();
+}
+
+}  // namespace
+
+extern const Kernels FASTRNN_ISA{run_cell<ForwardPass>, run_cell<BackwardPass>};
+
+}  // namespace fastrnn::cpu

@@ -1,0 +1,135 @@
+// How a layer's work is cut up and shared among threads.
+//
+// Rows are independent, so a team of threads takes a block of rows through every step, a chunk of
+// steps at a time; what a chunk needs stays in cache. A position is one row at one step.
+//
+//   small weights, many rows:  each thread is a team of its own, and none waits for another
+//   large weights or few rows: one team; each member owns a slice of the hidden units, keeps that
+//                              slice of the weights in its own cache, and waits once a step
+//
+// The plan depends on the sizes and the number of threads alone, so results repeat bit for bit.
+#pragma once
+
+#include "cpu/cells.h"
+#include "cpu/panels.h"
+#include "cpu/runtime.h"
+
+namespace fastrnn::cpu {
+namespace {
+
+// Multiply-adds that pay for waking a thread, and for a wait at the end of a step.
+constexpr Index kWorkPerThread = 1 << 18, kWorkPerWait = 1 << 15;
+// Above this many weights, a copy of their gradient for each thread costs more than waiting.
+constexpr Index kLargeWeights = 1 << 19;
+
+struct Worker {
+  int thread, team;
+  Range rows;       // the team's
+  Range units;      // this thread's
+  Index unit_span;  // `units`, in whole vectors
+};
+
+struct Plan {
+  int threads, teams, members;
+  Index padded;       // H in whole cache lines
+  Index block_rows;   // at most
+  Index chunk_steps;  // at most
+  Index positions;    // in a chunk, at most
+
+  Plan(const Layer& layer, int gates, int available, Index chunk_positions) {
+    const Index weights = gates * layer.hidden * (layer.inputs + layer.hidden);
+    const double work = 1.0 * weights * layer.rows * layer.steps;
+    const Index useful =
+        work > 1.0 * available * kWorkPerThread ? available : work / kWorkPerThread;
+    const Index by_rows = min(useful, ceil_div(layer.rows, kTileRows));
+    const Index by_units = min(min(useful, ceil_div(layer.hidden, kPanel)),
+                               weights * min(layer.rows, chunk_positions) / kWorkPerWait);
+    const bool split_units = by_units > by_rows || weights > kLargeWeights;
+    teams = split_units ? 1 : max(by_rows, 1);
+    members = split_units ? max(by_units, 1) : 1;
+    threads = teams * members;
+    padded = round_up(layer.hidden, kPadding);
+    const Index team_rows = ceil_div(layer.rows, teams);
+    block_rows = ceil_div(team_rows, ceil_div(team_rows, chunk_positions));
+    chunk_steps = min(chunk_positions / block_rows, layer.steps);
+    positions = block_rows * chunk_steps;
+  }
+
+  Worker worker(const Layer& layer, int thread) const {
+    const int team = thread / members;
+    const Range units = Range{0, layer.hidden}.share(thread % members, members, kPanel);
+    return {thread, team, Range{0, layer.rows}.share(team, teams), units,
+            round_up(units.size(), kLanes)};
+  }
+
+  void wait_for_team() const {
+    if (members > 1) barrier();
+  }
+
+  void wait_for_all() const {
+    if (threads > 1) barrier();
+  }
+};
+
+// `count` matrices of the same shape: one for each thread, team or gate.
+class Scratch {
+ public:
+  // An odd number of cache lines a row keeps a column from falling into one set of the cache.
+  Scratch(Index count, Index rows, Index columns)
+      : stride_((ceil_div(columns, kPadding) | 1) * kPadding),
+        floats_(rows * stride_),
+        buffer_(count * floats_) {}
+
+  Matrix operator[](Index which) const { return {buffer_.data + which * floats_, stride_}; }
+
+ private:
+  Index stride_, floats_;
+  Buffer buffer_;
+};
+
+// `count` packed operands of the same shape.
+class PackedScratch {
+ public:
+  PackedScratch(Index count, Index depth, Index columns)
+      : depth_(depth), floats_(Panels::floats(depth, columns)), buffer_(count * floats_) {}
+
+  Panels operator[](Index which) const { return {buffer_.data + which * floats_, depth_}; }
+
+ private:
+  Index depth_, floats_;
+  Buffer buffer_;
+};
+
+// Where a row's step lies in the arrays that follow `batch_first`.
+inline Index position(const Layer& layer, Index step, Index row) {
+  return layer.batch_first ? row * layer.steps + step : step * layer.rows + row;
+}
+
+inline bool is_closed(const Layer& layer, Index boundary, Index row) {
+  return layer.closed && layer.closed[boundary * layer.rows + row];
+}
+
+// What forward keeps of a position: the cell's slots, then the states that entered the step.
+template <class Cell>
+Matrix saved_at(const Layer& layer, const Plan& plan, Index step, Index row) {
+  const Index floats = (kSlots + Cell::kStates) * plan.padded;
+  return {layer.saved + (step * layer.rows + row) * floats, plan.padded};
+}
+
+// Fills a thread's units of a padded row from `state[row]`, or with zeros if `state` is null.
+inline void load_state(float* to, const float* state, const Layer& layer, Index row,
+                       const Worker& me) {
+  zero(to + me.units.begin, me.unit_span);
+  if (state)
+    copy(to + me.units.begin, state + row * layer.hidden + me.units.begin, me.units.size());
+}
+
+inline void store_state(float* state, const float* from, const Layer& layer, Index row,
+                        const Worker& me) {
+  if (state) {
+    copy(state + row * layer.hidden + me.units.begin, from + me.units.begin, me.units.size());
+  }
+}
+
+}  // namespace
+}  // namespace fastrnn::cpu

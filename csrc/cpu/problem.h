@@ -1,0 +1,53 @@
+// What the CPU kernels are asked to compute: one layer in one direction, in float32.
+//
+// T steps, B rows, I inputs, H hidden units, G gates (4 for an LSTM, 3 for a GRU). Every array is
+// contiguous and may be unaligned. No output overlaps another array.
+#pragma once
+
+#include <cstdint>
+
+namespace fastrnn::cpu {
+
+using Index = std::int64_t;
+
+// Saved rows are padded to the widest vector of any instruction set.
+constexpr Index kPadding = 16;
+
+enum class CellKind { kLstm, kGru };
+
+struct Layer {
+  CellKind cell;
+  Index steps, rows, inputs, hidden;
+  bool batch_first;            // arrays marked * are [B, T, ...] instead
+  const float* x;              // [T, B, I] *
+  const std::uint8_t* closed;  // [T + 1, B], or null where no boundary is closed
+  const float* w_ih;           // [G * H, I]
+  const float* w_hh;           // [G * H, H]
+  float* saved;                // [T, B, 4 + states, padded H]; null in a forward without gradients
+};
+
+// `c` belongs to the LSTM, and is null for a GRU.
+struct Forward : Layer {
+  const float *b_ih, *b_hh;  // [G * H], or null
+  const float *h0, *c0;      // [B, H]
+  float* out;                // [T, B, H] *
+  float *h_n, *c_n;          // [B, H]
+};
+
+// A null input gradient counts as zero; a null output gradient is not computed.
+struct Backward : Layer {
+  const float* grad_out;             // [T, B, H] *
+  const float *grad_h_n, *grad_c_n;  // [B, H]
+  float* grad_x;                     // [T, B, I] *
+  float *grad_h0, *grad_c0;          // [B, H]
+  float* grad_weights;               // w_ih, w_hh, b_ih and b_hh, end to end
+};
+
+// One build of the kernels. A kernel returns false, having written nothing, if it cannot start
+// as many threads as it planned for; with one thread it always runs. It may throw bad_alloc.
+struct Kernels {
+  bool (*forward)(const Forward&, int threads);
+  bool (*backward)(const Backward&, int threads);
+};
+
+}  // namespace fastrnn::cpu

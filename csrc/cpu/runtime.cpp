@@ -1,0 +1,81 @@
+#include "cpu/runtime.h"
+
+#include <sys/mman.h>
+
+#include <new>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace fastrnn::cpu {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+
+OpenMp omp{};
+
+// Gradients that fade over a long sequence pass through the denormals, where x86 cores multiply
+// up to a hundred times slower. The thread's own setting comes back afterwards.
+struct FlushDenormals {
+#ifdef __x86_64__
+  static constexpr unsigned kFlushToZero = 0x8000, kDenormalsAreZero = 0x40;  // MXCSR bits
+  const unsigned before = _mm_getcsr();
+  FlushDenormals() { _mm_setcsr(before | kFlushToZero | kDenormalsAreZero); }
+  ~FlushDenormals() { _mm_setcsr(before); }
+#endif
+};
+
+struct Job {
+  int threads;
+  void (*work)(void*, int);
+  void* context;
+  bool ran = false;
+
+  void run(int thread) {
+    [[maybe_unused]] FlushDenormals scope;
+    work(context, thread);
+    if (thread == 0) ran = true;
+  }
+};
+
+}  // namespace
+
+void use_openmp(const OpenMp& openmp) { omp = openmp; }
+
+bool run_parallel(int threads, void (*work)(void*, int), void* context) {
+  Job job{threads, work, context};
+  if (threads == 1) {
+    job.run(0);
+  } else if (omp.parallel) {
+    // OpenMP may grant fewer threads: inside another parallel region, or under a thread limit.
+    auto enter = [](void* pointer) {
+      Job& job = *static_cast<Job*>(pointer);
+      if (omp.num_threads() == job.threads) job.run(omp.thread_num());
+    };
+    omp.parallel(enter, &job, threads, 0);
+  }
+  return job.ran;
+}
+
+void barrier() { omp.barrier(); }
+
+void expect_first_write([[maybe_unused]] void* data, [[maybe_unused]] Index floats) {
+#ifdef MADV_HUGEPAGE
+  // Large arrays come fresh from the system on every call, and fault once a page.
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const auto begin = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const auto end = (address + floats * sizeof(float)) / kHugePage * kHugePage;
+  if (data && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+Buffer::Buffer(Index floats)
+    : data(static_cast<float*>(::operator new(floats * sizeof(float), kCacheLine))) {
+  expect_first_write(data, floats);
+}
+
+Buffer::~Buffer() { ::operator delete(data, kCacheLine); }
+
+}  // namespace fastrnn::cpu

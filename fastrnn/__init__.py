@@ -1,0 +1,10 @@
+"""LSTM and GRU layers that forget when an episode ends.
+
+The public names are those in `__all__` here, in `fastrnn.functional` and in `fastrnn.skrl`.
+"""
+
+from fastrnn import functional
+from fastrnn.modules import GRU, LSTM
+
+__all__ = ["GRU", "LSTM", "functional"]
+__version__ = "0.1.0"

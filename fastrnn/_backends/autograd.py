@@ -1,0 +1,93 @@
+"""Gradients for the registered ops.
+
+An `autograd.Function` that takes `ctx` costs less host time than `register_autograd` does.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrnn._backends import ops, reference
+from fastrnn._backends.contract import Call
+
+
+def run(backend: str, call: Call) -> tuple[Tensor, tuple[Tensor, ...]]:
+    tensors = call[2:-1]
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        out, *state = _Layer.apply(backend, call.cell, call.batch_first, *tensors)
+    else:
+        out, *state = ops.forward(backend, False, call.cell, call.batch_first, *tensors)
+    return out, tuple(state)
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: str, cell: str, batch_first: bool, *tensors: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        returned = ops.forward(backend, True, cell, batch_first, *tensors)
+        count = 3 if cell == "lstm" else 2
+        # No result is saved, so the caller may change any of them in place.
+        ctx.save_for_backward(*tensors, *returned[count:])
+        ctx.set_materialize_grads(False)
+        ctx.backend, ctx.cell, ctx.batch_first, ctx.inputs = (
+            backend,
+            cell,
+            batch_first,
+            len(tensors),
+        )
+        return tuple(returned[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        kept = ctx.saved_tensors
+        call = Call(ctx.cell, ctx.batch_first, *kept[: ctx.inputs])
+        needs = ctx.needs_input_grad[3:]
+        if torch.is_grad_enabled():
+            grads = _differentiable_gradients(call, incoming, needs)
+        else:
+            grads = _kernel_gradients(ctx.backend, call, list(kept[ctx.inputs :]), incoming, needs)
+        return None, None, None, *grads
+
+
+def _kernel_gradients(
+    backend: str,
+    call: Call,
+    saved: list[Tensor],
+    incoming: tuple[Tensor | None, ...],
+    needs: tuple[bool, ...],
+) -> list[Tensor | None]:
+    need_x, need_state, need_weights = needs[0], needs[2] or needs[3], any(needs[4:])
+    grad_c = None if call.c is None else incoming[2]
+    returned = ops.backward(
+        backend, need_x, need_state, need_weights, saved, *incoming[:2], grad_c, *call[:-1]
+    )
+    grads: list[Tensor | None] = [returned[0] if need_x else None, None]
+    grads += [*returned[need_x:], None][:2] if need_state else [None, None]
+    if need_weights:
+        w_ih, w_hh = call.weight_ih, call.weight_hh
+        parts = returned[-1].split_with_sizes([w_ih.numel(), w_hh.numel(), len(w_hh), len(w_hh)])
+        grads += [parts[0].view(w_ih.shape), parts[1].view(w_hh.shape), parts[2], parts[3]]
+    else:
+        grads += [None] * 4
+    return [grad if need else None for grad, need in zip(grads, needs, strict=True)]
+
+
+def _differentiable_gradients(
+    call: Call, incoming: tuple[Tensor | None, ...], needs: tuple[bool, ...]
+) -> list[Tensor | None]:
+    """For `create_graph=True`, as in TRPO or a gradient penalty: replays the reference."""
+    # Views keep one tensor passed twice, or a state computed from these weights, from counting twice.
+    inputs: list[Any] = [
+        t.view_as(t) if need else t for t, need in zip(call[2:-1], needs, strict=True)
+    ]  # type: ignore[union-attr]
+    with torch.autocast(call.x.device.type, enabled=False):
+        out, state = reference.run(Call(call.cell, call.batch_first, *inputs))
+    results = (out, *state)
+    grads = [
+        torch.zeros_like(r) if g is None else g for r, g in zip(results, incoming, strict=True)
+    ]
+    wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+    found = iter(torch.autograd.grad(results, wanted, grads, create_graph=True))
+    return [next(found) if need else None for need in needs]

@@ -1,0 +1,8 @@
+"""The Triton kernels. They use only what Triton 3.1 to 3.8 have in common.
+
+Every sequence is flat, `[T * B, features]`. A row's step lies at the position
+`step * step_stride + row * row_stride`, which serves both layouts. H is a compile-time constant;
+T and B never are, so a new batch compiles nothing.
+
+Time loops are `while` loops, which Triton does not pipeline: a step may read what the last stored.
+"""

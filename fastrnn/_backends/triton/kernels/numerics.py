@@ -1,0 +1,77 @@
+"""Rounding, products and activations."""
+
+import os
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on"))
+
+
+@triton.jit
+def round_mantissa(x, BITS: tl.constexpr):
+    """Rounds a float32 to the nearest with so many bits of mantissa. Inf and NaN survive."""
+    signed_power = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+    nudged = (x + signed_power * (0.5 / (1 << BITS))).to(tl.int32, bitcast=True)
+    return (nudged & -(1 << (23 - BITS))).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def narrow(x, like):
+    """A float32 in the dtype that the pointer `like` points to."""
+    if INTERPRETED and like.dtype.element_ty == tl.bfloat16:
+        x = round_mantissa(x, 7)  # the interpreter would truncate
+    return x.to(like.dtype.element_ty)
+
+
+@triton.jit
+def put(pointer, x, mask):
+    tl.store(pointer, narrow(x, pointer), mask)
+
+
+@triton.jit
+def get(pointer, mask):
+    """Loads as float32. What the mask hides is 0, whatever lies there."""
+    return tl.load(pointer, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def operand(x, TF32: tl.constexpr):
+    """Readies a stored value for `dot`."""
+    if TF32:
+        x = round_mantissa(x, 10)  # tensor cores would truncate, which biases every product
+    if INTERPRETED:
+        x = x.to(tl.float32)  # the interpreter multiplies bfloat16's bits as integers
+    return x
+
+
+@triton.jit
+def get_operand(pointer, mask, TF32: tl.constexpr):
+    return operand(tl.load(pointer, mask, other=0.0), TF32)
+
+
+@triton.jit
+def dot(a, b, total, TF32: tl.constexpr):
+    if TF32:
+        total = tl.dot(a, b, total, input_precision="tf32")
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def sigmoid(x):
+    e = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, e, 1.0) / (1.0 + e)
+
+
+@triton.jit
+def tanh(x):
+    e = tl.exp(-2.0 * tl.abs(x))
+    far = tl.where(x < 0, e - 1.0, 1.0 - e) / (1.0 + e)
+    # Near 0 that difference cancels. Below 1/4, Taylor's series to x^7 is within 4e-7.
+    small = tl.abs(x) < 0.25
+    x = tl.where(small, x, 0.0)
+    x2 = x * x
+    near = x + x * x2 * (-1 / 3 + x2 * (2 / 15 - x2 * (17 / 315)))
+    return tl.where(small, near, far)

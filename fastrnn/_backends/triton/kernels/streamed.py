@@ -1,0 +1,123 @@
+"""Time loops for any H: weights and state pass through the chip a tile at a time.
+
+The grid's first axis splits the rows, and its second the hidden units. With one program for all
+units, a launch runs the whole sequence. With several, each needs what the others store, so a
+launch runs one step. Other arguments are as in `resident`.
+"""
+
+import triton
+import triton.language as tl
+
+from fastrnn._backends.triton.kernels.numerics import dot, get, get_operand
+from fastrnn._backends.triton.kernels.steps import (
+    HAS_GRADS,
+    RUN_TIME,
+    add_products,
+    block_of_rows,
+    get_biases,
+    get_gates,
+    get_weights,
+    is_open,
+    put_initial_grads,
+    put_state,
+    step_backward,
+    step_forward,
+)
+
+
+@triton.jit(do_not_specialize=[*RUN_TIME, "save", "begin", "end"])
+def streamed_forward(
+    slots, b_hh, h_0, carry_0, out, h_n, c_n, saved_h, saved_c, save,
+    w_hh, closed, steps, rows, step_stride, row_stride,
+    carries,  # [B, H] float32: the carry, between steps
+    begin, end,  # the steps to run
+    CELL: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr, TF32: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+):  # fmt: skip
+    row = block_of_rows(BLOCK_ROWS)
+    zeros = tl.zeros((BLOCK_ROWS, BLOCK_UNITS), tl.float32)
+    step = begin
+    while step < end:
+        at = row * row_stride + step.to(tl.int64) * step_stride
+        # The reset is the mask of every load of state.
+        keep = is_open(closed, step, row, rows)
+        entering = tl.where(step == 0, h_0 + row * H, out + (at - step_stride) * H)
+        tile = tl.program_id(1)
+        while tile * BLOCK_UNITS < H:
+            unit = (tile * BLOCK_UNITS + tl.arange(0, BLOCK_UNITS))[None, :]
+            h0, h1, h2, h3 = get_biases(b_hh, unit, zeros, H, GATES)
+            weights = w_hh + unit.to(tl.int64) * H
+            for first in range(0, H, BLOCK_DEPTH):
+                k = first + tl.arange(0, BLOCK_DEPTH)
+                part = get_operand(entering + k[None, :], keep & (k[None, :] < H), TF32)
+                inside = (unit < H) & (k[:, None] < H)
+                w0, w1, w2, w3 = get_weights(weights + k[:, None], inside, H, GATES, TF32)
+                h0, h1, h2, h3 = add_products(part, w0, w1, w2, w3, h0, h1, h2, h3, GATES, TF32)
+
+            mask, kept, state = (row < rows) & (unit < H), keep & (unit < H), row * H + unit
+            x0, x1, x2, x3 = get_gates(slots + at * (4 * H) + unit, mask, H, GATES)
+            h = get(entering + unit, kept & (save != 0))
+            carry = get(carry_0 + state, kept & (step == 0)) + get(
+                carries + state, kept & (step > 0)
+            )
+            h, carry = step_forward(
+                x0, x1, x2, x3, h0, h1, h2, h3, h, carry, slots, saved_h, saved_c, out, save,
+                at, unit, mask, CELL, H,
+            )  # fmt: skip
+            if step + 1 < steps:
+                tl.store(carries + state, carry, mask)
+            else:
+                last = is_open(closed, steps, row, rows)
+                put_state(
+                    h_n, c_n, tl.where(last, h, 0.0), tl.where(last, carry, 0.0), state, mask, CELL
+                )
+            tile += tl.num_programs(1)
+        tl.debug_barrier()  # the next step loads this one's output and carry
+        step += 1
+
+
+@triton.jit(do_not_specialize=[*RUN_TIME, *HAS_GRADS, "begin", "end"])
+def streamed_backward(
+    slots, saved_carry, grad_out, grad_h_n, grad_c_n, has_grad_out, has_grad_h, has_grad_c,
+    grad_from_x, grad_from_h, grad_h_0, grad_c_0,
+    w_hh, closed, steps, rows, step_stride, row_stride,
+    carries,  # [B, H] float32: the carry's gradient, between steps
+    begin, end,  # the boundaries to cross, last first; after each comes the step before it
+    CELL: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr, TF32: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+):  # fmt: skip
+    row = block_of_rows(BLOCK_ROWS)
+    boundary = end - 1
+    while boundary >= begin:
+        after = row * row_stride + boundary.to(tl.int64) * step_stride
+        keep = is_open(closed, boundary, row, rows)
+        tile = tl.program_id(1)
+        while tile * BLOCK_UNITS < H:
+            unit = (tile * BLOCK_UNITS + tl.arange(0, BLOCK_UNITS))[None, :]
+            mask, kept, state = (row < rows) & (unit < H), keep & (unit < H), row * H + unit
+            if boundary == steps:
+                grad_h = get(grad_h_n + state, kept & (has_grad_h != 0))
+                grad_carry = get(grad_c_n + state, kept & (has_grad_c != 0))
+            else:
+                grad_h = tl.zeros((BLOCK_ROWS, BLOCK_UNITS), tl.float32)
+                gates = grad_from_h + after * (GATES * H)
+                for first in range(0, GATES * H, BLOCK_DEPTH):
+                    k = first + tl.arange(0, BLOCK_DEPTH)
+                    part = get_operand(gates + k[None, :], keep & (k[None, :] < GATES * H), TF32)
+                    inside = (unit < H) & (k[:, None] < GATES * H)
+                    w = get_operand(w_hh + k[:, None].to(tl.int64) * H + unit, inside, TF32)
+                    grad_h = dot(part, w, grad_h, TF32)
+                grad_carry = get(carries + state, kept)
+
+            if boundary == 0:
+                put_initial_grads(grad_h_0, grad_c_0, grad_h, grad_carry, state, mask, CELL)
+            else:
+                passed_on, _, _, _, _ = step_backward(
+                    grad_h, grad_carry, slots, saved_carry, grad_out, has_grad_out, grad_from_x,
+                    grad_from_h, after - step_stride, unit, mask, CELL, H, GATES,
+                )  # fmt: skip
+                tl.debug_barrier()  # other warps may still be loading what this overwrites
+                tl.store(carries + state, passed_on, mask)
+            tile += tl.num_programs(1)
+        tl.debug_barrier()  # the next boundary loads these gradients
+        boundary -= 1

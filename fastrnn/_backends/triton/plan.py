@@ -1,0 +1,80 @@
+"""Launch settings, by rule: autotuning would break graph capture, and results would not repeat.
+
+Every setting fits the 99 KiB of shared memory that an RTX card gives a block, except where
+`has_large_shared_memory` says otherwise.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrnn._backends.contract import Sizes
+
+# Up to here one program serves all units of its rows, and the sequence is one launch. Beyond it,
+# re-reading every weight in every program costs more than launching each step (an estimate).
+_ONE_LAUNCH_UP_TO = 256
+# Programs that keep every multiprocessor of a large card busy.
+_ENOUGH_PROGRAMS = 256
+
+
+class Loop(NamedTuple):
+    """How to launch a time loop."""
+
+    resident: bool
+    unit_programs: int  # more than one means a launch for each step
+    settings: dict[str, int]
+
+
+def uses_tf32(x: Tensor) -> bool:
+    """Follows the flag that `nn.LSTM` follows."""
+    return x.is_cuda and x.dtype == torch.float32 and _cudnn_allows_tf32()
+
+
+def _cudnn_allows_tf32() -> bool:
+    precision = getattr(getattr(torch.backends.cudnn, "rnn", None), "fp32_precision", None)
+    return bool(torch.backends.cudnn.allow_tf32) if precision is None else precision == "tf32"
+
+
+def has_large_shared_memory(x: Tensor) -> bool:
+    """True of an A100 (163 KiB a block) and an H100 (227 KiB)."""
+    return x.is_cuda and torch.cuda.get_device_capability(x.device) in ((8, 0), (9, 0))
+
+
+def loop(sizes: Sizes, x: Tensor, tf32: bool) -> Loop:
+    half = x.dtype != torch.float32
+    tensor_cores = half or tf32
+    largest_resident = 128 if half and has_large_shared_memory(x) else 64
+    if tensor_cores and sizes.hidden <= largest_resident:
+        units = max(32, 1 << (sizes.hidden - 1).bit_length())
+        warps = 4 if units == 32 else 8
+        return Loop(True, 1, {"BLOCK_ROWS": 16, "BLOCK_UNITS": units, "num_warps": warps})
+
+    one_launch = sizes.hidden <= _ONE_LAUNCH_UP_TO and sizes.steps > 1
+    if one_launch:
+        rows, units, warps = 16, 64, 8
+    elif sizes.rows <= 32:
+        rows, units, warps = 16, 32, 4
+    else:
+        rows, units, warps = 64, 32, 8
+    settings = {"BLOCK_ROWS": rows, "BLOCK_UNITS": units, "BLOCK_DEPTH": 32 if tensor_cores else 16}
+    settings |= {"num_warps": warps, "num_stages": 3}
+    return Loop(False, 1 if one_launch else -(-sizes.hidden // units), settings)
+
+
+def gemm(sizes: Sizes, x: Tensor, tf32: bool) -> dict[str, int]:
+    tensor_cores = tf32 or x.dtype != torch.float32
+    large = tensor_cores and min(sizes.inputs, sizes.hidden) > 128
+    tile = 128 if large else 64
+    settings = {"BLOCK_M": tile, "BLOCK_N": tile, "BLOCK_K": 32 if tensor_cores else 16}
+    return settings | {"num_warps": 8 if large else 4, "num_stages": 3}
+
+
+def split_span(positions: int, tiles: int) -> int:
+    """How many positions one program sums for the weights' gradient.
+
+    That gradient has few tiles and a long sum, so the sum is split to fill the card. A floor keeps
+    the partial results small, and a ceiling the rounding error of one sum.
+    """
+    span = -(-positions * tiles // _ENOUGH_PROGRAMS)
+    return -(-min(max(span, 128), 1 << 16) // 32) * 32

@@ -1,0 +1,87 @@
+"""One layer in one direction, time-major. These compile under `torch.compile(fullgraph=True)`."""
+
+from torch import Tensor
+
+from fastrnn import _backends
+from fastrnn._backends.contract import Call
+from fastrnn._boundaries import closed_boundaries
+from fastrnn._checks import check_tensor, unpack_state
+
+__all__ = ["gru", "lstm"]
+
+
+def lstm(
+    x: Tensor,
+    hx: tuple[Tensor, Tensor] | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    done: Tensor | None = None,
+    reset: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """An LSTM whose state never crosses an episode boundary.
+
+    Args:
+        x: `[T, B, I]`.
+        hx: `(h, c)`, each `[B, H]`, or None for zeros.
+        weight_ih: `[4 * H, I]`, in torch's gate order, as are the three below.
+        weight_hh: `[4 * H, H]`.
+        bias_ih: `[4 * H]`.
+        bias_hh: `[4 * H]`.
+        done: `[T, B]` or `[T, B, 1]`; non-zero where an episode ended with that step.
+        reset: likewise; non-zero where that step starts an episode.
+        backend: `"auto"`, or the name of the one backend that may serve the call.
+
+    Returns:
+        The output `[T, B, H]`, and the final `(h, c)`.
+    """
+    weights = (weight_ih, weight_hh, bias_ih, bias_hh)
+    out, (h, c) = _layer("lstm", x, hx, weights, done, reset, backend)
+    return out, (h, c)
+
+
+def gru(
+    x: Tensor,
+    hx: Tensor | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    done: Tensor | None = None,
+    reset: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """As `lstm`, with three gates instead of four and one state `[B, H]` instead of a pair."""
+    weights = (weight_ih, weight_hh, bias_ih, bias_hh)
+    out, (h,) = _layer("gru", x, hx, weights, done, reset, backend)
+    return out, h
+
+
+def _layer(
+    cell: str,
+    x: Tensor,
+    hx: object,
+    weights: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    done: Tensor | None,
+    reset: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    for name, tensor, axes in (
+        ("x", x, 3),
+        ("weight_ih", weights[0], 2),
+        ("weight_hh", weights[1], 2),
+    ):
+        check_tensor(name, tensor)
+        if tensor.dim() != axes:
+            raise ValueError(f"expected {name} to have {axes} axes, found {list(tensor.shape)}")
+    for name, bias in (("bias_ih", weights[2]), ("bias_hh", weights[3])):
+        if bias is not None:
+            check_tensor(name, bias)
+    if hx is None:
+        zeros = x.new_zeros(x.shape[1], weights[1].shape[1])
+        hx = zeros if cell == "gru" else (zeros, zeros)
+    h, *c = unpack_state(cell, hx)
+    closed = closed_boundaries(x, done, reset)
+    return _backends.run(backend, Call(cell, False, x, closed, h, c[0] if c else None, *weights))

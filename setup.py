@@ -1,0 +1,88 @@
+"""Builds `fastrnn._native` with ninja.
+
+The module uses Python's limited API and does not link torch, so one binary serves every Python
+and torch. It is optional: without a compiler the install succeeds and the first call says so.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+CSRC = Path(__file__).resolve().parent / "csrc"
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-ffp-contract=fast",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-Wall",
+    "-Wextra",
+    "-DPy_LIMITED_API=0x030A0000",
+]
+
+
+def instruction_sets() -> dict[str, list[str]]:
+    """The builds of the CPU kernels; `csrc/cpu/dispatch.cpp` picks among them at run time."""
+    sets: dict[str, list[str]] = {"baseline": []}  # SSE2 on x86-64, NEON on 64-bit Arm
+    if os.uname().machine in ("x86_64", "amd64"):
+        sets["avx2"] = ["-mavx2", "-mfma"]
+        sets["avx512"] = ["-mavx512f", "-mfma"]
+    return sets
+
+
+def from_environment(name: str, default: str = "") -> list[str]:
+    return shlex.split(os.environ.get(name, default))
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        import ninja
+
+        if sys.platform == "win32":
+            raise CompileError("the CPU kernels use GCC's vector extensions, which MSVC lacks")
+        folder = Path(self.build_temp).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / "build.ninja", "w") as file:
+            self.describe(ninja.Writer(file))
+        try:
+            subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
+        except subprocess.CalledProcessError as error:
+            raise CompileError("ninja could not compile the CPU kernels") from error
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.copy_file(str(folder / "native.so"), str(target))
+
+    def describe(self, writer: "ninja.Writer") -> None:  # noqa: F821
+        compiler = [*from_environment("CXX", "c++"), *FLAGS, *from_environment("CXXFLAGS")]
+        compiler += [f"-I{CSRC}", f"-I{sysconfig.get_paths()['include']}"]
+        link = ["-shared", *from_environment("LDFLAGS")]
+        if sys.platform == "darwin":
+            link += ["-undefined", "dynamic_lookup"]
+        writer.variable("cxx", shlex.join(compiler))
+        command = "$cxx $flags -MD -MF $out.d -c $in -o $out"
+        writer.rule("compile", command, depfile="$out.d", deps="gcc")
+        writer.rule("link", f"$cxx $in {shlex.join(link)} -o $out")
+
+        objects = {
+            f"{Path(source).stem}.o": (source, [])
+            for source in ("module.cpp", "cpu/dispatch.cpp", "cpu/runtime.cpp")
+        }
+        for name, flags in instruction_sets().items():
+            objects[f"{name}.o"] = ("cpu/kernels.cpp", [*flags, f"-DFASTRNN_ISA={name}"])
+        for name, (source, flags) in objects.items():
+            writer.build(name, "compile", str(CSRC / source), variables={"flags": flags})
+        writer.build("native.so", "link", list(objects))
+
+
+setup(
+    ext_modules=[Extension("fastrnn._native", sources=[], py_limited_api=True, optional=True)],
+    cmdclass={"build_ext": NinjaBuild},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
