@@ -36,13 +36,18 @@ def load(name: str) -> Kernels | str:
         return _MISSING[name].format(error)
 
 
-def kernels_for(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a backend cannot serve such tensors, or None if it can."""
+    if name == "reference":
+        return None
     kernels = load(name)
-    if isinstance(kernels, str):
-        raise _refused(name, kernels)
-    if reason := kernels.refusal(device, dtype):
+    return kernels if isinstance(kernels, str) else kernels.refusal(device, dtype)
+
+
+def kernels_for(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+    if reason := refusal(name, device, dtype):
         raise _refused(name, reason)
-    return kernels
+    return cast(Kernels, load(name))
 
 
 def choose(name: str, device: torch.device, dtype: torch.dtype, projected: bool = False) -> str:

@@ -16,6 +16,8 @@ from fastrnn._backends.contract import Sizes
 _ONE_LAUNCH_UP_TO = 256
 # Programs that keep every multiprocessor of a large card busy.
 _ENOUGH_PROGRAMS = 256
+# Left to choose, ptxas spills a few registers to fit one more block on a multiprocessor.
+_LOOP = {"num_stages": 3, "maxnreg": 255}
 
 
 class Loop(NamedTuple):
@@ -48,17 +50,20 @@ def loop(sizes: Sizes, x: Tensor, tf32: bool) -> Loop:
     if tensor_cores and sizes.hidden <= largest_resident:
         units = max(32, 1 << (sizes.hidden - 1).bit_length())
         warps = 4 if units == 32 else 8
-        return Loop(True, 1, {"BLOCK_ROWS": 16, "BLOCK_UNITS": units, "num_warps": warps})
+        return Loop(True, 1, {"BLOCK_ROWS": 16, "BLOCK_UNITS": units, "num_warps": warps} | _LOOP)
 
+    # Triton puts all warps along the rows, 16 to a warp, unless a tile is wider than it is high.
     one_launch = sizes.hidden <= _ONE_LAUNCH_UP_TO and sizes.steps > 1
-    if one_launch:
-        rows, units, warps = 16, 64, 8
-    elif sizes.rows <= 32:
-        rows, units, warps = 16, 32, 4
+    if not tensor_cores:
+        rows, units, depth, warps = 16, 32, 16, 8
+    elif sizes.rows <= 32 and not one_launch:
+        rows, units, depth, warps = 16, 32, 32, 4
+    elif one_launch or sizes.hidden % 8:  # narrow loads hold more addresses: a taller tile spills
+        rows, units, depth, warps = 16, 64, 32, 8
     else:
-        rows, units, warps = 64, 32, 8
-    settings = {"BLOCK_ROWS": rows, "BLOCK_UNITS": units, "BLOCK_DEPTH": 32 if tensor_cores else 16}
-    settings |= {"num_warps": warps, "num_stages": 3}
+        rows, units, depth, warps = 32, 64, 32, 8
+    settings = {"BLOCK_ROWS": rows, "BLOCK_UNITS": units, "BLOCK_DEPTH": depth, "num_warps": warps}
+    settings |= _LOOP
     return Loop(False, 1 if one_launch else -(-sizes.hidden // units), settings)
 
 
@@ -67,7 +72,8 @@ def gemm(sizes: Sizes, x: Tensor, tf32: bool) -> dict[str, int]:
     large = tensor_cores and min(sizes.inputs, sizes.hidden) > 128
     tile = 128 if large else 64
     settings = {"BLOCK_M": tile, "BLOCK_N": tile, "BLOCK_K": 32 if tensor_cores else 16}
-    return settings | {"num_warps": 8 if large else 4, "num_stages": 3}
+    registers = 255 if large else 168  # as for the loops; 168 leaves room for three small blocks
+    return settings | {"num_warps": 8 if large else 4, "num_stages": 3, "maxnreg": registers}
 
 
 def split_span(positions: int, tiles: int) -> int:
