@@ -13,6 +13,9 @@ constexpr ConstMatrix kZero{nullptr, 0};
 // This much of a panel stays in the first-level cache while every row passes over it.
 constexpr Index kDepthBlock = 16 * 1024 / (kPanel * sizeof(float));
 
+// Weights too large for the cache arrive faster if they are asked for this many floats early.
+constexpr Index kPrefetchAhead = 256;
+
 struct Tile {
   Matrix c;
   ConstMatrix start, a;
@@ -31,7 +34,8 @@ void multiply_tile(const Tile& tile) {
   }
   const ConstMatrix a = tile.a;
   const float* panel = tile.panel;
-  _Pragma("GCC unroll 2") for (Index k = 0; k < tile.depth; ++k, panel += kPanel) {
+  _Pragma("GCC unroll 4") for (Index k = 0; k < tile.depth; ++k, panel += kPanel) {
+    if constexpr (!kTransposed) __builtin_prefetch(panel + kPrefetchAhead);
     Vec b[kVectors];
     FASTRNN_UNROLL for (int v = 0; v < kVectors; ++v) b[v] = load(panel + v * kLanes);
     FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) {

@@ -1,0 +1,50 @@
+"""The hardware and versions that a result was measured with."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+import torch
+
+
+def _output(*command: str) -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(
+            command, text=True, stderr=subprocess.DEVNULL, timeout=20
+        ).strip()
+    return None
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def describe(device: str, package_paths: list[str]) -> dict[str, object]:
+    cpuinfo = Path("/proc/cpuinfo")
+    fields = (
+        dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text(), re.M)) if cpuinfo.exists() else {}
+    )
+    found: dict[str, object] = {
+        "date": datetime.date.today().isoformat(),
+        "commit": _output("git", "describe", "--always", "--dirty"),
+        "cpu": fields.get("model name", platform.processor()),
+        "cpu_family_and_model": [fields.get("cpu family"), fields.get("model")],
+        "cores": os.cpu_count(),
+        "instruction_set": torch.backends.cpu.get_cpu_capability(),
+        "python": platform.python_version(),
+    }
+    for package in ("torch", "triton", "torchrl", "skrl"):
+        installed = importlib.metadata.distributions(name=package, path=package_paths)
+        found[package] = next((distribution.version for distribution in installed), None)
+    if device == "cuda":
+        found["gpu"] = torch.cuda.get_device_name()
+        found["driver"] = _output(
+            "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
+        )
+        found["cuda"], found["cudnn"] = torch.version.cuda, torch.backends.cudnn.version()
+    return found
