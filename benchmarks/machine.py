@@ -20,10 +20,6 @@ def _output(*command: str) -> str | None:
     return None
 
 
-def has_gpu() -> bool:
-    return torch.cuda.is_available()
-
-
 def describe(device: str, package_paths: list[str]) -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo")
     fields = (

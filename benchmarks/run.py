@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from benchmarks import machine, report
 from benchmarks.arms import ARMS
 from benchmarks.workloads import WORKLOADS
@@ -43,9 +45,8 @@ def jobs(stage: str, options: argparse.Namespace) -> Iterator[Job]:
         yield Job("build", 90, [PYTHON, "setup.py", "-q", "build_ext", "--inplace"])
     elif stage == "tests":
         workers = ["-n", str(min(os.cpu_count() or 1, 12))]
-        yield Job(
-            "tests", 240, [*PYTEST, *workers, "-m", "device and not slow", "--dist", "worksteal"]
-        )
+        command = [*PYTEST, *workers, "-m", "device and not slow", "--dist", "worksteal"]
+        yield Job("tests", 240 if gpu else 900, command)
     elif stage == "benchmarks":
         for threads in options.threads or ([1] if gpu else [1, 2]):
             for name in options.workloads:
@@ -110,16 +111,20 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add(
         "--seconds-per-arm", type=float, default=1.0, help="to time each for, at five calls or more"
     )
-    add("--shape-limit", type=float, default=90, help="seconds for one shape's process")
-    add("--limit", type=float, default=570, help="seconds for everything")
+    add("--shape-limit", type=float, help="seconds for one shape: 90, or 300 on the CPU")
+    add("--limit", type=float, help="seconds for everything: 570, or 3600 on the CPU")
     add("--out", type=Path, default=ROOT / "runs" / time.strftime("benchmark-%Y%m%d-%H%M%S"))
+    if parser.parse_args(arguments).device == "cuda":
+        parser.set_defaults(shape_limit=90, limit=570)
+    else:
+        parser.set_defaults(shape_limit=300, limit=3600)
     return parser.parse_args(arguments)
 
 
 def main(arguments: list[str] | None = None) -> int:
     start = time.monotonic()
     options = parse(arguments)
-    if options.device == "cuda" and not machine.has_gpu():
+    if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch finds no GPU here; --device cpu rehearses without one")
     options.out.mkdir(parents=True, exist_ok=True)
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")]), str(SITE)]

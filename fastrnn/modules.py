@@ -133,7 +133,7 @@ class LSTM(_Resettable, nn.LSTM):
     that may serve its calls. Parameters and `state_dict` are torch's.
     """
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,
@@ -152,7 +152,7 @@ class LSTM(_Resettable, nn.LSTM):
 class GRU(_Resettable, nn.GRU):
     """`torch.nn.GRU`, whose state never crosses an episode boundary. See `LSTM`."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,

@@ -18,6 +18,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marked = item.get_closest_marker("slow_if_interpreted") and not torch.cuda.is_available()
+        if marked and item.callspec.params["backend"] == "triton":
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def _repeatable():
     """Seeded, in true float32, on two threads. A test of anything else says so."""

@@ -1,5 +1,7 @@
 """Runs one layer in one direction, on the backend that should serve it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,6 +38,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 def _autocast(call: Call, dtype: torch.dtype) -> Call:
     """Casts what torch's autocast would: every floating tensor but a float64 one."""
     castable = (torch.float32, *_HALVES)
-    return Call(
-        *[f.to(dtype) if isinstance(f, Tensor) and f.dtype in castable else f for f in call]
-    )  # type: ignore[arg-type]
+    fields: list[Any] = [
+        f.to(dtype) if isinstance(f, Tensor) and f.dtype in castable else f for f in call
+    ]
+    return Call(*fields)

@@ -31,12 +31,8 @@ class _Layer(torch.autograd.Function):
         # No result is saved, so the caller may change any of them in place.
         ctx.save_for_backward(*tensors, *returned[count:])
         ctx.set_materialize_grads(False)
-        ctx.backend, ctx.cell, ctx.batch_first, ctx.inputs = (
-            backend,
-            cell,
-            batch_first,
-            len(tensors),
-        )
+        ctx.backend, ctx.cell, ctx.batch_first = backend, cell, batch_first
+        ctx.inputs = len(tensors)
         return tuple(returned[:count])
 
     @staticmethod
@@ -78,10 +74,8 @@ def _differentiable_gradients(
     call: Call, incoming: tuple[Tensor | None, ...], needs: tuple[bool, ...]
 ) -> list[Tensor | None]:
     """For `create_graph=True`, as in TRPO or a gradient penalty: replays the reference."""
-    # Views keep one tensor passed twice, or a state computed from these weights, from counting twice.
-    inputs: list[Any] = [
-        t.view_as(t) if need else t for t, need in zip(call[2:-1], needs, strict=True)
-    ]  # type: ignore[union-attr]
+    # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
+    inputs: list[Any] = [None if t is None else t.view_as(t) for t in call[2:-1]]
     with torch.autocast(call.x.device.type, enabled=False):
         out, state = reference.run(Call(call.cell, call.batch_first, *inputs))
     results = (out, *state)

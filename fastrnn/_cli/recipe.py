@@ -6,15 +6,17 @@ import torch
 from skrl.memories.torch import RandomMemory
 from skrl.models.torch import DeterministicMixin, GaussianMixin, Model
 from skrl.resources.preprocessors.torch import RunningStandardScaler
-from skrl.resources.schedulers.torch import KLAdaptiveLR
 from torch import Tensor, nn
 
 import fastrnn
 from fastrnn.skrl import PPO_RNN, RecurrentMixin
 
-ENVIRONMENTS = 128
-TIMESTEPS = 3840
-_ROLLOUTS, _SEQUENCE_LENGTH, _HIDDEN = 32, 16, 64
+ENVIRONMENTS = 32
+TIMESTEPS = 15_360
+# All episodes start together. A rollout shorter than one would often show nothing but balancing,
+# and the policy would unlearn the swing up.
+_ROLLOUTS = 256
+_EPOCHS, _SEQUENCE_LENGTH, _HIDDEN = 6, 16, 32
 
 
 class _Network(RecurrentMixin, Model):
@@ -22,7 +24,7 @@ class _Network(RecurrentMixin, Model):
         spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
         Model.__init__(self, **spaces, device=env.device)
         RecurrentMixin.__init__(self, env.num_envs, _SEQUENCE_LENGTH)
-        layer = {"lstm": fastrnn.LSTM, "gru": fastrnn.GRU}[cell]
+        layer = getattr(fastrnn, cell.upper())
         self.encoder = nn.Sequential(nn.Linear(self.num_observations, 32), nn.ELU())
         self.rnn = layer(32, _HIDDEN, batch_first=True)
         self.head = nn.Sequential(nn.Linear(_HIDDEN, 64), nn.ELU(), nn.Linear(64, 1))
@@ -49,7 +51,7 @@ class Value(DeterministicMixin, _Network):
         DeterministicMixin.__init__(self)
 
 
-def ppo(env: Any, cell: str) -> PPO_RNN:
+def ppo(env: Any, cell: str, timesteps: int) -> PPO_RNN:
     return PPO_RNN(
         models={"policy": Policy(env, cell), "value": Value(env, cell)},
         memory=RandomMemory(memory_size=_ROLLOUTS, num_envs=env.num_envs, device=env.device),
@@ -58,13 +60,15 @@ def ppo(env: Any, cell: str) -> PPO_RNN:
         device=env.device,
         cfg={
             "rollouts": _ROLLOUTS,
-            "learning_epochs": 8,
-            "mini_batches": 4,
+            "learning_epochs": _EPOCHS,
+            "mini_batches": 16,
             "discount_factor": 0.95,
+            "gae_lambda": 0.9,
             "time_limit_bootstrap": True,
-            "learning_rate": 1e-3,
-            "learning_rate_scheduler": KLAdaptiveLR,
-            "learning_rate_scheduler_kwargs": {"max_lr": 3e-3},
+            "value_clip": 0,
+            "learning_rate": 3e-3,
+            "learning_rate_scheduler": torch.optim.lr_scheduler.PolynomialLR,  # linearly to 0
+            "learning_rate_scheduler_kwargs": {"total_iters": timesteps // _ROLLOUTS * _EPOCHS},
             "observation_preprocessor": RunningStandardScaler,
             "observation_preprocessor_kwargs": {
                 "size": env.observation_space,

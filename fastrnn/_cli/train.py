@@ -13,7 +13,7 @@ from fastrnn._cli import recipe
 from fastrnn._cli.pendulum import EPISODE_STEPS, Pendulum
 from fastrnn.skrl import PPO_RNN
 
-_EVALUATION_EPISODES = 500
+EVALUATION_EPISODES = 500
 _CHECKPOINT, _CURVE = "agent.pt", "learning-curve.png"
 
 
@@ -30,7 +30,7 @@ def run(
     folder = _make_folder(out, f"{agent}-{cell}-seed{seed}")
     torch.manual_seed(seed)
     env = Pendulum(recipe.ENVIRONMENTS, device, seed)
-    learner = recipe.ppo(env, cell)
+    learner = recipe.ppo(env, cell, timesteps)
     title = f"{agent.upper()} with {cell.upper()} layers, on a pendulum that hides its velocity"
     print(title)
     print(f"device: {device}, backend: {choose('auto', device, torch.float32)}")
@@ -49,7 +49,7 @@ def run(
     learner.save(str(folder / _CHECKPOINT))
     _plot(env, title, folder / _CURVE)
     print(f"saved {folder / _CHECKPOINT} and {folder / _CURVE}")
-    print(f"return: {evaluate(learner, Pendulum(_EVALUATION_EPISODES, device, seed + 1)):.1f}")
+    print(f"return: {evaluate(learner, Pendulum(EVALUATION_EPISODES, device, seed + 1)):.1f}")
     return status
 
 

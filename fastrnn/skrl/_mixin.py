@@ -174,8 +174,8 @@ def check_states_advanced(model: object, before: list[Tensor], after: list[Tenso
     ):
         name = next(u.name for u in model._uses() if after[u.where.start] is before[u.where.start])
         raise ValueError(
-            f"expected a new state for layer {name!r}, found none: run it through `recur`, and pass "
-            "the outputs of each `recur` to the next; or leave it out of RecurrentMixin's `layers`"
+            f"expected a new state for layer {name!r}, found none: run it through `recur`, and "
+            "pass the outputs of each `recur` to the next; or leave it out of the mixin's `layers`"
         )
 
 
@@ -201,8 +201,8 @@ def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) 
     """`[sequences, steps * substeps]`, from flags that lie sequence after sequence."""
     if rows % steps:
         raise ValueError(
-            f"expected whole sequences of {steps} steps, found {rows} rows: with skrl's own agents, "
-            "sequence_length must divide rollouts and the size of a minibatch"
+            f"expected whole sequences of {steps} steps, found {rows} rows: with skrl's own "
+            "agents, sequence_length must divide rollouts and the size of a minibatch"
         )
     flags = {
         name: inputs[name] for name in ("terminated", "truncated") if inputs.get(name) is not None
@@ -225,8 +225,8 @@ def _warn_of_stock_agent() -> None:
     if agent is not None and agent not in _warned_agents:
         _warned_agents.add(agent)
         warnings.warn(
-            f"skrl's own {type(agent).__name__} stores the recurrent state after each step in place "
-            "of the one before it, so it trains on the wrong state and may not learn. "
+            f"skrl's own {type(agent).__name__} stores the recurrent state after each step in "
+            "place of the one before it, so it trains on the wrong state and may not learn. "
             "fastrnn.skrl.PPO_RNN stores the right one",
             stacklevel=3,
         )

@@ -41,11 +41,11 @@ class PPO_RNN(_compat.PpoBase):
             )
         done = done.reshape(rows, 1) != 0
         states.reset(done)
-        if self.memory is not None and self.memory.memory_index and rows == self.memory.num_envs:
+        memory = self.memory
+        if memory is not None and memory.memory_index and rows == memory.num_envs:
             # A rollout is under way, and its replay has to forget at the same place.
-            self.memory.get_tensor_by_name("truncated")[self.memory.memory_index - 1] |= done.to(
-                self.memory.device
-            )
+            truncated = memory.get_tensor_by_name("truncated")
+            truncated[memory.memory_index - 1] |= done.to(memory.device)
 
     def _started(self) -> States:
         if self._states is None:
@@ -88,7 +88,7 @@ class PPO_RNN(_compat.PpoBase):
             actions, outputs = _compat.act(self.policy, inputs | states.inputs("policy"), "policy")
         acted = {"policy": outputs}
         if self._is_training:
-            # Straight after the policy: a shared model may keep its trunk from one call to the next.
+            # Straight after the policy: a shared model may keep its trunk between the two calls.
             values, acted["value"] = self._values(inputs)
             # Copies, since an environment may overwrite its observations when it steps.
             kept = Seen(
@@ -145,7 +145,7 @@ class PPO_RNN(_compat.PpoBase):
         rollouts = self._settings.rollouts
         if (self.memory.memory_size, self.memory.num_envs) != (rollouts, rows):
             raise ValueError(
-                f"expected a memory of one rollout, with memory_size={rollouts} and num_envs={rows}, "
+                f"expected a memory of one rollout, memory_size={rollouts} and num_envs={rows}, "
                 f"found memory_size={self.memory.memory_size} and num_envs={self.memory.num_envs}"
             )
         if self._windows is None:

@@ -65,16 +65,14 @@ def _losses(agent: PpoBase, states: States, batch: Minibatch) -> tuple[_Losses, 
 
     def stored(name: str) -> Tensor:
         flat: Tensor = agent.memory.tensors_view[name]
-        return flat.index_select(0, batch.index)
+        return flat.index_select(0, batch.positions)
 
-    seen = [
-        None if part is None else part.index_select(0, batch.index) for part in agent._stored_seen()
-    ]
+    seen = (None if part is None else part[batch.positions] for part in agent._stored_seen())
     inputs = agent._scaled(Seen._make(seen))
     # Models written after skrl's examples reset on `terminated` alone.
     truncated = stored("truncated")
     flags = {"terminated": stored("terminated") | truncated, "truncated": truncated}
-    replay = states.stored_inputs(agent.memory, batch.index, flags)
+    replay = states.stored_inputs(agent.memory, batch.positions, flags)
 
     taken = {"taken_actions": stored("actions")}
     _, outputs = _compat.act(agent.policy, inputs | taken | replay["policy"], "policy")

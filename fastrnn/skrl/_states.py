@@ -39,7 +39,7 @@ class States:
             self._set(role, [s.new_zeros(s.shape[0], rows, s.shape[2]) for s in self.live[role]])
 
     def reset(self, done: Tensor) -> None:
-        """Never in place: the caller of `act` holds these tensors, which may be inference tensors."""
+        """Never in place: the caller of `act` holds these, and they may be inference tensors."""
         for role in self.owners:
             self._set(role, [torch.where(done.view(1, -1, 1), 0, s) for s in self.live[role]])
 

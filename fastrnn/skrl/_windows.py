@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 class Minibatch(NamedTuple):
-    index: Tensor  # [rows], into the flat memory, sequence after sequence
+    positions: Tensor  # [rows], into the flat memory, sequence after sequence
     weight: Tensor  # [rows, 1], summing to 1
 
     def mean(self, values: Tensor) -> Tensor:

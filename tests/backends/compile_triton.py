@@ -30,8 +30,10 @@ PRECISIONS = {
     "bfloat16": torch.bfloat16,
 }
 # (T, B, I, H). Between them they reach every branch of the plan, which a test asserts.
-ALIGNED = [(2, 2, 32, 32), (2, 2, 64, 64), (2, 2, 32, 128), (2, 2, 512, 512), (2, 40, 512, 512)]
-RAGGED = [(2, 2, 1, 1), (2, 2, 3, 63), (2, 2, 60, 101), (2, 2, 131, 257), (2, 40, 131, 264)]
+ALIGNED = [(2, 2, 32, 32), (2, 2, 64, 64), (2, 2, 32, 128), (2, 2, 32, 256)]
+ALIGNED += [(2, 2, 512, 512), (2, 40, 512, 512)]
+RAGGED = [(2, 2, 1, 1), (2, 2, 3, 63), (2, 2, 60, 101), (2, 2, 3, 201)]
+RAGGED += [(2, 2, 131, 257), (2, 40, 131, 264)]
 
 
 class AbsentGpu:
@@ -73,9 +75,9 @@ def compiled_kernels(arch, cell, precision, shape):
 
     with (
         mock.patch.object(JITFunction, "__getitem__", compile_instead),
-        mock.patch.object(backend, "refusal", lambda device, dtype: None),
-        mock.patch.object(backend.plan, "uses_tf32", lambda x: precision == "tf32"),
-        mock.patch.object(backend.plan, "has_large_shared_memory", lambda x: arch in (80, 90)),
+        mock.patch.object(backend, "refusal", return_value=None),
+        mock.patch.object(backend.plan, "uses_tf32", return_value=precision == "tf32"),
+        mock.patch.object(backend.plan, "has_large_shared_memory", return_value=arch in (80, 90)),
     ):
         layer = getattr(fastrnn, cell.upper())(inputs, hidden, backend="triton", dtype=dtype)
         x = torch.zeros(steps, rows, inputs, dtype=dtype, requires_grad=True)

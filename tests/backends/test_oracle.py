@@ -21,6 +21,7 @@ from tests.oracle import (
 )
 
 pytestmark = [
+    pytest.mark.device,
     pytest.mark.parametrize("backend", ["reference", "cpu", "triton"]),
     pytest.mark.parametrize("cell", CELLS),
 ]
@@ -85,12 +86,11 @@ def test_sizes_either_side_of_a_tiling(cell, backend, steps, rows, inputs, hidde
     Problem(cell, steps, rows, inputs, hidden).check(backend)
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize(
     ("steps", "rows", "hidden"), [(2, 3, 400), (2, 3, 1024), (300, 2, 8), (4, 300, 8)]
 )
 def test_large_sizes(cell, backend, steps, rows, hidden):
-    if backend == "triton" and not GPU and (hidden == 1024 or steps == 300):
-        pytest.skip("a minute in the interpreter: test_triton.py has it among the slow tests")
     Problem(cell, steps, rows, 5, hidden, done=0.05).check(backend)
 
 

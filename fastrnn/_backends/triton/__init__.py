@@ -70,7 +70,8 @@ def backward(
     # Where nobody needs them, the gradients of h and c go to the same scratch.
     arguments = (
         saved[0], saved[-1],
-        *(_either(grad, grad_h) for grad in incoming), *(int(grad is not None) for grad in incoming),
+        *(_either(grad, grad_h) for grad in incoming),
+        *(int(grad is not None) for grad in incoming),
         grad_from_x, grad_from_h, grad_h, _either(grads.c, grad_h),
     )  # fmt: skip
     last_boundary = 1 if grads.h is None else 0

@@ -40,8 +40,8 @@ def weight_gradients(
     ):
         columns = source.shape[-1]
         gemm.reduce_positions[(_tiles(gate_rows, columns, settings), splits)](
-            grad, source, weight, bias, positions, span, gate_rows, columns, len(grad_weights), tf32,
-            **settings,
+            grad, source, weight, bias, positions, span, gate_rows, columns, len(grad_weights),
+            tf32, **settings,
         )  # fmt: skip
     if grad_weights.dtype == torch.float32:
         torch.sum(partial, dim=0, out=grad_weights)

@@ -1,0 +1,48 @@
+# Each target creates the virtual environment and installs what it needs. For other versions:
+#   make test VENV=.venv-old PYTHON=python3.10 PINS=torch==2.5.1
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+ARGS ?=
+
+BIN := $(VENV)/bin
+CSRC := $(shell find csrc -type f)
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-full lint format benchmark wheels
+
+demo: $(VENV)/skrl.installed
+	$(BIN)/fastrnn train $(ARGS)
+
+test: lint
+	$(PYTEST) $(ARGS)
+
+# In one process: these tests start their own, and a training run takes every core.
+test-full: test
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(CSRC)
+
+format: $(VENV)/dev.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CSRC)
+
+benchmark: $(VENV)/dev.installed
+	$(BIN)/python -m benchmarks.run --stages benchmarks $(ARGS)
+
+# For `python -m benchmarks.run` on a machine with no network.
+wheels: | $(BIN)/python
+	rm -rf .wheels
+	$(BIN)/pip download --no-deps --only-binary :all: -d .wheels -r benchmarks/offline.txt $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: pyproject.toml setup.py $(CSRC) | $(BIN)/python
+	$(BIN)/pip install -e '.[$*]' $(PINS)
+	touch $@

@@ -1,0 +1,77 @@
+"""The C++ kernels on each instruction set, and each way of sharing work among threads."""
+
+import concurrent.futures
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fastrnn
+from fastrnn._backends import cpu
+from tests.oracle import CELLS, Problem, assert_close, relative_error
+
+pytestmark = pytest.mark.parametrize("cell", CELLS)
+
+
+@pytest.fixture(params=cpu.INSTRUCTION_SETS)
+def _each_instruction_set(request, monkeypatch):
+    monkeypatch.setattr(cpu, "instruction_set", cpu.INSTRUCTION_SETS.index(request.param))
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@given(
+    sizes=st.tuples(st.integers(1, 9), st.integers(1, 20), st.integers(1, 70), st.integers(1, 140)),
+    threads=st.integers(1, 4),
+    batch_first=st.booleans(),
+    strided=st.booleans(),
+)
+def test_any_size(cell, sizes, threads, batch_first, strided):
+    torch.set_num_threads(threads)
+    Problem(cell, *sizes, options={"batch_first": batch_first}, strided=strided).check("cpu")
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param((3, 211, 20, 40), id="teams of rows, several blocks each"),
+        pytest.param((60, 2, 70, 130), id="one team, several chunks"),
+        pytest.param((2, 101, 3, 450), id="one team for large weights, several blocks"),
+        pytest.param((2, 2, 300, 300), id="weights not packed"),
+    ],
+)
+def test_each_plan_on_any_number_of_threads(cell, sizes):
+    problem = Problem(cell, *sizes, done=0.1)
+    expected = problem.solve(None)
+    for threads in (1, 2, 3, 5):
+        torch.set_num_threads(threads)
+        found = problem.solve("cpu")
+        assert_close(found, expected)
+        assert_close(problem.solve("cpu"), found, tolerance=0)
+
+
+def test_seventy_thousand_rows(cell):
+    """One step leaves no boundary inside, so torch can take all rows in one call."""
+    problem = Problem(cell, 1, 70_000, done=None)
+    expected = problem.solve(None, call=lambda layer, x, hx, *masks: layer(x, hx))
+    assert_close(problem.solve("cpu"), expected)
+
+
+def test_calls_from_several_threads(cell):
+    layer = getattr(fastrnn, cell.upper())(40, 130, backend="cpu")
+    inputs = torch.randn(8, 20, 4, 40).unbind()
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(layer, inputs))
+    for x, (out, _) in zip(inputs, results, strict=True):
+        assert relative_error(out, getattr(torch.nn, cell.upper()).forward(layer, x)[0]) < 1e-5
+
+
+def test_the_caller_keeps_its_denormals(cell):
+    getattr(fastrnn, cell.upper())(4, 6, backend="cpu")(torch.randn(5, 3, 4))
+    assert torch.tensor(1e-30) * 1e-10 > 0
+
+
+@pytest.mark.skipif("OpenMP" not in torch.__config__.parallel_info(), reason="torch has no pool")
+def test_borrows_torchs_threads(cell):
+    assert cpu.THREADED

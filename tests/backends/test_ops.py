@@ -1,0 +1,71 @@
+"""The registered ops: the one way into a kernel."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastrnn
+from fastrnn._backends import ops
+from fastrnn._backends.contract import Call
+from tests.oracle import device_of
+
+pytestmark = [pytest.mark.device, pytest.mark.parametrize("backend", ["cpu", "triton"])]
+
+
+@pytest.fixture
+def call(backend):
+    shapes = [(1, 3), (1, 3), (12, 4), (12, 3), (12,), (12,)]
+    x, *rest = (torch.randn(shape, device=device_of(backend)) for shape in [(2, 1, 4), *shapes])
+    return Call("lstm", False, x, x.new_zeros(3, 1, dtype=torch.bool), *rest)
+
+
+class Returns(TorchDispatchMode):
+    """Counts the tensors that each forward op returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op is ops.forward:
+            self.counts.append(len(result))
+        return result
+
+
+def test_without_gradients_nothing_is_saved(backend):
+    layer = fastrnn.LSTM(4, 6, backend=backend, device=device_of(backend))
+    x = torch.randn(2, 3, 4, device=device_of(backend))
+    with Returns() as returns:
+        layer(x)
+        with torch.no_grad():
+            layer(x)
+        layer.requires_grad_(False)(x)
+    training, *others = returns.counts
+    assert training > 3
+    assert others == [3, 3]  # the output, h and c
+
+
+@pytest.mark.parametrize("field", Call._fields[3:-1])
+def test_forward_checks_every_tensor(backend, call, field):
+    tensor = getattr(call, field)
+    for wrong in (torch.cat([tensor, tensor]), tensor.double()):
+        with pytest.raises(ValueError, match=r"expected .*, found"):
+            ops.forward(backend, False, *call._replace(**{field: wrong})[:-1])
+
+
+def test_forward_refuses_an_lstm_without_c(backend, call):
+    with pytest.raises(ValueError, match="state c"):
+        ops.forward(backend, False, *call._replace(c=None)[:-1])
+
+
+def test_backward_checks_what_it_is_given(backend, call):
+    out, h, c, *saved = ops.forward(backend, True, *call[:-1])
+    for arguments, message in (
+        ((saved, out[:1], h, c), "grad_out of shape"),
+        ((saved, out, h.double(), c), "grad_h in torch.float32"),
+        ((saved, out, h, c.T), "grad_c of shape"),
+        (([part[:1] for part in saved], out, h, c), "a saved tensor of shape"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ops.backward(backend, True, True, True, *arguments, *call[:-1])

@@ -1,0 +1,56 @@
+"""Every launch configuration compiles for every card, and fits it."""
+
+import itertools
+import json
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from packaging.version import Version
+
+from fastrnn._backends.contract import Sizes
+from fastrnn._backends.triton import plan
+from tests.backends.compile_triton import ALIGNED, PRECISIONS, RAGGED
+from tests.oracle import CELLS
+from tests.processes import python
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block may have
+# Unaligned rows need an address for each element, which pushes a few words out of the registers.
+RAGGED_SPILL_BYTES = 32
+
+
+def cases():
+    for arch, cell, ragged in itertools.product(SHARED_KIB, CELLS, (False, True)):
+        quick = (arch, cell, ragged) in ((86, "lstm", False), (90, "gru", False))
+        yield pytest.param(arch, cell, ragged, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("arch", "cell", "ragged"), list(cases()))
+def test_fits_the_card(arch, cell, ragged):
+    if arch == 120 and Version(triton.__version__) < Version("3.3"):
+        pytest.skip(f"this Triton is older than sm_{arch}")
+    output = python("-m", "tests.backends.compile_triton", arch, cell, *["--ragged"][:ragged])
+    kernels = [json.loads(line) for line in output.stdout.splitlines()]
+    assert len({kernel["kernel"] for kernel in kernels}) == 6
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_KIB[arch] * 1024, kernel
+        assert kernel["spilled"] <= (RAGGED_SPILL_BYTES if ragged else 0), kernel
+        assert kernel["tensor_cores"] == (kernel["precision"] != "float32"), kernel
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("large", [False, True])
+def test_the_compiled_shapes_reach_every_plan(precision, large):
+    x, tf32 = torch.empty(0, dtype=PRECISIONS[precision]), precision == "tf32"
+
+    def plans(shapes):
+        found = set()
+        for shape in shapes:
+            sizes = Sizes(*shape, gates=4)
+            found |= {str(plan.loop(sizes, x, tf32).settings), str(plan.gemm(sizes, x, tf32))}
+        return found
+
+    everything = itertools.product((1, 9), (1, 32, 33, 5000), (1, 129), [*range(1, 300), 4096])
+    with mock.patch.object(plan, "has_large_shared_memory", return_value=large):
+        assert plans(everything) == plans(ALIGNED) == plans(RAGGED)

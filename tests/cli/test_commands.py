@@ -1,0 +1,96 @@
+import re
+
+import pytest
+import torch
+
+from fastrnn._backends import cpu
+from fastrnn._cli import main, recipe, train
+from fastrnn._cli.pendulum import Pendulum
+from tests.processes import python
+
+CPU = torch.device("cpu")
+
+
+def final_return(output):
+    return float(re.fullmatch(r"return: (-\d+\.\d)", output.splitlines()[-1])[1])
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_train_saves_the_agent_that_it_scored(tmp_path, monkeypatch, capsys, cell):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--cell", cell, "--timesteps", "256", "--device", "cpu"]) == 0
+    output = capsys.readouterr().out
+    assert "backend: cpu" in output
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert (folder / "learning-curve.png").read_bytes().startswith(b"\x89PNG")
+
+    env = Pendulum(train.EVALUATION_EPISODES, CPU, seed=1)
+    agent = recipe.ppo(env, cell, 256)
+    agent.init()
+    agent.load(str(folder / "agent.pt"))
+    assert train.evaluate(agent, env) == pytest.approx(final_return(output), abs=0.06)
+
+
+def test_train_keeps_what_it_learnt_when_interrupted(tmp_path, monkeypatch):
+    def interrupt(trainer):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(train.SequentialTrainer, "train", interrupt)
+    assert main(["train", "--out", str(tmp_path), "--device", "cpu"]) == 130
+    assert "policy" in torch.load(tmp_path / "agent.pt", weights_only=True)
+
+
+def test_train_never_overwrites_a_run(tmp_path, capsys):
+    (tmp_path / "agent.pt").write_text("earlier")
+    with pytest.raises(SystemExit, match="1"):
+        main(["train", "--out", str(tmp_path)])
+    assert "agent.pt exists" in capsys.readouterr().err
+    assert (tmp_path / "agent.pt").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("--timesteps", "0", "expected 1 to"),
+        ("--seed", "-1", "expected 0 to"),
+        ("--device", "abacus", "cannot compute on 'abacus'"),
+        ("--cell", "rnn", "invalid choice"),
+    ],
+)
+def test_wrong_flags(capsys, flag, value, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", flag, value])
+    assert message in capsys.readouterr().err
+
+
+def test_train_without_skrl_names_the_extra():
+    code = "import sys; sys.modules['skrl'] = None; import fastrnn._cli as c; c.main(['train'])"
+    assert "[skrl] extra" in python("-c", code, status=1).stderr
+
+
+@pytest.mark.device
+def test_check_lists_every_backend():
+    output = python("-m", "fastrnn", "check").stdout
+    triton = "ok" if torch.cuda.is_available() else "unavailable"
+    for line in ("cuda +unavailable", f"triton +{triton}", "cpu +ok", "reference +ok"):
+        assert re.search(f"^{line}: ", output, re.MULTILINE), output
+
+
+@pytest.mark.parametrize("factor", [1.001, float("nan")])
+def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys, factor):
+    def wrong(call, sizes, saved, incoming, grads, backward=cpu.backward):
+        backward(call, sizes, saved, incoming, grads)
+        grads.weights.mul_(factor)
+
+    monkeypatch.setattr(cpu, "backward", wrong)
+    monkeypatch.setattr("fastrnn._backends.registry.NAMES", ("auto", "cpu", "reference"))
+    assert main(["check"]) == 1
+    assert re.search("cpu +MISMATCH.*\nreference +ok", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
+def test_the_demo_learns(tmp_path, seed):
+    output = python("-m", "fastrnn", "train", "--seed", seed, "--out", tmp_path).stdout
+    print(output.splitlines()[-3:])
+    assert final_return(output) >= -250
