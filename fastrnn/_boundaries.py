@@ -21,14 +21,14 @@ def closed_boundaries(
     else:
         steps, rows = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
 
-    def time_major(name: str, mask: Tensor) -> Tensor:
-        _check_mask(name, mask, x, batch_first)
-        return mask.reshape(rows, steps).T if batch_first else mask.reshape(steps, rows)
-
     padded = None
     for name, mask, ends in (("done", done, (1, 0)), ("reset", reset, (0, 1))):
-        if mask is not None:
-            one = torch.constant_pad_nd(time_major(name, mask).bool(), (0, 0, *ends))
+        if mask is None:
+            continue
+        _check_mask(name, mask, x, batch_first)
+        if rows:  # torch 2.5 cannot pad an empty tensor
+            mask = mask.reshape(rows, steps).T if batch_first else mask.reshape(steps, rows)
+            one = torch.constant_pad_nd(mask.bool(), (0, 0, *ends))
             padded = one if padded is None else padded | one
     return padded
 

@@ -4,12 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fastrnn._backends import autograd, reference
 from fastrnn._backends.contract import Call, measure
 from fastrnn._backends.registry import check_name, choose
 
 __all__ = ["check_name", "run"]
+
+_HALVES = (torch.float16, torch.bfloat16)
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # since torch 2.7
 
 
 def run(backend: str, call: Call) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -21,7 +25,7 @@ def run(backend: str, call: Call) -> tuple[Tensor, tuple[Tensor, ...]]:
         with torch.autocast(kind, enabled=False):
             return run(backend, _autocast(call, dtype))
 
-    backend = choose(backend, call.x.device, call.x.dtype, call.weight_hr is not None)
+    backend = choose(backend, call.x.device, call.x.dtype, _beyond_kernels(call))
     if backend != "reference":
         return autograd.run(backend, call)
     measure(call)
@@ -32,7 +36,14 @@ def run(backend: str, call: Call) -> tuple[Tensor, tuple[Tensor, ...]]:
     return out.to(call.x.dtype), tuple(part.to(call.x.dtype) for part in state)
 
 
-_HALVES = (torch.float16, torch.bfloat16)
+def _beyond_kernels(call: Call) -> str | None:
+    if call.weight_hr is not None:
+        return "proj_size"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func or forward-mode differentiation"
+    if torch._C._is_tracing() or _is_exporting():
+        return "a trace or an export, which has to run without fastrnn,"
+    return None
 
 
 def _autocast(call: Call, dtype: torch.dtype) -> Call:

@@ -50,17 +50,20 @@ def kernels_for(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
     return cast(Kernels, load(name))
 
 
-def choose(name: str, device: torch.device, dtype: torch.dtype, projected: bool = False) -> str:
-    """The backend that serves a call. A named one serves it or raises."""
+def choose(name: str, device: torch.device, dtype: torch.dtype, special: str | None = None) -> str:
+    """The backend that serves a call. A named one serves it or raises.
+
+    `special` names something about the call that only the reference can do.
+    """
     check_name(name)
     if name == "reference":
         return name
     if name != "auto":
         kernels_for(name, device, dtype)
-        if projected:
-            raise _refused(name, "it has no kernel for proj_size")
+        if special:
+            raise _refused(name, f"{special} needs backend='reference'")
         return name
-    if projected or device.type not in _PREFERRED:
+    if special or device.type not in _PREFERRED:
         return "reference"
     name = _PREFERRED[device.type]
     kernels = load(name)

@@ -61,12 +61,13 @@ def ppo(env: Any, cell: str, timesteps: int) -> PPO_RNN:
         cfg={
             "rollouts": _ROLLOUTS,
             "learning_epochs": _EPOCHS,
-            "mini_batches": 16,
+            "mini_batches": 8,
             "discount_factor": 0.95,
             "gae_lambda": 0.9,
             "time_limit_bootstrap": True,
             "value_clip": 0,
-            "learning_rate": 3e-3,
+            "entropy_loss_scale": 0.01,
+            "learning_rate": 5e-3,
             "learning_rate_scheduler": torch.optim.lr_scheduler.PolynomialLR,  # linearly to 0
             "learning_rate_scheduler_kwargs": {"total_iters": timesteps // _ROLLOUTS * _EPOCHS},
             "observation_preprocessor": RunningStandardScaler,
