@@ -41,7 +41,7 @@ def _beyond_kernels(call: Call) -> str | None:
         return "proj_size"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "torch.func or forward-mode differentiation"
-    if torch._C._is_tracing() or _is_exporting():
+    if torch.jit.is_tracing() or _is_exporting():  # type: ignore[attr-defined, no-untyped-call]
         return "a trace or an export, which has to run without fastrnn,"
     return None
 
