@@ -7,6 +7,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
+CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]*)
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-full lint format benchmark wheels
@@ -25,12 +26,12 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run -Werror $(CSRC)
+	$(BIN)/clang-format --dry-run -Werror $(CPP)
 
 format: $(VENV)/dev.installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CSRC)
+	$(BIN)/clang-format -i $(CPP)
 
 benchmark: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks.run --stages benchmarks $(ARGS)

@@ -1,7 +1,8 @@
 """Builds `fastrnn._native` with ninja.
 
-The module uses Python's limited API and does not link torch, so one binary serves every Python
-and torch. It is optional: without a compiler the install succeeds and the first call says so.
+The module uses Python's limited API and links neither torch nor CUDA, so one binary serves
+every Python and torch. It is optional: without a compiler the install succeeds, and the first call
+says so. The CUDA kernels ship as source, and are compiled where they run.
 """
 
 import os
@@ -16,6 +17,11 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 CSRC = Path(__file__).resolve().parent / "csrc"
+SOURCES = [
+    "module.cpp",
+    *(f"cpu/{name}.cpp" for name in ("bindings", "dispatch", "runtime")),
+    *(f"cuda/{name}.cpp" for name in ("bindings", "driver", "launcher")),
+]
 FLAGS = [
     "-std=c++17",
     "-O3",
@@ -54,7 +60,7 @@ class NinjaBuild(build_ext):
         try:
             subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
         except subprocess.CalledProcessError as error:
-            raise CompileError("ninja could not compile the CPU kernels") from error
+            raise CompileError("ninja could not compile the extension") from error
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         self.copy_file(str(folder / "native.so"), str(target))
@@ -62,7 +68,7 @@ class NinjaBuild(build_ext):
     def describe(self, writer: "ninja.Writer") -> None:  # noqa: F821
         compiler = [*from_environment("CXX", "c++"), *FLAGS, *from_environment("CXXFLAGS")]
         compiler += [f"-I{CSRC}", f"-I{sysconfig.get_paths()['include']}"]
-        link = ["-shared", *from_environment("LDFLAGS")]
+        link = ["-shared", "-ldl", *from_environment("LDFLAGS")]
         if sys.platform == "darwin":
             link += ["-undefined", "dynamic_lookup"]
         writer.variable("cxx", shlex.join(compiler))
@@ -70,10 +76,7 @@ class NinjaBuild(build_ext):
         writer.rule("compile", command, depfile="$out.d", deps="gcc")
         writer.rule("link", f"$cxx $in {shlex.join(link)} -o $out")
 
-        objects = {
-            f"{Path(source).stem}.o": (source, [])
-            for source in ("module.cpp", "cpu/dispatch.cpp", "cpu/runtime.cpp")
-        }
+        objects = {f"{source}.o": (source, []) for source in SOURCES}
         for name, flags in instruction_sets().items():
             objects[f"{name}.o"] = ("cpu/kernels.cpp", [*flags, f"-DFASTRNN_ISA={name}"])
         for name, (source, flags) in objects.items():

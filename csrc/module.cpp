@@ -1,116 +1,12 @@
-// `fastrnn._native`: the kernels behind Python's limited API. It knows nothing of torch, takes
-// arrays as addresses, and trusts them: `fastrnn/_backends/ops.py` has checked every one.
-#include <Python.h>
+// `fastrnn._native`: the CPU kernels and the CUDA launcher.
+#include "bindings.h"
 
-#include <new>
-#include <type_traits>
-
-#include "cpu/dispatch.h"
-#include "cpu/runtime.h"
-
-namespace fastrnn {
-namespace {
-
-// Reads a call's positional arguments in order. After a failure, an exception is pending.
-class Arguments {
- public:
-  explicit Arguments(PyObject* tuple) : tuple_(tuple) {}
-
-  template <class... Values>
-  bool read(Values&... values) {
-    return ((convert(values), !PyErr_Occurred()) && ...);
-  }
-
- private:
-  template <class Value>
-  void convert(Value& value) {
-    if (PyObject* item = PyTuple_GetItem(tuple_, next_++)) {
-      if constexpr (std::is_pointer_v<Value>) {
-        value = reinterpret_cast<Value>(PyLong_AsVoidPtr(item));
-      } else {
-        value = static_cast<Value>(PyLong_AsLongLong(item));
-      }
-    }
-  }
-
-  PyObject* tuple_;
-  Py_ssize_t next_ = 0;
-};
-
-// Reads the arguments that both passes share, then `rest`, and runs the pass without the GIL.
-template <class Problem, class... Rest>
-PyObject* run(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject* tuple, Problem& p,
-              Rest&... rest) {
-  std::size_t set = 0;
-  int threads = 1;
-  if (!Arguments(tuple).read(set, threads, p.cell, p.steps, p.rows, p.inputs, p.hidden,
-                             p.batch_first, p.x, p.closed, p.w_ih, p.w_hh, p.saved, rest...)) {
-    return nullptr;
-  }
-  if (set >= cpu::instruction_sets().size()) {
-    return PyErr_Format(PyExc_ValueError, "this processor has no instruction set %zu", set);
-  }
-  const auto kernel = cpu::instruction_sets()[set].kernels->*pass;
-  bool out_of_memory = false;
-  PyThreadState* python = PyEval_SaveThread();
-  try {
-    if (!kernel(p, threads)) kernel(p, 1);
-  } catch (const std::bad_alloc&) {
-    out_of_memory = true;
-  }
-  PyEval_RestoreThread(python);
-  return out_of_memory ? PyErr_NoMemory() : Py_NewRef(Py_None);
+PyMODINIT_FUNC PyInit__native() {
+  static PyModuleDef definition{};
+  definition.m_base = PyModuleDef_HEAD_INIT;
+  definition.m_name = "fastrnn._native";
+  definition.m_methods = fastrnn::cpu_methods;
+  PyObject* module = PyModule_Create(&definition);
+  if (module && PyModule_AddFunctions(module, fastrnn::cuda_methods) < 0) Py_CLEAR(module);
+  return module;
 }
-
-PyObject* forward(PyObject*, PyObject* tuple) {
-  cpu::Forward p{};
-  return run(&cpu::Kernels::forward, tuple, p, p.b_ih, p.b_hh, p.h0, p.c0, p.out, p.h_n, p.c_n);
-}
-
-PyObject* backward(PyObject*, PyObject* tuple) {
-  cpu::Backward p{};
-  return run(&cpu::Kernels::backward, tuple, p, p.grad_out, p.grad_h_n, p.grad_c_n, p.grad_x,
-             p.grad_h0, p.grad_c0, p.grad_weights);
-}
-
-PyObject* use_openmp(PyObject*, PyObject* tuple) {
-  cpu::OpenMp omp{};
-  if (!Arguments(tuple).read(omp.parallel, omp.barrier, omp.thread_num, omp.num_threads)) {
-    return nullptr;
-  }
-  cpu::use_openmp(omp);
-  return Py_NewRef(Py_None);
-}
-
-PyObject* instruction_sets(PyObject*, PyObject*) {
-  const auto& sets = cpu::instruction_sets();
-  PyObject* names = PyTuple_New(sets.size());
-  for (std::size_t i = 0; names && i < sets.size(); ++i) {
-    PyObject* name = PyUnicode_FromString(sets[i].name);
-    if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
-  }
-  return names;
-}
-
-PyMethodDef methods[] = {
-    {"forward", forward, METH_VARARGS, "Runs a layer forward: see csrc/cpu/problem.h."},
-    {"backward", backward, METH_VARARGS, "Runs a layer backward: see csrc/cpu/problem.h."},
-    {"use_openmp", use_openmp, METH_VARARGS, "Lends the kernels a pool: see csrc/cpu/runtime.h."},
-    {"instruction_sets", instruction_sets, METH_NOARGS, "Those that run here, fastest first."},
-    {},
-};
-
-PyModuleDef definition = {PyModuleDef_HEAD_INIT,
-                          "fastrnn._native",
-                          nullptr,
-                          0,
-                          methods,
-                          nullptr,
-                          nullptr,
-                          nullptr,
-                          nullptr};
-
-}  // namespace
-}  // namespace fastrnn
-
-PyMODINIT_FUNC PyInit__native() { return PyModuleDef_Init(&fastrnn::definition); }

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn import _backends
+from fastrnn._backends import segments
 from fastrnn._backends.contract import Call
 from fastrnn._boundaries import closed_boundaries
 from fastrnn._checks import check_tensor, unpack_state
@@ -89,28 +90,37 @@ class _Resettable(nn.RNNBase):
     def _run_layers(
         self, x: Tensor, closed: Tensor | None, state: tuple[Tensor, ...]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if self.num_layers > 1 and not self.bidirectional:
+            first = self._call(0, x, closed, state)
+            if _backends.serving(self.backend, first) == "segments":  # which takes them all at once
+                weights: list[Any] = self._flat_weights
+                return segments.run_stack(first, state, weights, self.dropout * self.training)
+
         directions, step_axis = 1 + self.bidirectional, int(self.batch_first)
         finals = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
                 x = nn.functional.dropout(x, self.dropout, self.training)
-            out, final = self._run_direction(layer * directions, x, closed, state)
+            out, final = _backends.run(
+                self.backend, self._call(layer * directions, x, closed, state)
+            )
             finals.append(final)
             if self.bidirectional:
                 # A boundary is the same from either side, so backwards is forwards on a mirror.
                 mirrored = None if closed is None else closed.flip(0)
-                back, final = self._run_direction(2 * layer + 1, x.flip(step_axis), mirrored, state)
+                call = self._call(2 * layer + 1, x.flip(step_axis), mirrored, state)
+                back, final = _backends.run(self.backend, call)
                 finals.append(final)
                 out = torch.cat([out, back.flip(step_axis)], dim=-1)
             x = out
         return x, tuple(torch.stack(parts) for parts in zip(*finals, strict=True))
 
-    def _run_direction(
+    def _call(
         self, index: int, x: Tensor, closed: Tensor | None, state: tuple[Tensor, ...]
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+    ) -> Call:
         count = len(self._all_weights[index])
         weights: list[Any] = self._flat_weights[index * count : (index + 1) * count]
-        call = Call(
+        return Call(
             cell=self.mode.lower(),
             batch_first=self.batch_first,
             x=x,
@@ -123,7 +133,6 @@ class _Resettable(nn.RNNBase):
             bias_hh=weights[3] if self.bias else None,
             weight_hr=weights[-1] if self.proj_size else None,
         )
-        return _backends.run(self.backend, call)
 
 
 class LSTM(_Resettable, nn.LSTM):

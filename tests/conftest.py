@@ -1,11 +1,17 @@
+import contextlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-if not torch.cuda.is_available():
+from fastrnn._backends import choice, registry
+from tests.oracle import GPU
+
+if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
+os.environ.setdefault("FASTRNN_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
 
 settings.register_profile(
     "seeded",
@@ -18,11 +24,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        marked = item.get_closest_marker("slow_if_interpreted") and not torch.cuda.is_available()
-        if marked and item.callspec.params["backend"] == "triton":
+        backend = backend_of(item)
+        if GPU and item.get_closest_marker("emulated"):
+            item.add_marker(
+                pytest.mark.skip(reason="one driver to a process: set CUDA_VISIBLE_DEVICES=")
+            )
+        elif not GPU and backend == "cuda":
+            item.add_marker("emulated")
+        elif not GPU and backend == "triton" and item.get_closest_marker("slow_if_interpreted"):
             item.add_marker("slow")
 
 
@@ -32,4 +48,22 @@ def _repeatable():
     torch.manual_seed(0)
     torch.set_num_threads(2)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _kernels(request, monkeypatch):
+    """Kernels meet the oracle without a trial before it, which would only hide the details."""
+    monkeypatch.setattr(choice, "_verdicts", {})
+    monkeypatch.setattr(choice, "_warned", set())
+    if not request.node.get_closest_marker("trials"):
+        monkeypatch.setattr(choice, "_try", lambda *trial: None)
+    if backend_of(request.node) == "segments":  # the last resort of "auto" has no public name
+        monkeypatch.setattr(registry, "NAMES", (*registry.NAMES, "segments"))
+        monkeypatch.setattr(choice, "choose", lambda *call: None)
+    with contextlib.ExitStack() as stack:
+        if request.node.get_closest_marker("emulated"):
+            from tests import emulator
+
+            stack.enter_context(emulator.installed())
         yield

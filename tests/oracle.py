@@ -6,6 +6,7 @@ It shares no code with fastrnn, and knows nothing of a boundary mask.
 import contextlib
 import dataclasses
 import itertools
+from unittest import mock
 
 import torch
 from torch import nn
@@ -60,6 +61,11 @@ def by_episode(layer, x, hx=None, done=None, reset=None):
     )
 
 
+def to_tf32(x):
+    mantissa, exponent = torch.frexp(x)
+    return torch.ldexp((mantissa * 2**11).round(), exponent - 11)
+
+
 def relative_error(found, expected):
     assert found.shape == expected.shape
     found, expected = found.detach().double().cpu(), expected.detach().double().cpu()
@@ -83,8 +89,15 @@ def poisoned_memory():
         torch.use_deterministic_algorithms(False)
 
 
+def tf32(on=True):
+    """Without a GPU there are no tensor cores, but operands are rounded and the plan is theirs."""
+    if GPU:
+        return torch.backends.cudnn.flags(enabled=True, allow_tf32=on)
+    return mock.patch("fastrnn._backends.gpu.allows_tf32", return_value=on)
+
+
 def device_of(backend):
-    return "cuda" if GPU and backend != "cpu" else "cpu"
+    return "cuda" if GPU and backend not in ("cpu", "segments") else "cpu"
 
 
 @dataclasses.dataclass

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fastrnn import functional
-from tests.oracle import CELLS, GPU, Problem, as_hx, assert_close, parts
+from tests.oracle import CELLS, Problem, as_hx, assert_close, device_of, parts
 
 pytestmark = pytest.mark.parametrize("cell", CELLS)
 
@@ -34,10 +34,10 @@ def test_equals_the_oracle(cell, with_state, bias):
     assert_close(found, problem.solve(None))
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+@pytest.mark.parametrize("backend", ["reference", "cpu", "triton", "cuda", "segments"])
 @pytest.mark.parametrize("absent", ["bias_ih", "bias_hh"])
 def test_an_absent_bias_is_zero(cell, backend, absent):
-    device = "cuda" if GPU and backend != "cpu" else "cpu"
+    device = device_of(backend)
     layer = getattr(torch.nn, cell.upper())(4, 6, device=device)
     torch.nn.init.zeros_(getattr(layer, f"{absent}_l0"))
     weights = {name[:-3]: weight for name, weight in layer.named_parameters() if absent not in name}

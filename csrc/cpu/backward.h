@@ -131,7 +131,7 @@ class BackwardPass {
       add(grad_h + units.begin, grad_out + units.begin, units.size());
     }
     for (Index unit = units.begin; unit < units.end; unit += kLanes) {
-      Slots slots;
+      Vec slots[kSlots];
       FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s] = load(saved[s] + unit);
       Vec grad = load(grad_carry + unit);
       Cell::backward(slots, load(saved[kSlots + Cell::kStates - 1] + unit), load(grad_h + unit),

@@ -128,7 +128,7 @@ class ForwardPass {
     const Range units = me.units;
     const Matrix saved = p.saved ? saved_at<Cell>(p, plan, step, row) : Matrix{};
     for (Index unit = units.begin; unit < units.end; unit += kLanes) {
-      Slots slots;
+      Vec slots[kSlots];
       FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s] = load(row_sums + s * padded + unit);
       const Vec entering = load(carry + unit);
       Vec leaving = entering;

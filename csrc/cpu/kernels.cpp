@@ -3,7 +3,6 @@
 // The headers below keep everything in an unnamed namespace and use no template of the standard
 // library: the linker merges shared inline functions, and could hand AVX-512 code to an older core.
 #include "cpu/backward.h"
-#include "cpu/cells.h"
 #include "cpu/forward.h"
 
 namespace fastrnn::cpu {
@@ -20,9 +19,9 @@ template <template <class> class Pass, class Problem>
 bool run_cell(const Problem& problem, int threads) {
   switch (problem.cell) {
     case CellKind::kLstm:
-      return run_pass<Pass<Lstm>>(problem, threads);
+      return run_pass<Pass<Lstm<Math>>>(problem, threads);
     case CellKind::kGru:
-      return run_pass<Pass<Gru>>(problem, threads);
+      return run_pass<Pass<Gru<Math>>>(problem, threads);
   }
   __builtin_unreachable();
 }

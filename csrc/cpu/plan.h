@@ -10,7 +10,7 @@
 // The plan depends on the sizes and the number of threads alone, so results repeat bit for bit.
 #pragma once
 
-#include "cpu/cells.h"
+#include "cells.h"
 #include "cpu/panels.h"
 #include "cpu/runtime.h"
 

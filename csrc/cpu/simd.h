@@ -1,6 +1,7 @@
 // Vectors of floats in GCC's portable notation, and the activations on them.
 #pragma once
 
+#include "cells.h"
 #include "cpu/problem.h"
 
 namespace fastrnn::cpu {
@@ -18,7 +19,6 @@ constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 4;  // of 32
 constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 2;  // of 16, with no fused multiply-add
 #endif
 
-#define FASTRNN_INLINE inline __attribute__((always_inline))
 #define FASTRNN_UNROLL _Pragma("GCC unroll 16")
 
 using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
@@ -68,12 +68,16 @@ FASTRNN_INLINE Vec expm1(Vec x) {
   return scale * series + (scale - 1.0f);
 }
 
-FASTRNN_INLINE Vec sigmoid(Vec x) { return 1.0f / (expm1(-x) + 2.0f); }
+struct Math {
+  using Value = Vec;
 
-FASTRNN_INLINE Vec tanh(Vec x) {
-  const Vec e = expm1(x + x);
-  return e / (e + 2.0f);
-}
+  static FASTRNN_INLINE Vec sigmoid(Vec x) { return 1.0f / (expm1(-x) + 2.0f); }
+
+  static FASTRNN_INLINE Vec tanh(Vec x) {
+    const Vec e = expm1(x + x);
+    return e / (e + 2.0f);
+  }
+};
 
 }  // namespace
 }  // namespace fastrnn::cpu

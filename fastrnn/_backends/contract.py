@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 GATES = {"lstm": 4, "gru": 3}
+# Of T and B, launch settings may ask only whether T is 1, and whether B is at most this. So a small
+# trial can stand for a large call.
+FEW_ROWS = 32
 
 
 class Call(NamedTuple):
@@ -76,6 +79,17 @@ class Kernels(Protocol):
         """Fills `grads`, leaving `saved` as it was."""
 
 
+class GpuKernels(Kernels, Protocol):
+    """A fast backend that is compiled on the user's machine, and tried there before its use."""
+
+    def smallest_alike(self, inputs: int, hidden: int) -> tuple[int, int]:
+        """The least I and H that run the same compiled code with the same settings."""
+
+
+class KernelFailure(RuntimeError):
+    """A kernel did not compile or launch."""
+
+
 def measure(call: Call) -> Sizes:
     """The sizes of a call, once all its tensors are shown to agree with them."""
     x, gates = call.x, GATES[call.cell]
@@ -103,6 +117,11 @@ def measure(call: Call) -> Sizes:
     expect("the state c", call.c, (rows, hidden), dtype, device)
     expect("the boundary mask", call.closed, (steps + 1, rows), torch.bool, device)
     return Sizes(steps, rows, inputs, hidden, gates)
+
+
+def addresses(*arrays: Tensor | None) -> list[int]:
+    """As `fastrnn._native` takes arrays."""
+    return [0 if array is None else array.data_ptr() for array in arrays]
 
 
 def expect(

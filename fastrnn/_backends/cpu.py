@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrnn import _native
-from fastrnn._backends.contract import Call, Gradients, Results, Sizes
+from fastrnn._backends.contract import Call, Gradients, Results, Sizes, addresses
 
 # As in csrc/cpu/problem.h.
 _CELLS = {"lstm": 0, "gru": 1}
@@ -49,31 +49,24 @@ def saved_layout(call: Call, sizes: Sizes) -> list[tuple[tuple[int, ...], torch.
 
 def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:
     arrays = (call.bias_ih, call.bias_hh, call.h, call.c, *results)
-    _native.forward(*_arguments(call, sizes, saved, arrays))
+    _native.cpu_forward(*_arguments(call, sizes, saved, arrays))
 
 
 def backward(
     call: Call, sizes: Sizes, saved: list[Tensor], incoming: Results, grads: Gradients
 ) -> None:
-    _native.backward(*_arguments(call, sizes, saved, (*incoming, *grads)))
+    _native.cpu_backward(*_arguments(call, sizes, saved, (*incoming, *grads)))
 
 
 def _arguments(
     call: Call, sizes: Sizes, saved: list[Tensor], rest: tuple[Tensor | None, ...]
 ) -> list[int]:
-    arrays = (
-        call.x,
-        call.closed,
-        call.weight_ih,
-        call.weight_hh,
-        saved[0] if saved else None,
-        *rest,
-    )
+    inputs = (call.x, call.closed, call.weight_ih, call.weight_hh)
     return [
         instruction_set,
         torch.get_num_threads() if THREADED else 1,
         _CELLS[call.cell],
         *sizes[:4],
         call.batch_first,
-        *[0 if array is None else array.data_ptr() for array in arrays],
+        *addresses(*inputs, saved[0] if saved else None, *rest),
     ]

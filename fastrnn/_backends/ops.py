@@ -4,14 +4,23 @@ An op checks its tensors and allocates its results; the fake version, which `tor
 is the same function without the kernel. Results that are None are left out of the returned list.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrnn._backends.contract import Call, Gradients, Kernels, Results, Sizes, expect, measure
+from fastrnn._backends.contract import (
+    Call,
+    Gradients,
+    KernelFailure,
+    Kernels,
+    Results,
+    Sizes,
+    expect,
+    measure,
+)
 from fastrnn._backends.registry import kernels_for
 
 _CALL = (
@@ -37,7 +46,7 @@ def _forward(launch: bool, backend: str, save: bool, *fields: Any) -> list[Tenso
     layout = kernels.saved_layout(call, sizes) if save else []
     saved = [x.new_empty(shape, dtype=dtype) for shape, dtype in layout]
     if launch and sizes.rows:
-        kernels.forward(call, sizes, results, saved)
+        _launch(kernels.forward, call, sizes, results, saved)
     return _present(results) + saved
 
 
@@ -66,10 +75,19 @@ def _backward(
         x.new_empty(sum(sizes.weights)) if need_weights else None,
     )
     if launch and sizes.rows:
-        kernels.backward(call, sizes, _dense(saved), incoming, grads)
+        _launch(kernels.backward, call, sizes, _dense(saved), incoming, grads)
     elif launch and grads.weights is not None:
         grads.weights.zero_()
     return _present(grads)
+
+
+def _launch(kernel: Callable[..., None], *arguments: object) -> None:
+    try:
+        kernel(*arguments)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise  # another backend would do no better
+    except Exception as error:  # a compiler's, a driver's, or Triton's own
+        raise KernelFailure(f"a kernel failed with {type(error).__name__}: {error}") from error
 
 
 def _admit(backend: str, fields: tuple[Any, ...]) -> tuple[Kernels, Call, Sizes]:

@@ -9,6 +9,7 @@ from skrl.resources.preprocessors.torch import RunningStandardScaler
 from torch import Tensor, nn
 
 import fastrnn
+from fastrnn import _backends
 from fastrnn.skrl import PPO_RNN, RecurrentMixin
 
 ENVIRONMENTS = 32
@@ -32,6 +33,12 @@ class _Network(RecurrentMixin, Model):
     def compute(self, inputs: dict[str, Any], role: str = "") -> tuple[Tensor, dict[str, Any]]:
         features, outputs = self.recur(self.rnn, self.encoder(inputs["observations"]), inputs)
         return self.head(features), outputs
+
+    def backend(self) -> str:
+        """The one that serves the layer in training."""
+        x = torch.zeros(ENVIRONMENTS, _SEQUENCE_LENGTH, self.rnn.input_size, device=self.device)
+        call = self.rnn._call(0, x, None, self.rnn._initial_state(x, None, batched=True))
+        return _backends.serving(self.rnn.backend, call)
 
 
 class Policy(GaussianMixin, _Network):

@@ -8,7 +8,6 @@ import torch
 from matplotlib.figure import Figure
 from skrl.trainers.torch import SequentialTrainer
 
-from fastrnn._backends.registry import choose
 from fastrnn._cli import recipe
 from fastrnn._cli.pendulum import EPISODE_STEPS, Pendulum
 from fastrnn.skrl import PPO_RNN
@@ -33,7 +32,7 @@ def run(
     learner = recipe.ppo(env, cell, timesteps)
     title = f"{agent.upper()} with {cell.upper()} layers, on a pendulum that hides its velocity"
     print(title)
-    print(f"device: {device}, backend: {choose('auto', device, torch.float32)}")
+    print(f"device: {device}, backend: {learner.policy.backend()}")
 
     settings = {"timesteps": timesteps, "headless": True, "close_environment_at_exit": False}
     trainer = SequentialTrainer(env=env, agents=learner, cfg=settings)

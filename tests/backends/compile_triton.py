@@ -9,10 +9,6 @@ the constants and alignments of a real call. Prints one JSON line for each disti
 import argparse
 import itertools
 import json
-import re
-import subprocess
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -21,7 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import fastrnn
+from fastrnn._backends import choice
 from fastrnn._backends import triton as backend
+from tests.backends.cards import resources
 
 PRECISIONS = {
     "tf32": torch.float32,
@@ -51,19 +49,9 @@ class AbsentGpu:
 
 
 def describe(kernel):
-    cuobjdump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True)
-    used = {name: int(count) for name, count in re.findall(r"(REG|STACK|SHARED):(\d+)", usage)}
-    return {
-        "kernel": kernel.name,
-        "shared": kernel.metadata.shared,
-        "registers": used["REG"],
-        "spilled": used["STACK"],
-        "tensor_cores": "mma" in kernel.asm["ptx"],
-    }
+    (used,) = resources(kernel.asm["cubin"]).values()
+    tensor_cores = "mma" in kernel.asm["ptx"]
+    return used | {"kernel": kernel.name, "shared": kernel.metadata.shared, "mma": tensor_cores}
 
 
 def compiled_kernels(arch, cell, precision, shape):
@@ -75,6 +63,7 @@ def compiled_kernels(arch, cell, precision, shape):
 
     with (
         mock.patch.object(JITFunction, "__getitem__", compile_instead),
+        mock.patch.object(choice, "_try", return_value=None),
         mock.patch.object(backend, "refusal", return_value=None),
         mock.patch.object(backend.plan, "uses_tf32", return_value=precision == "tf32"),
         mock.patch.object(backend.plan, "has_large_shared_memory", return_value=arch in (80, 90)),

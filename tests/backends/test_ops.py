@@ -9,7 +9,7 @@ from fastrnn._backends import ops
 from fastrnn._backends.contract import Call
 from tests.oracle import device_of
 
-pytestmark = [pytest.mark.device, pytest.mark.parametrize("backend", ["cpu", "triton"])]
+pytestmark = [pytest.mark.device, pytest.mark.parametrize("backend", ["cpu", "triton", "cuda"])]
 
 
 @pytest.fixture

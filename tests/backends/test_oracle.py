@@ -1,4 +1,4 @@
-"""One suite for every backend. Triton runs on the GPU if there is one, else in its interpreter."""
+"""One suite for every backend. With no GPU, Triton is interpreted and CUDA is emulated."""
 
 import dataclasses
 
@@ -22,7 +22,7 @@ from tests.oracle import (
 
 pytestmark = [
     pytest.mark.device,
-    pytest.mark.parametrize("backend", ["reference", "cpu", "triton"]),
+    pytest.mark.parametrize("backend", ["reference", "cpu", "triton", "cuda", "segments"]),
     pytest.mark.parametrize("cell", CELLS),
 ]
 

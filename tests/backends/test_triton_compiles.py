@@ -11,11 +11,11 @@ from packaging.version import Version
 
 from fastrnn._backends.contract import Sizes
 from fastrnn._backends.triton import plan
+from tests.backends.cards import SHARED_KIB
 from tests.backends.compile_triton import ALIGNED, PRECISIONS, RAGGED
 from tests.oracle import CELLS
 from tests.processes import python
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block may have
 # Unaligned rows need an address for each element, which pushes a few words out of the registers.
 RAGGED_SPILL_BYTES = 32
 
@@ -36,7 +36,7 @@ def test_fits_the_card(arch, cell, ragged):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, kernel
         assert kernel["spilled"] <= (RAGGED_SPILL_BYTES if ragged else 0), kernel
-        assert kernel["tensor_cores"] == (kernel["precision"] != "float32"), kernel
+        assert kernel["mma"] == (kernel["precision"] != "float32"), kernel
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

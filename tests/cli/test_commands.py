@@ -71,8 +71,8 @@ def test_train_without_skrl_names_the_extra():
 @pytest.mark.device
 def test_check_lists_every_backend():
     output = python("-m", "fastrnn", "check").stdout
-    triton = "ok" if torch.cuda.is_available() else "unavailable"
-    for line in ("cuda +unavailable", f"triton +{triton}", "cpu +ok", "reference +ok"):
+    gpu = "ok" if torch.cuda.is_available() else "unavailable"
+    for line in (f"cuda +{gpu}", f"triton +{gpu}", "cpu +ok", "reference +ok"):
         assert re.search(f"^{line}: ", output, re.MULTILINE), output
 
 

@@ -10,34 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrnn._backends import gpu
 from fastrnn._backends.contract import Call, Gradients, Results, Sizes
 from fastrnn._backends.triton import plan, products
 from fastrnn._backends.triton.kernels import resident, streamed
 from fastrnn._backends.triton.kernels.numerics import INTERPRETED
 
+saved_layout = gpu.saved_layout
+
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
-    if device.type != "cuda":
-        if not (INTERPRETED and device.type == "cpu"):
-            return f"expected tensors on a GPU, or TRITON_INTERPRET=1, found them on {device}"
-    elif torch.version.hip:
-        return "expected an NVIDIA GPU, found ROCm"
-    elif (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-        return "expected a GPU of sm_80 or later, found sm_{}{}".format(*capability)
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        return f"expected torch.float32, torch.float16 or torch.bfloat16, found {dtype}"
-    return None
+    reason = None if INTERPRETED and device.type == "cpu" else gpu.device_refusal(device)
+    return reason or gpu.dtype_refusal(dtype)
 
 
-def saved_layout(call: Call, sizes: Sizes) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The cell's slots, then the states that entered each step."""
-    positions, hidden = sizes.steps * sizes.rows, sizes.hidden
-    layout: list[tuple[tuple[int, ...], torch.dtype]] = [
-        ((positions, 4 * hidden), torch.float32),
-        ((positions, hidden), call.x.dtype),
-        ((positions, hidden), torch.float32),
-    ]
-    return layout[:2] if call.c is None else layout
+def smallest_alike(inputs: int, hidden: int) -> tuple[int, int]:
+    """I and H are compiled in, so nothing shrinks."""
+    return inputs, hidden
 
 
 def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:
@@ -47,7 +36,7 @@ def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> 
     if saved:
         slots, saved_h, saved_c = saved[0], saved[1], saved[0 if call.c is None else 2]
     else:
-        slots = x.new_empty((sizes.steps * sizes.rows, 4 * sizes.hidden), dtype=torch.float32)
+        slots = gpu.new_slots(call, sizes)
         saved_h, saved_c = _either(out, x), slots
     bias = x.new_zeros(sizes.gates * sizes.hidden) if call.bias_hh is None else call.bias_hh
     arguments = (slots, bias, call.h, _either(call.c, call.h), out, h_n, _either(c_n, call.h))
@@ -64,8 +53,7 @@ def backward(
     call: Call, sizes: Sizes, saved: list[Tensor], incoming: Results, grads: Gradients
 ) -> None:
     x, tf32 = call.x, plan.uses_tf32(call.x)
-    grad_from_x = x.new_empty((sizes.steps * sizes.rows, sizes.gates * sizes.hidden))
-    grad_from_h = torch.empty_like(grad_from_x) if call.cell == "gru" else grad_from_x
+    grad_from_x, grad_from_h = gpu.new_gate_gradients(call, sizes)
     grad_h = torch.empty_like(call.h) if grads.h is None else grads.h
     # Where nobody needs them, the gradients of h and c go to the same scratch.
     arguments = (
@@ -102,7 +90,7 @@ def _run_loop(
     closed = call.closed
     if closed is None:
         closed = call.x.new_zeros((steps + 1, rows), dtype=torch.bool)
-    strides = (1, steps) if call.batch_first else (rows, 1)
+    strides = gpu.strides(call, sizes)
     arguments = (*arguments, call.weight_hh, closed.view(torch.uint8), steps, rows, *strides)
     constants = (call.cell, sizes.hidden, sizes.gates, tf32)
     grid = (-(-rows // loop.settings["BLOCK_ROWS"]), loop.unit_programs)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastrnn._backends.contract import Sizes
+from fastrnn._backends import gpu
+from fastrnn._backends.contract import FEW_ROWS, Sizes
 
 # Up to here one program serves all units of its rows, and the sequence is one launch. Beyond it,
 # re-reading every weight in every program costs more than launching each step (an estimate).
@@ -29,13 +30,7 @@ class Loop(NamedTuple):
 
 
 def uses_tf32(x: Tensor) -> bool:
-    """Follows the flag that `nn.LSTM` follows."""
-    return x.is_cuda and x.dtype == torch.float32 and _cudnn_allows_tf32()
-
-
-def _cudnn_allows_tf32() -> bool:
-    precision = getattr(getattr(torch.backends.cudnn, "rnn", None), "fp32_precision", None)
-    return bool(torch.backends.cudnn.allow_tf32) if precision is None else precision == "tf32"
+    return gpu.precision(x.device, x.dtype) == "tf32"
 
 
 def has_large_shared_memory(x: Tensor) -> bool:
@@ -56,7 +51,7 @@ def loop(sizes: Sizes, x: Tensor, tf32: bool) -> Loop:
     one_launch = sizes.hidden <= _ONE_LAUNCH_UP_TO and sizes.steps > 1
     if not tensor_cores:
         rows, units, depth, warps = 16, 32, 16, 8
-    elif sizes.rows <= 32 and not one_launch:
+    elif sizes.rows <= FEW_ROWS and not one_launch:
         rows, units, depth, warps = 16, 32, 32, 4
     elif one_launch or sizes.hidden % 8:  # narrow loads hold more addresses: a taller tile spills
         rows, units, depth, warps = 16, 64, 32, 8

@@ -1,0 +1,135 @@
+#include "cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+namespace fastrnn::cuda {
+namespace {
+
+using Library = void*;
+
+Library open(const char* path) {
+  if (Library library = dlopen(path, RTLD_NOW | RTLD_LOCAL)) return library;
+  throw std::runtime_error(dlerror());
+}
+
+std::string describe_driver_status(int status);
+std::string describe_as_number(int status) { return "status " + std::to_string(status); }
+
+// A function that returns 0 on success. Calling it is the only way to use it, and checks that.
+template <std::string (*describe)(int), class... Arguments>
+class Entry {
+ public:
+  explicit Entry(const char* name) : name_(name) {}
+
+  void find(Library library) {
+    function_ = reinterpret_cast<int (*)(Arguments...)>(dlsym(library, name_));
+    if (!function_) throw std::runtime_error(dlerror());
+  }
+
+  void operator()(Arguments... arguments) const {
+    if (!function_) throw std::runtime_error("CUDA's libraries have not been opened");
+    if (const int status = function_(arguments...)) {
+      throw std::runtime_error(name_ + (" failed with " + describe(status)));
+    }
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Arguments...) = nullptr;
+};
+
+template <class... Arguments>
+using Driver = Entry<describe_driver_status, Arguments...>;
+using Function = OpaqueFunction*;
+using Count = unsigned;
+
+Driver<unsigned> init{"cuInit"};
+Driver<int*, int> get_device{"cuDeviceGet"};
+Driver<Context*, int> retain_context{"cuDevicePrimaryCtxRetain"};
+Driver<Context> push_context{"cuCtxPushCurrent_v2"};
+Driver<Context*> pop_context{"cuCtxPopCurrent_v2"};
+Driver<Module*, const void*> load{"cuModuleLoadData"};
+Driver<Function*, Module, const char*> get_function{"cuModuleGetFunction"};
+Driver<Function, int, int> set_attribute{"cuFuncSetAttribute"};
+Driver<Function, Count, Count, Count, Count, Count, Count, Count, Stream, const void**, void**>
+    launch_kernel{"cuLaunchKernel"};
+Entry<describe_as_number, int, const char**> get_error_name{"cuGetErrorName"};
+Entry<describe_as_number, Blas, int, int, int, int, int, const float*, const void*, Dtype, int,
+      const void*, Dtype, int, const float*, const void*, Dtype, int, Compute, int>
+    gemm_ex{"cublasGemmEx"};
+
+constexpr int kMaxDynamicSharedBytes = 8;  // a CUfunction_attribute
+constexpr int kDefaultAlgorithm = -1;      // a cublasGemmAlgo_t
+
+std::string describe_driver_status(int status) {
+  const char* name = nullptr;
+  get_error_name(status, &name);
+  return name;
+}
+
+int narrow(Index size) {
+  if (size <= std::numeric_limits<int>::max()) return size;
+  throw std::runtime_error("expected a size below 2^31, found " + std::to_string(size));
+}
+
+}  // namespace
+
+void open_libraries(const char* driver, const char* blas) {
+  auto find = [](Library library, auto&... entries) { (entries.find(library), ...); };
+  find(open(driver), init, get_device, retain_context, push_context, pop_context, load,
+       get_function, set_attribute, launch_kernel, get_error_name);
+  find(open(blas), gemm_ex);
+  init(0);
+}
+
+Context primary_context(int ordinal) {
+  int device;
+  Context context;
+  get_device(&device, ordinal);
+  retain_context(&context, device);
+  return context;
+}
+
+void within(Context context, const std::function<void()>& work) {
+  push_context(context);
+  try {
+    work();
+  } catch (...) {
+    pop_context(&context);
+    throw;
+  }
+  pop_context(&context);
+}
+
+Module load_module(const void* cubin) {
+  Module module;
+  load(&module, cubin);
+  return module;
+}
+
+Kernel::Kernel(Module module, const char* name, int threads, int shared_bytes)
+    : threads_(threads), shared_bytes_(shared_bytes) {
+  get_function(&function_, module, name);
+  set_attribute(function_, kMaxDynamicSharedBytes, shared_bytes);  // or the limit is 48 KiB
+}
+
+void Kernel::launch(Stream stream, Index blocks, const void* problem, int step) const {
+  const void* arguments[] = {problem, &step};
+  launch_kernel(function_, narrow(blocks), 1, 1, threads_, 1, 1, shared_bytes_, stream, arguments,
+                nullptr);
+}
+
+void gemm(Blas blas, Compute compute, Matrix c, Matrix a, Matrix b, Index rows, Index columns,
+          Index depth) {
+  // cuBLAS is column-major, so it is asked for the transpose: b' a'.
+  const float one = 1, zero = 0;
+  gemm_ex(blas, b.transposed, a.transposed, narrow(columns), narrow(rows), narrow(depth), &one,
+          b.data, b.dtype, narrow(b.stride), a.data, a.dtype, narrow(a.stride), &zero, c.data,
+          c.dtype, narrow(c.stride), compute, kDefaultAlgorithm);
+}
+
+}  // namespace fastrnn::cuda

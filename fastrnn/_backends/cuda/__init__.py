@@ -1,0 +1,101 @@
+"""The CUDA kernels of `csrc/cuda`. Each pass is one call, whose time loop runs in C++."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from fastrnn import _native
+from fastrnn._backends import gpu
+from fastrnn._backends.contract import Call, Gradients, Results, Sizes, addresses
+from fastrnn._backends.cuda import card, programs
+
+saved_layout = gpu.saved_layout
+
+_MOST_POSITIONS = 2**31 - 64  # the kernels and cuBLAS count them in an int, a tile at a time
+
+
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    found = card.find(device)
+    return found if isinstance(found, str) else gpu.dtype_refusal(dtype)
+
+
+def smallest_alike(inputs: int, hidden: int) -> tuple[int, int]:
+    """Kernels depend on neither I nor a large H, so those shrink to the same alignment."""
+    inputs, hidden = (min(size, programs.FUSED_UP_TO + 8 + size % 8) for size in (inputs, hidden))
+    return inputs, hidden
+
+
+def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:
+    launch = _Launch(call, sizes)
+    persistent, library = launch.route == "persistent", launch.route == "library"
+    if persistent and not saved:
+        saved = [gpu.new_slots(call, sizes)]
+    from_x = launch.floats(sizes.steps * sizes.gates, needed=library)
+    carries = launch.floats(1, needed=not persistent and sizes.steps > 1)
+    arrays = (from_x, call.bias_ih, call.bias_hh, call.h, call.c, *results)
+    launch.enqueue(_native.cuda_forward, library, saved, carries, arrays)
+
+
+def backward(
+    call: Call, sizes: Sizes, saved: list[Tensor], incoming: Results, grads: Gradients
+) -> None:
+    launch = _Launch(call, sizes)
+    transposed = None if launch.route == "library" else call.weight_hh.T.contiguous()
+    from_x, from_h = gpu.new_gate_gradients(call, sizes)
+    sums = grads.weights
+    if sums is not None and sums.dtype != torch.float32:
+        sums = torch.empty_like(sums, dtype=torch.float32)
+    arrays = (transposed, *incoming, from_x, from_h, *grads[:3], sums)
+    carries = launch.floats(1, needed=launch.route != "persistent")
+    if saved[0].data_ptr() % 16:  # the kernels read four slots at once
+        saved = [saved[0].clone(), *saved[1:]]
+    launch.enqueue(_native.cuda_backward, True, saved, carries, arrays)
+    if sums is None or grads.weights is None:
+        return
+    _, _, bias_ih, bias_hh = sums.split_with_sizes(sizes.weights)
+    torch.sum(from_x, dim=0, dtype=torch.float32, out=bias_ih)
+    if from_h is from_x:
+        bias_hh.copy_(bias_ih)
+    else:
+        torch.sum(from_h, dim=0, dtype=torch.float32, out=bias_hh)
+    if sums is not grads.weights:
+        grads.weights.copy_(sums)
+
+
+class _Launch:
+    """The program for one pass, and the arguments that both passes give it."""
+
+    def __init__(self, call: Call, sizes: Sizes) -> None:
+        if (positions := sizes.steps * sizes.rows) > _MOST_POSITIONS:
+            raise ValueError(f"expected T * B of at most {_MOST_POSITIONS}, found {positions}")
+        self.call, self.sizes, device = call, sizes, call.x.device
+        self.card = cast(card.Card, card.find(device))
+        configuration = programs.configure(call.cell, gpu.precision(device, call.x.dtype), sizes)
+        self.route, self.program = configuration.route, programs.load(self.card, configuration)
+
+    def floats(self, count: int, needed: bool) -> Tensor | None:
+        """Scratch memory for so many arrays of `[B, H]`."""
+        size = count * self.sizes.rows * self.sizes.hidden
+        return self.call.x.new_empty(size, dtype=torch.float32) if needed else None
+
+    def enqueue(
+        self,
+        native: Callable[..., None],
+        uses_blas: bool,
+        saved: list[Tensor],
+        carries: Tensor | None,
+        rest: tuple[Tensor | None, ...],
+    ) -> None:
+        call, sizes = self.call, self.sizes
+        products = self.floats(sizes.gates, needed=self.route == "library")
+        inputs = (call.x, call.closed, call.weight_ih, call.weight_hh)
+        native(
+            self.program,
+            self.card.stream(),
+            self.card.blas() if uses_blas else 0,
+            *sizes[:4],
+            *gpu.strides(call, sizes),
+            *addresses(*inputs, *[*saved, None, None, None][:3], carries, products, *rest),
+        )

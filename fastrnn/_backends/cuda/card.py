@@ -1,0 +1,55 @@
+"""A GPU as the launcher needs it: its libraries opened, and torch's stream and cuBLAS handle."""
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fastrnn import _native
+from fastrnn._backends import gpu
+from fastrnn._backends.cuda import nvrtc
+
+
+class Card(NamedTuple):
+    ordinal: int
+    arch: int  # to compile for
+    compiler: nvrtc.Nvrtc
+
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.ordinal)
+
+    def blas(self) -> int:
+        """torch sets the handle to the current stream, and gives it a workspace."""
+        with torch.cuda.device(self.ordinal):
+            return int(torch.cuda.current_blas_handle())
+
+
+@functools.cache
+def find(device: torch.device) -> Card | str:
+    """The card behind a device, or why our kernels cannot run on it."""
+    if reason := gpu.device_refusal(device):
+        return reason
+    compiler = nvrtc.load()
+    if isinstance(compiler, str):
+        return compiler
+    major, minor = torch.cuda.get_device_capability(device)
+    # A CUBIN runs on the later cards of its major version.
+    archs = [arch for arch in compiler.archs if 10 * major <= arch <= 10 * major + minor]
+    if not archs:
+        return f"{compiler.version} cannot compile for sm_{major}{minor}"
+    if reason := _open_libraries():
+        return reason
+    ordinal = torch.cuda.current_device() if device.index is None else device.index
+    return Card(ordinal, max(archs), compiler)
+
+
+@functools.cache
+def _open_libraries() -> str | None:
+    try:
+        blas = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
+        _native.cuda_open(b"libcuda.so.1", os.fsencode(blas))
+    except RuntimeError as error:
+        return f"CUDA's driver or cuBLAS did not load ({error})"
+    return None

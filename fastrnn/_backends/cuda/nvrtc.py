@@ -1,0 +1,83 @@
+"""The NVRTC that torch's wheel brings, through ctypes."""
+
+import ctypes
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# Where torch's wheels put it, beside torch. Old ones do not load it themselves.
+_FOLDERS = ("nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib", "torch/lib")
+
+
+class Nvrtc:
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path)
+        self._library.nvrtcGetErrorString.restype = c_char_p
+        major, minor, count = c_int(), c_int(), c_int()
+        self._call("nvrtcVersion", byref(major), byref(minor))
+        self._call("nvrtcGetNumSupportedArchs", byref(count))
+        archs = (c_int * count.value)()
+        self._call("nvrtcGetSupportedArchs", archs)
+        self.archs = list(archs)
+        # It tells no patch level; the file's size stands in.
+        size = Path(path).stat().st_size if Path(path).is_file() else 0
+        self.version = f"NVRTC {major.value}.{minor.value} ({size} bytes)"
+
+    def compile(self, name: str, sources: Mapping[str, str], options: Sequence[str]) -> bytes:
+        """Machine code, since a driver older than the compiler would reject its PTX."""
+        program = c_void_p()
+        self._call(
+            "nvrtcCreateProgram", byref(program), sources[name].encode(), b"program.cu",
+            len(sources), _strings(list(sources.values())), _strings(list(sources)),
+        )  # fmt: skip
+        try:
+            if self._library.nvrtcCompileProgram(program, len(options), _strings(options)):
+                log = self._read("ProgramLog", program).rstrip(b"\0\n").decode(errors="replace")
+                raise RuntimeError(f"{self.version} could not compile {name}: {log}")
+            return self._read("CUBIN", program)
+        finally:
+            self._call("nvrtcDestroyProgram", byref(program))
+
+    def _read(self, what: str, program: c_void_p) -> bytes:
+        size = c_size_t()
+        self._call(f"nvrtcGet{what}Size", program, byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        self._call(f"nvrtcGet{what}", program, buffer)
+        return buffer.raw
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        if status := self._library[function](*arguments):
+            error = self._library.nvrtcGetErrorString(status).decode()
+            raise RuntimeError(f"{function} failed with {error}")
+
+
+@functools.cache
+def load() -> Nvrtc | str:
+    """The compiler, or why there is none."""
+    major = (torch.version.cuda or "").partition(".")[0]
+    failure = None
+    for path in _candidates(major):
+        try:
+            # NVRTC opens these by name, and its folder is on no search path.
+            for builtins in path.parent.glob("libnvrtc-builtins.so*") if path.is_file() else ():
+                ctypes.CDLL(str(builtins))
+            return Nvrtc(str(path))
+        except (OSError, AttributeError, RuntimeError) as error:
+            failure = failure or error
+    return f"NVRTC did not load ({failure}); it comes with torch's CUDA builds"
+
+
+def _candidates(major: str) -> Iterator[Path]:
+    packages = Path(torch.__file__).parents[1]
+    for folder in _FOLDERS:
+        for pattern in (f"libnvrtc.so.{major}*", f"libnvrtc-????????.so.{major}*"):
+            yield from sorted((packages / folder.format(major=major)).glob(pattern))
+    yield Path("libnvrtc.so.11.2" if major == "11" else f"libnvrtc.so.{major}")  # the system's
+
+
+def _strings(texts: Sequence[str]) -> Any:
+    return (c_char_p * len(texts))(*(text.encode() for text in texts))

@@ -1,0 +1,44 @@
+"""NVRTC compiles every configuration for every card, without spills."""
+
+import itertools
+
+import pytest
+
+from fastrnn._backends.contract import GATES, Sizes
+from fastrnn._backends.cuda import nvrtc, programs
+from tests.backends.cards import SHARED_KIB, resources
+
+
+def configurations(cell, precision):
+    shapes = itertools.product((1, 2), (1, 5000), (1, 500), range(1, 4097))
+    return sorted({programs.configure(cell, precision, Sizes(*shape, 4)) for shape in shapes})
+
+
+def cases():
+    for arch, cell, precision in itertools.product(SHARED_KIB, GATES, programs._PRECISIONS):
+        quick = (arch, cell, precision) in ((86, "lstm", "tf32"), (90, "gru", "bfloat16"))
+        yield pytest.param(arch, cell, precision, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("arch", "cell", "precision"), list(cases()))
+def test_compiles_without_spills(arch, cell, precision):
+    compiler = nvrtc.load()
+    if arch not in compiler.archs:
+        pytest.skip(f"{compiler.version} is older than sm_{arch}")
+    for configuration in configurations(cell, precision):
+        kernels = resources(programs.build(compiler, arch, configuration))
+        assert {f"{configuration.route}_{name}" for name in ("forward", "backward")} <= {*kernels}
+        for name, used in kernels.items():
+            assert used["spilled"] == 0, (configuration, name, used)
+            # The launcher asks for the rest, and the mock driver holds it to 99 KiB.
+            assert used["static_shared"] <= 1024, (configuration, name, used)
+
+
+def test_an_error_gives_the_compilers_log():
+    with pytest.raises(RuntimeError, match=r'could not compile a\.cu: .*"typo" is undefined'):
+        nvrtc.load().compile("a.cu", {"a.cu": "__global__ void f() { typo(); }"}, [])
+
+
+def test_a_missing_compiler_is_a_reason_and_no_crash(monkeypatch, tmp_path):
+    monkeypatch.setattr(nvrtc, "_candidates", lambda major: [tmp_path / "libnvrtc.so"])
+    assert nvrtc.load.__wrapped__().startswith("NVRTC did not load")

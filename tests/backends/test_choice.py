@@ -1,0 +1,251 @@
+"""Which backend serves a call, and what happens when one cannot, or is wrong."""
+
+import contextlib
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fastrnn
+from fastrnn._backends import choice, gpu, ops, segments, trial
+from fastrnn._backends import triton as triton_backend
+from fastrnn._backends.cuda import card, nvrtc
+from tests import emulator
+from tests.oracle import CELLS, GPU, Problem, assert_close, tf32
+from tests.processes import python
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+
+
+def chosen(device, dtype=torch.float32):
+    return choice.choose("auto", None, *trial.Trial(device, dtype, "gru", 3, 19, 4, 6, True, True))
+
+
+@contextlib.contextmanager
+def one_warning(message):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    (ours,) = [str(w.message) for w in caught if str(w.message).startswith("fastrnn")]
+    assert message in ours
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """Makes "auto" treat the CPU as a GPU. Lists the backends of the calls with 3 rows."""
+    monkeypatch.setitem(choice._PREFERRED, "cpu", choice._PREFERRED["cuda"])
+    names, forward = [], ops.forward
+
+    def record(backend, save, cell, batch_first, x, *rest):
+        results = forward(backend, save, cell, batch_first, x, *rest)
+        names.extend([backend] * (x.shape[1] == 3))
+        return results
+
+    monkeypatch.setattr(ops, "forward", record)
+    return names
+
+
+@pytest.mark.device
+@pytest.mark.trials
+def test_auto_takes_kernels_where_they_exist():
+    assert chosen(CPU) == "cpu"
+    assert chosen(CPU, torch.float64) is None
+    assert chosen(torch.device("mps")) is None
+    assert not GPU or chosen(CUDA) == "cuda"
+
+
+def test_unknown_name():
+    with pytest.raises(ValueError, match=r"one of .*'triton'.*, found 'Triton'"):
+        fastrnn.GRU(4, 6, backend="Triton")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "device", "reason"),
+    [
+        ("cpu", torch.float64, "cpu", "expected torch.float32, found torch.float64"),
+        ("cpu", torch.float32, "meta", "expected tensors on the CPU, found them on meta"),
+        ("triton", torch.float32, "meta", "expected tensors on a GPU"),
+        ("triton", torch.float64, "cuda" if GPU else "cpu", "found torch.float64"),
+        ("cuda", torch.float32, "cpu", "expected tensors on a GPU, found them on cpu"),
+    ],
+)
+def test_a_named_backend_never_falls_back(name, dtype, device, reason):
+    layer = fastrnn.GRU(4, 6, backend=name, dtype=dtype, device=device)
+    with pytest.raises(RuntimeError, match=f"backend '{name}' cannot serve .*{reason}"):
+        layer(torch.zeros(5, 3, 4, dtype=dtype, device=device))
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "compiler", "expected", "reason"),
+    [
+        ((7, 5), None, None, None, "sm_80 or later, found sm_75"),
+        ((9, 4), "6.2", None, None, "found ROCm"),
+        ((8, 6), None, "NVRTC did not load", "triton", "NVRTC did not load"),
+        ((99, 0), None, None, "triton", "cannot compile for sm_990"),
+    ],
+)
+def test_what_a_machine_lacks_gives_the_next_backend(
+    monkeypatch, capability, hip, compiler, expected, reason
+):
+    monkeypatch.setattr(gpu, "device_refusal", gpu.device_refusal.__wrapped__)
+    monkeypatch.setattr(card, "find", card.find.__wrapped__)
+    monkeypatch.setattr(gpu, "is_capturing", lambda device: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    if compiler:
+        monkeypatch.setattr(nvrtc, "load", lambda: compiler)
+    with one_warning(reason):
+        assert chosen(CUDA) == chosen(CUDA) == expected
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize(("done", "calls"), [(None, 1), ("last", 1), ("first", 2), (1.0, 5)])
+def test_the_last_resort_calls_torch_once_a_segment_for_all_layers(monkeypatch, cell, done, calls):
+    monkeypatch.setattr(choice, "_PREFERRED", {})
+    problem = Problem(cell, options={"num_layers": 3}, done=done)
+    monkeypatch.setattr("tests.oracle.GPU", False)
+    with mock.patch.object(segments.torch, cell, wraps=getattr(torch, cell)) as torchs:
+        found = problem.solve("auto")
+    assert torchs.call_count == calls
+    assert_close(found, problem.solve(None))
+
+
+FAULTS = {
+    "differ from the reference": lambda text: text.replace("grad.h + saved.grad_out", "grad.h"),
+    "not declared": lambda text: text.replace("leaving.h =", "typo ="),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.trials
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_in_cuda(served, fault):
+    with emulator.reloaded({"units.cuh": FAULTS[fault]}):
+        with one_warning(fault):
+            Problem("gru").check("auto")
+            Problem("gru", steps=1).check("auto")
+        with pytest.raises(RuntimeError, match=f"(?s)backend 'cuda' cannot serve.*{fault}"):
+            Problem("gru").solve("cuda")
+    assert served == ["triton", "triton"]
+
+
+@pytest.mark.emulated
+@pytest.mark.trials
+@pytest.mark.parametrize("fault", ["differ from the reference", "OutOfResources"])
+def test_a_planted_fault_in_triton(monkeypatch, served, fault):
+    def forward(call, sizes, results, saved, real=triton_backend.forward):
+        if fault == "OutOfResources":
+            raise type(fault, (Exception,), {})
+        real(call, sizes, results, saved)
+        results.h.mul_(1.001)
+
+    monkeypatch.setitem(choice._PREFERRED, "cpu", ("triton",))
+    monkeypatch.setattr(triton_backend, "forward", forward)
+    with one_warning(fault):
+        Problem("gru").check("auto")
+        Problem("gru").check("auto")
+    with pytest.raises(RuntimeError, match=f"backend 'triton' cannot serve.*{fault}"):
+        Problem("gru").solve("triton")
+    assert not served
+
+
+@pytest.mark.emulated
+@pytest.mark.trials
+def test_a_launch_that_fails_after_its_trial(served):
+    Problem("gru").check("auto")
+    with one_warning("cuLaunchKernel failed"), emulator.setting("calls_until_failure", 1):
+        Problem("gru").check("auto")
+    assert served == ["cuda", "triton"]
+
+
+@pytest.mark.emulated
+@pytest.mark.trials
+def test_running_out_of_memory_condemns_no_kernel(served):
+    problem = Problem("gru", frozen=("",))
+    failing = mock.patch.object(gpu, "new_slots", side_effect=torch.OutOfMemoryError)
+    with failing, pytest.raises(torch.OutOfMemoryError):
+        problem.solve("auto")
+    problem.check("auto")
+    assert served == ["cuda"]
+
+
+@pytest.mark.emulated
+@pytest.mark.trials
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")]
+)
+def test_one_trial_in_any_mode_leaves_the_random_state_alone(served, mode):
+    layer, x = fastrnn.GRU(4, 6), torch.randn(5, 3, 4)
+    before = torch.get_rng_state()
+    with mock.patch.object(trial, "error", wraps=trial.error) as error, mode():
+        layer(x), layer(x[:2])
+    assert (error.call_count, served) == (1, ["cuda", "cuda"])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.device
+@pytest.mark.trials
+@pytest.mark.parametrize("backend", ["cuda"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_trial_inside_activation_checkpointing(backend, reentrant):
+    layer = fastrnn.GRU(4, 6, backend=backend, device=CUDA if GPU else CPU)
+    x = torch.randn(5, 3, 4, device=layer.weight_hh_l0.device, requires_grad=True)
+    checkpoint(lambda x: layer(x)[0], x, use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(layer(x)[0].sum(), x)[0])
+
+
+@pytest.mark.emulated
+@pytest.mark.trials
+def test_no_trial_is_held_during_graph_capture(served):
+    with mock.patch.object(gpu, "is_capturing", return_value=True):
+        with pytest.warns(UserWarning, match="before graph capture"):
+            Problem("gru").check("auto")
+        assert not served
+    Problem("gru").check("auto")
+    with mock.patch.object(gpu, "is_capturing", return_value=True):
+        Problem("gru").check("auto")
+    assert served == ["cuda", "cuda"]
+
+
+@pytest.mark.device
+@pytest.mark.trials
+@pytest.mark.parametrize("backend", ["cuda"])
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("precision", trial.TOLERANCES)
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize(("inputs", "hidden"), [(1, 1), (3, 2), (60, 64), (17, 265)])
+def test_right_kernels_pass_with_room_to_spare(backend, cell, precision, steps, inputs, hidden):
+    dtype = getattr(torch, precision, torch.float32)
+    small = trial.Trial(CUDA if GPU else CPU, dtype, cell, steps, 19, inputs, hidden, True, True)
+    with tf32(precision == "tf32"):
+        assert trial.error(backend, small) < trial.TOLERANCES[precision] / 2
+
+
+def test_tf32_follows_cudnns_flag():
+    for allowed in (False, True):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            assert gpu.precision(CUDA, torch.float32) == ("tf32" if allowed else "float32")
+
+
+def test_without_the_extension_auto_says_so_once():
+    code = """if True:
+        import sys, torch
+        sys.modules["fastrnn._native"] = None
+        import fastrnn
+        layer, x = fastrnn.GRU(4, 6), torch.randn(5, 3, 4)
+        for _ in range(2):
+            torch.testing.assert_close(layer(x), torch.nn.GRU.forward(layer, x))
+        """
+    assert python("-Walways", "-c", code).stderr.count("the C++ extension did not load") == 1
+
+
+def test_import_needs_only_torch():
+    code = """if True:
+        import sys, torch
+        before = set(sys.modules)
+        import fastrnn
+        print(*{name.split(".")[0] for name in set(sys.modules) - before})
+        """
+    assert not {"triton", "skrl", "gymnasium", "sympy"} & set(python("-c", code).stdout.split())

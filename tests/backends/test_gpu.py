@@ -1,0 +1,187 @@
+"""What holds of both GPU backends beyond the shared suite: precisions, streams and graphs."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastrnn
+from fastrnn._backends import ops, reference
+from fastrnn._backends.triton import plan
+from tests.oracle import CELLS, GPU, Problem, assert_close, relative_error, tf32, to_tf32
+
+pytestmark = [
+    pytest.mark.device,
+    pytest.mark.parametrize("backend", ["triton", "cuda"]),
+    pytest.mark.parametrize("cell", CELLS),
+]
+each_precision = pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+DEVICE = "cuda" if GPU else "cpu"
+
+
+class Rounded(torch.autograd.Function):
+    """Rounds a value on the way forward with one function, and its gradient with another."""
+
+    @staticmethod
+    def forward(ctx, x, value, gradient):
+        ctx.gradient = gradient
+        return value(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.gradient(grad), None, None
+
+
+def reference_with_rounded_operands(narrow):
+    def linear(x, weight, bias=None):
+        operands = (Rounded.apply(operand, narrow, torch.clone) for operand in (x, weight))
+        return Rounded.apply(nn.functional.linear(*operands, bias), torch.clone, narrow)
+
+    return mock.patch.object(reference, "linear", linear)
+
+
+# Between them, each plan on tensor cores. "large" is a card with more than 99 KiB of shared memory.
+@each_precision
+@pytest.mark.parametrize(
+    ("rows", "hidden", "large"),
+    [
+        (19, 20, False),
+        (3, 60, False),
+        (9, 96, False),
+        (3, 100, True),
+        (3, 128, False),
+        pytest.param(67, 136, False, marks=pytest.mark.slow_if_interpreted),
+        (3, 260, False),
+        pytest.param(33, 264, False, marks=pytest.mark.slow_if_interpreted),
+    ],
+)
+def test_error_is_that_of_rounded_operands(cell, backend, precision, rows, hidden, large):
+    if (
+        large
+        and GPU
+        and backend == "triton"
+        and not plan.has_large_shared_memory(torch.empty(0, device=DEVICE))
+    ):
+        pytest.skip("needs an A100 or an H100")
+    dtype = getattr(torch, precision, torch.float32)
+    problem = Problem(cell, 3 if hidden < 256 else 2, rows, 17, hidden, reset=0.1)
+    exact = problem.solve(None, dtype)
+    narrow = to_tf32 if precision == "tf32" else lambda x: x.to(dtype).to(x.dtype)
+    with reference_with_rounded_operands(narrow):
+        alike = problem.solve("reference", dtype)
+    with (
+        mock.patch.object(plan, "has_large_shared_memory", return_value=large),
+        tf32(precision == "tf32"),
+    ):
+        found = problem.solve(backend, dtype)
+    for name, expected in exact.items():
+        allowed = 3 * relative_error(alike[name], expected)
+        assert relative_error(found[name], expected) <= allowed, name
+
+
+@each_precision
+@pytest.mark.parametrize(
+    "hidden", [64, 128, pytest.param(264, marks=pytest.mark.slow_if_interpreted)]
+)
+def test_rollout_steps_round_like_a_training_pass(cell, backend, precision, hidden):
+    """They differ by the order of sums, which now and then tips a rounding."""
+    dtype = getattr(torch, precision, torch.float32)
+    options = {"backend": backend, "device": DEVICE, "dtype": dtype}
+    layer = getattr(fastrnn, cell.upper())(17, hidden, **options)
+    x = torch.randn(2, 8, 17, device=DEVICE, dtype=dtype)
+    with tf32():
+        _, state = layer(torch.randn_like(x))
+        trained, _ = layer(x, state)
+        with torch.no_grad():
+            first, state = layer(x[:1], state)
+            second, _ = layer(x[1:], state)
+    step = 2**-11 if precision == "tf32" else torch.finfo(dtype).eps / 2
+    assert relative_error(first, trained[:1]) < step / 8
+    # In 16 bits, the state that the caller holds between steps has been rounded.
+    assert relative_error(second, trained[1:]) < (step / 8 if precision == "tf32" else 2 * step)
+
+
+class NoHostRead(TorchDispatchMode):
+    """Looks inside our ops, whose own code is otherwise hidden from a mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (ops.forward, ops.backward):
+            with self:
+                return (ops._forward if op is ops.forward else ops._backward)(True, *args)
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
+        self.seen.add(op)
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("hidden", [6, 70, 257])
+def test_no_host_read(cell, backend, hidden):
+    layer = getattr(fastrnn, cell.upper())(4, hidden, backend=backend, device=DEVICE)
+    x = torch.randn(2, 3, 4, device=DEVICE, requires_grad=True)
+    with NoHostRead() as mode:
+        layer(x, done=x[..., 0] > 0, reset=x[..., 1] > 1)[0].sum().backward()
+    assert torch.ops.aten.sum.IntList_out in mode.seen  # the last line of backward
+
+
+@needs_gpu
+@pytest.mark.parametrize("hidden", [64, 128, 256, 320])
+def test_repeats_bit_for_bit_with_more_blocks_than_multiprocessors(cell, backend, hidden):
+    layer = getattr(fastrnn, cell.upper())(17, hidden, backend=backend, device=DEVICE)
+    x = torch.randn(8, 8192, 17, device=DEVICE, requires_grad=True)
+
+    def run():
+        out, _ = layer(x, done=x[..., 0] > 1)
+        return out, *torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])
+
+    with tf32():
+        first = run()
+        assert all(all(map(torch.equal, run(), first)) for _ in range(100))
+
+
+@needs_gpu
+@pytest.mark.parametrize("hidden", [64, 256, 320])
+def test_a_graph_replays_with_another_mask(cell, backend, hidden):
+    layer = getattr(fastrnn, cell.upper())(17, hidden, backend=backend, device=DEVICE)
+    x, done = torch.randn(5, 40, 17, device=DEVICE), torch.zeros(5, 40, device=DEVICE)
+
+    def run():
+        out, _ = layer(x, done=done)
+        (grad,) = torch.autograd.grad(out.square().sum(), layer.weight_hh_l0)
+        return {"out": out.detach(), "grad": grad}
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with tf32():
+        with torch.cuda.stream(side):
+            run()
+        with torch.cuda.graph(graph, stream=side):
+            replayed = run()
+        done.bernoulli_(0.3)
+        graph.replay()
+        assert_close(replayed, run(), tolerance=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("hidden", [64, 256, 320])
+def test_runs_on_the_current_stream(cell, backend, hidden):
+    layer = getattr(fastrnn, cell.upper())(17, hidden, backend=backend, device=DEVICE)
+    x = torch.randn(5, 40, 17, device=DEVICE)
+
+    def run(x):
+        out, _ = layer(x)
+        return {"out": out.detach(), "grad": torch.autograd.grad(out.sum(), layer.weight_hh_l0)[0]}
+
+    with tf32():
+        expected, late = run(x), torch.full_like(x, torch.nan)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)  # cycles: a kernel on another stream would read NaN
+            found = run(late.copy_(x))
+        torch.cuda.synchronize()
+    assert_close(found, expected, tolerance=0)

@@ -1,0 +1,137 @@
+"""A GPU on the CPU: the shipped CUDA sources, compiled by g++, behind a mock driver.
+
+The real launcher runs them. This shows wrong arithmetic and indices, misaligned accesses, and races
+within a block. It shows nothing of speed, nor of races between blocks.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import triton
+
+from fastrnn import _native
+from fastrnn._backends.cuda import cache, card, programs
+from tests.emulator import blas
+
+HERE = Path(__file__).parent
+STREAM = 0x5EA
+SANITIZER = os.environ.get("FASTRNN_SANITIZER")  # "thread" or "address", with its library preloaded
+CXX = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing"]
+
+
+def own_sources():
+    return {path.name: path.read_text() for path in sorted(HERE.glob("*.[hc]*"))}
+
+
+def run_compiler(sources, *arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in sources.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_text(text)
+        command = [*CXX, "-I.", *arguments, "-o", "built.so"]
+        environment = os.environ | {"LD_PRELOAD": ""}
+        result = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True
+        )
+        if result.returncode:
+            raise RuntimeError(result.stderr)
+        return Path(folder, "built.so").read_bytes()
+
+
+class HostCompiler:
+    """Stands in for NVRTC."""
+
+    version = repr((CXX, SANITIZER, own_sources(), Path(__file__).read_text()))
+
+    def compile(self, name, sources, options):
+        kernels = re.findall(r"__launch_bounds__\(([\w:]+).*?\)\s+(\w+)\(", sources[name])
+        (namespace,) = re.findall(r"^namespace (\S+) {", sources[name], re.MULTILINE)
+        entries = "".join(f"EMULATE({kernel}, {bounds})" for bounds, kernel in kernels)
+        main = f'#include "{name}"\nnamespace {namespace} {{ {entries} }}'
+        files = own_sources() | sources | {"main.cpp": main}
+        files["cuda/kernels/ptx.cuh"] = files["ptx.cuh"]
+        # A misaligned access faults on a GPU, so it must here.
+        flags = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        flags += [f"-fsanitize={SANITIZER}", "-g1"] if SANITIZER else []
+        defines = [option for option in options if option.startswith("-D")]
+        return run_compiler(files, *flags, *defines, "main.cpp")
+
+
+class EmulatedCard(card.Card):
+    def stream(self):
+        return STREAM
+
+    def blas(self):
+        return blas.HANDLE
+
+
+CARD = EmulatedCard(0, 86, HostCompiler())
+
+
+@functools.cache
+def driver():
+    """The mock, once the launcher has opened it."""
+    include = Path(triton.__file__).parent / "backends/nvidia/include"  # for cuda.h
+    arguments = "-O3", "-U_FORTIFY_SOURCE", f"-I{include}", "driver.cpp", "threads.cpp"
+    built = cache.fetch(
+        repr((CARD.compiler.version, arguments)), lambda: run_compiler(own_sources(), *arguments)
+    )
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        Path(file.name).write_bytes(built)
+        library = ctypes.CDLL(file.name, ctypes.RTLD_GLOBAL)  # the kernels call back into it
+        _native.cuda_open(os.fsencode(file.name), os.fsencode(file.name))
+    ctypes.c_void_p.in_dll(library, "mock_stream").value = STREAM
+    ctypes.c_void_p.in_dll(library, "mock_gemm").value = address_of(blas.gemm_ex)
+    return library
+
+
+def address_of(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+@contextlib.contextmanager
+def installed():
+    """Makes the "cuda" backend serve CPU tensors."""
+    driver()
+    with mock.patch.object(card, "find", lambda device: CARD):  # noqa: PT008
+        yield
+
+
+@contextlib.contextmanager
+def setting(name, value, kind=ctypes.c_int):
+    """Changes one of the `mock_` variables of driver.cpp."""
+    variable = kind.in_dll(driver(), f"mock_{name}")
+    before, variable.value = variable.value, value
+    try:
+        yield
+    finally:
+        variable.value = before
+
+
+@contextlib.contextmanager
+def recorded_calls():
+    """The names of the calls made of the driver; for a launch, the kernel's."""
+    calls = []
+    observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(lambda name: calls.append(name.decode()))
+    with setting("observer", address_of(observer), ctypes.c_void_p):
+        yield calls
+
+
+@contextlib.contextmanager
+def reloaded(edits=None):
+    """Forgets loaded programs. `edits` maps a kernels' file to a function of its text."""
+    sources = dict(programs.sources())
+    for file, edit in (edits or {}).items():
+        name = f"cuda/kernels/{file}"
+        assert edit(sources[name]) != sources[name]
+        sources[name] = edit(sources[name])
+    fresh = functools.cache(programs.load.__wrapped__)
+    with mock.patch.multiple(programs, load=fresh, sources=lambda: sources):
+        yield

@@ -1,0 +1,156 @@
+// A mock of CUDA's driver and of cuBLAS, on NVIDIA's own header. It refuses what a real one would.
+//
+// A "CUBIN" here is a shared library of the host's, which is an ELF file too.
+#include <cuda.h>
+#include <dlfcn.h>
+#include <elf.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "threads.h"
+
+struct CUctx_st {};
+
+struct CUfunc_st {
+  const emulator::Kernel* kernel;
+  std::string name;
+  int shared_limit = 48 << 10;
+};
+
+extern "C" {
+int mock_shared_limit = 99 << 10;  // the card's, for one block
+int mock_calls_until_failure = -1;
+void* mock_stream = nullptr;                   // the only one that may be used
+void (*mock_observer)(const char*) = nullptr;  // hears of each call, or the kernel that it launches
+}
+
+namespace {
+
+bool initialised = false;
+CUctx_st primary;
+thread_local std::vector<CUcontext> contexts;
+
+CUresult admit(const char* name, bool needs_context) {
+  if (mock_observer) mock_observer(name);
+  if (mock_calls_until_failure >= 0 && mock_calls_until_failure-- == 0) return CUDA_ERROR_UNKNOWN;
+  if (!initialised) return CUDA_ERROR_NOT_INITIALIZED;
+  return needs_context && contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
+#define ADMIT(...) \
+  if (const CUresult refusal = admit(__VA_ARGS__)) return refusal
+
+}  // namespace
+
+CUresult cuInit(unsigned flags) {
+  initialised = flags == 0;
+  return admit(__func__, false);
+}
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+#define NAME(known) \
+  if (error == known) return *name = #known, CUDA_SUCCESS
+  NAME(CUDA_ERROR_INVALID_CONTEXT);
+  NAME(CUDA_ERROR_INVALID_DEVICE);
+  NAME(CUDA_ERROR_INVALID_HANDLE);
+  NAME(CUDA_ERROR_INVALID_VALUE);
+  NAME(CUDA_ERROR_LAUNCH_FAILED);
+  NAME(CUDA_ERROR_NOT_FOUND);
+  NAME(CUDA_ERROR_UNKNOWN);
+  NAME(CUDA_ERROR_UNSUPPORTED_PTX_VERSION);
+  return CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  ADMIT(__func__, false);
+  *device = 100 + ordinal;
+  return ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  ADMIT(__func__, false);
+  *context = &primary;
+  return device == 100 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  ADMIT(__func__, false);
+  if (context != &primary) return CUDA_ERROR_INVALID_CONTEXT;
+  contexts.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  const CUresult status = admit(__func__, true);
+  if (!contexts.empty()) *context = contexts.back(), contexts.pop_back();
+  return status;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = contexts.empty() ? nullptr : contexts.back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  ADMIT(__func__, true);
+  if (std::strncmp(static_cast<const char*>(image), ELFMAG, SELFMAG)) {
+    return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;  // as a driver older than the compiler does
+  }
+  const auto* header = static_cast<const Elf64_Ehdr*>(image);
+  const ssize_t bytes = header->e_shoff + header->e_shnum * header->e_shentsize;
+  const int file = memfd_create("kernels", MFD_CLOEXEC);  // stays open, so its path stays unique
+  if (write(file, image, bytes) != bytes) return CUDA_ERROR_UNKNOWN;
+  const std::string path = "/proc/self/fd/" + std::to_string(file);
+  *module = static_cast<CUmodule>(dlopen(path.c_str(), RTLD_NOW));
+  return *module ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  ADMIT(__func__, true);
+  const void* kernel = dlsym(module, (std::string("emulated_") + name).c_str());
+  if (!kernel) return CUDA_ERROR_NOT_FOUND;
+  *function = new CUfunc_st{static_cast<const emulator::Kernel*>(kernel), name};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  ADMIT(__func__, true);
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > mock_shared_limit) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  function->shared_limit = value;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                        unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** arguments, void** extra) {
+  ADMIT(function->name.c_str(), true);
+  if (stream != mock_stream) return CUDA_ERROR_INVALID_HANDLE;
+  const bool flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;  // all we emulate
+  if (!flat || extra || !blocks || blocks >> 31 || !threads || threads % 32 ||
+      threads > function->kernel->most_threads || int(shared_bytes) > function->shared_limit) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const bool finished = run_grid(*function->kernel, arguments, blocks, threads, shared_bytes);
+  return finished ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
+}
+
+// cuBLAS is mocked in Python, by `mock_gemm`.
+extern "C" {
+using Gemm = int(void*, int, int, int, int, int, const float*, const void*, int, int, const void*,
+                 int, int, const float*, void*, int, int, int, int);
+Gemm* mock_gemm = nullptr;
+
+int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
+                 const void* a, int a_type, int lda, const void* b, int b_type, int ldb,
+                 const float* beta, void* c, int c_type, int ldc, int compute, int algorithm) {
+  ADMIT(__func__, true);
+  return mock_gemm(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c,
+                   c_type, ldc, compute, algorithm);
+}
+}

@@ -1,0 +1,96 @@
+// Stands in for csrc/cuda/kernels/ptx.cuh, and for what CUDA builds into the language.
+#pragma once
+
+#include "cells.h"
+#include "threads.h"
+
+#define FASTRNN_UNROLL
+#define __global__
+#define __launch_bounds__(threads, ...) __attribute__((used))
+#define __syncthreads() emulator::block_barrier()
+#define threadIdx (emulator::Index{emulator::thread()})
+#define blockIdx (emulator::Index{emulator::block()})
+
+// Defines the entry point that the mock driver calls, and what it knows of the kernel.
+#define EMULATE(name, bounds)                        \
+  extern "C" const emulator::Kernel emulated_##name{ \
+      bounds, [](void** arguments) { emulator::call(name, arguments); }};
+
+namespace emulator {
+
+struct Index {
+  unsigned x;
+};
+
+template <class Problem>
+void call(void (*kernel)(Problem, int), void** arguments) {
+  kernel(*static_cast<Problem*>(arguments[0]), *static_cast<int*>(arguments[1]));
+}
+
+}  // namespace emulator
+
+namespace fastrnn::cuda {
+
+using Word = unsigned;
+
+struct alignas(16) Piece {
+  Word words[4];
+};
+
+inline Word __float_as_uint(float x) { return __builtin_bit_cast(Word, x); }
+inline float __uint_as_float(Word x) { return __builtin_bit_cast(float, x); }
+
+inline Piece* shared_memory() { return static_cast<Piece*>(emulator::shared_memory()); }
+
+inline Word round_to_tf32(float x) {  // ties go away from zero
+  return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & 0xffffe000;
+}
+
+inline unsigned short round_to_float16(float x) {
+  return __builtin_bit_cast(unsigned short, static_cast<_Float16>(x));
+}
+
+inline unsigned short round_to_bfloat16(float x) {  // ties go to even
+  const Word bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline float widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline Word pack_float16(float low, float high) {
+  return round_to_float16(low) | Word{round_to_float16(high)} << 16;
+}
+
+inline void unpack_float16(Word pair, Word& low, Word& high) {
+  low = __float_as_uint(widen_float16(pair)), high = __float_as_uint(widen_float16(pair >> 16));
+}
+
+inline float fast_exp2(float x) { return __builtin_exp2f(x); }
+inline float fast_reciprocal(float x) { return 1.0f / x; }
+
+using emulator::warp_max;
+
+template <emulator::Format kFormat>
+void mma(float (&sums)[4], const Word (&a)[4], const Word (&b)[2]) {
+  emulator::mma(kFormat, sums, a, b);
+}
+constexpr auto mma_tf32 = mma<emulator::kTf32>;
+constexpr auto mma_float16 = mma<emulator::kFloat16>;
+constexpr auto mma_bfloat16 = mma<emulator::kBfloat16>;
+
+// A copy may land at any time from its start to its wait. So NaN lands at once, and the data last.
+inline void start_copy(Piece* to, const Piece* from) {
+  const Piece data = *from;
+  *to = {~0u, ~0u, ~0u, ~0u};
+  emulator::defer_copy(to, data.words);
+}
+
+using emulator::end_group_of_copies;
+
+template <int kNewestGroups>
+void wait_for_copies_except() {
+  Piece data;
+  while (void* to = emulator::take_copy(kNewestGroups, data.words)) *static_cast<Piece*>(to) = data;
+}
+
+}  // namespace fastrnn::cuda

@@ -1,0 +1,30 @@
+// A GPU's threads, as fibers on the calling thread.
+#pragma once
+
+namespace emulator {
+
+struct Kernel {
+  unsigned most_threads;  // its launch bounds
+  void (*run)(void** arguments);
+};
+
+// Blocks run one after another. Returns false if threads wait at barriers that others never reach.
+bool run_grid(const Kernel& kernel, void** arguments, unsigned blocks, unsigned threads,
+              unsigned shared_bytes);
+
+// The rest is for a running kernel.
+unsigned thread();
+unsigned block();
+void* shared_memory();
+void block_barrier();
+
+enum Format { kTf32, kFloat16, kBfloat16 };
+void mma(Format format, float* sums, const unsigned* a, const unsigned* b);
+unsigned warp_max(unsigned value);
+
+// The calling thread's copies of 16 bytes that have not landed.
+void defer_copy(void* to, const unsigned* data);
+void end_group_of_copies();
+void* take_copy(int newest_groups_to_leave, unsigned* data);
+
+}  // namespace emulator
