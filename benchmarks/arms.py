@@ -4,6 +4,7 @@ An arm takes torch's layer and a `done` mask `[T, B]`, does once whatever its us
 rollout, and returns the function to time: from `x` and the state to the output `[T, B, H]`.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -34,9 +35,9 @@ def _in_pieces(layer: nn.RNNBase, x: Tensor, state: State, done: Tensor, cuts: l
     return torch.cat(outputs) if cuts else outputs[0]
 
 
-def ours(layer: nn.RNNBase, done: Tensor) -> Forward:
+def ours(layer: nn.RNNBase, done: Tensor, on_gpu: str = "cuda") -> Forward:
     twin = getattr(fastrnn, layer.mode)(layer.input_size, layer.hidden_size, layer.num_layers)
-    twin.backend = "triton" if done.is_cuda else "cpu"  # named, so that it cannot fall back
+    twin.backend = on_gpu if done.is_cuda else "cpu"  # named, so that it cannot fall back
     for name, parameter in layer.named_parameters():
         setattr(twin, name, parameter)
     return lambda x, state: _call(twin, x, state, done=done)[0]
@@ -116,4 +117,6 @@ ARMS = {
     "split_and_pad": split_and_pad,
     "step_loop": step_loop,
     "torchrl": torchrl,
+    "fastrnn_triton": functools.partial(ours, on_gpu="triton"),
 }
+GPU_ARMS = ("torchrl", "fastrnn_triton")

@@ -5,6 +5,7 @@ failure costs nothing else. Writes results.json, table.md and log.txt.
 """
 
 import argparse
+import itertools
 import json
 import os
 import signal
@@ -26,6 +27,7 @@ ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / ".wheels"  # filled by `make wheels`
 SITE = ROOT / "build" / "site"
 STAGES = ("install", "tests", "benchmarks", "sanitizer")
+OUR_KERNELS = "^(persistent|fused|library|resident|streamed)_|^project|^reduce_positions"
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
@@ -63,9 +65,18 @@ def jobs(stage: str, options: argparse.Namespace) -> Iterator[Job]:
                         [*PYTEST, *arms, *flags],
                     )
     elif gpu:
-        for tool in ("memcheck", "racecheck"):
-            sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-            yield Job(f"sanitizer {tool}", 60, [*sanitizer, PYTHON, "-m", "fastrnn", "check"])
+        for backend, tool in itertools.product(("cuda", "triton"), ("memcheck", "racecheck")):
+            # torch's allocator would hide an overrun inside its own blocks.
+            command = [
+                "env",
+                "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+                "compute-sanitizer",
+                "--tool",
+                tool,
+            ]
+            command += ["--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}", *PYTEST]
+            command += ["tests/backends/test_gpu.py", "-k", f"rounded_operands and {backend}"]
+            yield Job(f"sanitizer {tool}, {backend}", 60, command)
 
 
 def execute(job: Job, seconds: float, log: Path, environment: dict[str, str]) -> str:

@@ -9,7 +9,7 @@ import os
 import pytest
 import torch
 
-from benchmarks.arms import ARMS, ours
+from benchmarks.arms import ARMS, GPU_ARMS, ours
 from benchmarks.workloads import DONE_RATE, WORKLOADS
 
 _WARM_UP_CALLS = 2
@@ -20,7 +20,7 @@ _WARM_UP_CALLS = 2
 def test_layer(benchmark, pytestconfig, name, arm):
     workload, device = WORKLOADS[name], torch.device(pytestconfig.getoption("device"))
     gpu = device.type == "cuda"
-    if not gpu and (workload.gpu_only or arm == "torchrl"):
+    if not gpu and (workload.gpu_only or arm in GPU_ARMS):
         pytest.skip("needs a GPU")
     torch.set_num_threads(pytestconfig.getoption("threads"))
     torch.manual_seed(0)

@@ -23,6 +23,8 @@ def install(sdist, folder, **environment):
 def test_the_sdist_installs_and_trains_outside_the_checkout(sdist, tmp_path):
     install(sdist, tmp_path)
     assert {"py.typed", "_native.abi3.so"} <= {p.name for p in (tmp_path / "fastrnn").iterdir()}
+    code = "from fastrnn._backends.cuda.programs import sources; print(sources())"
+    assert python("-c", code, cwd=tmp_path).stdout == python("-c", code).stdout
     flags = "--timesteps", 8, "--device", "cpu"
     assert "backend: cpu" in python("-m", "fastrnn", "train", *flags, cwd=tmp_path).stdout
 

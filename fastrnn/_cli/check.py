@@ -10,8 +10,8 @@ from fastrnn._backends import registry, trial
 from fastrnn._backends.contract import GATES, KernelFailure
 
 _STEPS, _ROWS, _INPUTS = 6, 40, 24
-# On a GPU, a size for each way that the time loop is launched.
-_HIDDEN = {"cpu": (24,), "cuda": (32, 128, 200, 320)}
+# In a GPU's default precision, a size for each way that the time loop is launched.
+_HIDDEN, _HIDDEN_IN_TF32 = (100,), (64, 100, 200, 320)
 
 
 def run() -> int:
@@ -34,7 +34,7 @@ def _report(backend: str) -> Iterator[tuple[bool, str]]:
         where, limit = f"{precision} on {device}", trial.TOLERANCES[precision]
         try:
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"):
-                error = _worst_error(backend, device, getattr(torch, precision, torch.float32))
+                error = _worst_error(backend, device, precision)
         except KernelFailure as failure:
             yield False, f"FAILED: {where}: {failure}"
             continue
@@ -42,9 +42,12 @@ def _report(backend: str) -> Iterator[tuple[bool, str]]:
         yield verdict == "ok", f"{verdict}: {where}, error {error:.1e} (limit {limit:.1e})"
 
 
-def _worst_error(backend: str, device: torch.device, dtype: torch.dtype) -> float:
+def _worst_error(backend: str, device: torch.device, precision: str) -> float:
+    dtype = getattr(torch, precision, torch.float32)
     trials = [
         trial.Trial(device, dtype, cell, _STEPS, _ROWS, _INPUTS, hidden, bias=True, gradients=True)
-        for cell, hidden in itertools.product(GATES, _HIDDEN[device.type])
+        for cell, hidden in itertools.product(
+            GATES, _HIDDEN_IN_TF32 if precision == "tf32" else _HIDDEN
+        )
     ]
     return float(torch.tensor([trial.error(backend, each) for each in trials]).max())  # keeps a NaN

@@ -42,8 +42,8 @@ inline float __uint_as_float(Word x) { return __builtin_bit_cast(float, x); }
 
 inline Piece* shared_memory() { return static_cast<Piece*>(emulator::shared_memory()); }
 
-inline Word round_to_tf32(float x) {  // ties go away from zero
-  return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & 0xffffe000;
+inline Word round_to_tf32(float x) {  // ties go away from zero; the low bits stay dirty
+  return x != x ? 0x7fffe000 : __float_as_uint(x) + 0x1000;
 }
 
 inline unsigned short round_to_float16(float x) {

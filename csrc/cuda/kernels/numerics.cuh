@@ -7,6 +7,8 @@
 
 namespace fastrnn::cuda {
 
+constexpr Word kTf32Bits = ~0u << 13;
+
 // A precision has a `Stored` type, which converts to and from float, and `multiply`, whose operands
 // have been through `ready`.
 struct Tf32 {
@@ -33,7 +35,7 @@ struct Float32 {
   }
 
   static FASTRNN_INLINE void split(Word word, Word& high, Word& low) {
-    high = word & ~0u << 13;
+    high = word & kTf32Bits;
     low = __float_as_uint(__uint_as_float(word) - __uint_as_float(high));
   }
 };

@@ -18,7 +18,8 @@ FASTRNN_INLINE Piece* shared_memory() {
   return pieces;
 }
 
-// To nearest, since tensor cores would truncate, which biases every product.
+// To nearest, since tensor cores would truncate, which biases every product. The 13 bits
+// that tf32 lacks are left unspecified.
 FASTRNN_INLINE Word round_to_tf32(float x) {
   Word rounded;
   asm volatile("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));

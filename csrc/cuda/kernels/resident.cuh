@@ -83,7 +83,7 @@ struct PackedWeights {
     const float scale = __uint_as_float(2 * kOne - inverse);
     FASTRNN_UNROLL for (int i = 0; i < kSlabs * 4; ++i) {
       auto scaled = [&](int half) {
-        return scale * __uint_as_float(plain.pieces[i / 4][half].words[i % 4]);
+        return scale * __uint_as_float(plain.pieces[i / 4][half].words[i % 4] & kTf32Bits);
       };
       pieces[i / 4].words[i % 4] = pack_float16(scaled(0), scaled(1));
     }

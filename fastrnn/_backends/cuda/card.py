@@ -11,6 +11,8 @@ from fastrnn import _native
 from fastrnn._backends import gpu
 from fastrnn._backends.cuda import nvrtc
 
+LINKS_CUBLAS = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
+
 
 class Card(NamedTuple):
     ordinal: int
@@ -48,8 +50,7 @@ def find(device: torch.device) -> Card | str:
 @functools.cache
 def _open_libraries() -> str | None:
     try:
-        blas = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
-        _native.cuda_open(b"libcuda.so.1", os.fsencode(blas))
+        _native.cuda_open(b"libcuda.so.1", os.fsencode(LINKS_CUBLAS))
     except RuntimeError as error:
         return f"CUDA's driver or cuBLAS did not load ({error})"
     return None

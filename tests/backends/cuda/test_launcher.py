@@ -10,7 +10,7 @@ import torch
 
 import fastrnn
 from fastrnn import _native
-from fastrnn._backends.cuda import programs
+from fastrnn._backends.cuda import card, programs
 from tests import emulator
 from tests.backends.cuda.test_compiles import configurations
 from tests.oracle import CELLS, Problem, tf32
@@ -82,6 +82,10 @@ def test_a_thread_with_no_context_gets_one():
 def test_a_missing_library_is_named():
     with pytest.raises(RuntimeError, match=r"libabsent\.so"):
         _native.cuda_open(b"libabsent.so", b"")
+
+
+def test_cublas_is_found_through_torch():
+    assert ctypes.CDLL(str(card.LINKS_CUBLAS))[GEMM]
 
 
 def test_the_mock_refuses_ptx():
