@@ -8,6 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]*)
+OLD_SKRL := $(VENV)/skrl-1.4.3
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-full lint format benchmark wheels
@@ -15,7 +16,8 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 demo: $(VENV)/skrl.installed
 	$(BIN)/fastrnn train $(ARGS)
 
-test: lint
+test: lint $(OLD_SKRL)
+	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) tests/skrl tests/cli
 	$(PYTEST) $(ARGS)
 
 # In one process: these tests start their own, and a training run takes every core.
@@ -43,6 +45,9 @@ wheels: | $(BIN)/python
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(OLD_SKRL): | $(BIN)/python
+	$(BIN)/pip install --no-deps --target $@ skrl==1.4.3
 
 $(VENV)/%.installed: pyproject.toml setup.py $(CSRC) | $(BIN)/python
 	$(BIN)/pip install -e '.[$*]' $(PINS)

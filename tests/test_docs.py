@@ -11,7 +11,7 @@ from skrl.models.torch import GaussianMixin, Model
 import fastrnn
 from fastrnn.skrl import RecurrentMixin
 from tests.processes import ROOT
-from tests.skrl.setups import Noise
+from tests.skrl.environments import Noise
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -30,10 +30,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help="compare each backend with the reference on this machine")
 
-    about = "train a recurrent agent on a pendulum that hides its velocity"
+    about = "train a recurrent agent"
     add = commands.add_parser("train", help=about, description=about).add_argument
-    add("--agent", choices=["ppo"], default="ppo")
+    add("--agent", choices=["ppo", "sac"], default="ppo")
     add("--cell", choices=["lstm", "gru"], default="lstm")
+    add("--env", metavar="ID", help="a gymnasium id; default: a pendulum that hides its velocity")
     add("--seed", type=_integer(0, 2**32 - 1), default=0, metavar="N")
     add("--timesteps", type=_integer(1, 2**63), metavar="N", help="steps, each of all environments")
     add("--device", type=_device, metavar="D", help="default: the GPU if there is one")

@@ -28,13 +28,12 @@ class Pendulum(Wrapper):
         super().__init__(None)
         self.num_envs, self.device = num_envs, device
         self._generator = torch.Generator().manual_seed(seed)
-        self.returns: list[float] = []  # the mean of each finished batch of episodes
         self.reset()
 
     def reset(self) -> tuple[Tensor, dict[str, Any]]:
         uniform = torch.rand(2, self.num_envs, 1, generator=self._generator).to(self.device) * 2 - 1
         self.angle, self.speed = uniform[0] * math.pi, uniform[1]
-        self._steps, self._return = 0, torch.zeros_like(self.angle)
+        self._steps = 0
         return self._observe(), {}
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Any]]:
@@ -46,11 +45,9 @@ class Pendulum(Wrapper):
         self.angle = self.angle + self.speed * _TIME_STEP
 
         self._steps += 1
-        self._return += reward
         terminated = torch.zeros_like(reward, dtype=torch.bool)
         truncated = torch.full_like(terminated, self._steps == EPISODE_STEPS)
         if self._steps == EPISODE_STEPS:
-            self.returns.append(self._return.mean().item())
             self.reset()
         return self._observe(), reward, terminated, truncated, {}
 

@@ -1,89 +1,112 @@
-"""The models and settings with which PPO learns the built-in task."""
+"""The settings with which the agents learn, and the agents that they make."""
 
+import dataclasses
 from typing import Any
 
+import gymnasium
 import torch
 from skrl.memories.torch import RandomMemory
-from skrl.models.torch import DeterministicMixin, GaussianMixin, Model
 from skrl.resources.preprocessors.torch import RunningStandardScaler
-from torch import Tensor, nn
 
-import fastrnn
-from fastrnn import _backends
-from fastrnn.skrl import PPO_RNN, RecurrentMixin
-
-ENVIRONMENTS = 32
-TIMESTEPS = 15_360
-# All episodes start together. A rollout shorter than one would often show nothing but balancing,
-# and the policy would unlearn the swing up.
-_ROLLOUTS = 256
-_EPOCHS, _SEQUENCE_LENGTH, _HIDDEN = 6, 16, 32
+from fastrnn._cli import networks
+from fastrnn.skrl import PPO_RNN, SAC_RNN
+from fastrnn.skrl._compat import api
 
 
-class _Network(RecurrentMixin, Model):
-    def __init__(self, env: Any, cell: str) -> None:
-        spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
-        Model.__init__(self, **spaces, device=env.device)
-        RecurrentMixin.__init__(self, env.num_envs, _SEQUENCE_LENGTH)
-        layer = getattr(fastrnn, cell.upper())
-        self.encoder = nn.Sequential(nn.Linear(self.num_observations, 32), nn.ELU())
-        self.rnn = layer(32, _HIDDEN, batch_first=True)
-        self.head = nn.Sequential(nn.Linear(_HIDDEN, 64), nn.ELU(), nn.Linear(64, 1))
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    agent: str
+    environments: int
+    timesteps: int
+    hidden: int
+    cfg: dict[str, Any]  # in skrl 2's keys
+    cell: str | None = "lstm"  # None leaves the networks without memory
 
-    def compute(self, inputs: dict[str, Any], role: str = "") -> tuple[Tensor, dict[str, Any]]:
-        features, outputs = self.recur(self.rnn, self.encoder(inputs["observations"]), inputs)
-        return self.head(features), outputs
-
-    def backend(self) -> str:
-        """The one that serves the layer in training."""
-        x = torch.zeros(ENVIRONMENTS, _SEQUENCE_LENGTH, self.rnn.input_size, device=self.device)
-        call = self.rnn._call(0, x, None, self.rnn._initial_state(x, None, batched=True))
-        return _backends.serving(self.rnn.backend, call)
+    def but(self, **cfg: Any) -> "Recipe":
+        return dataclasses.replace(self, cfg=self.cfg | cfg)
 
 
-class Policy(GaussianMixin, _Network):
-    def __init__(self, env: Any, cell: str) -> None:
-        _Network.__init__(self, env, cell)
-        GaussianMixin.__init__(self)
-        self.log_std = nn.Parameter(torch.zeros(self.num_actions))
+PPO = Recipe(
+    "ppo",
+    environments=32,
+    timesteps=15_360,
+    hidden=32,
+    cfg={
+        # The pendulum's episodes all start together. A rollout shorter than one would often show
+        # nothing but balancing, and the policy would unlearn the swing up.
+        "rollouts": 256,
+        "learning_epochs": 6,
+        "mini_batches": 8,
+        "discount_factor": 0.95,
+        "gae_lambda": 0.9,
+        "time_limit_bootstrap": True,
+        "value_clip": 0,
+        "value_loss_scale": 2.5,
+        "entropy_loss_scale": 0.01,
+        "learning_rate": 5e-3,
+    },
+)
+SAC = Recipe(
+    "sac",
+    environments=8,
+    timesteps=5_000,
+    hidden=64,
+    cfg={
+        "batch_size": 32,
+        "learning_starts": 200,
+        "discount_factor": 0.95,
+        "polyak": 0.01,
+        "learning_rate": 3e-3,
+        "rewards_shaper": lambda rewards, timestep, timesteps: 0.1 * rewards,
+    },
+)
+FOR_THE_PENDULUM = {"ppo": PPO, "sac": SAC}
+# A starting point for any other task: a longer horizon, and smaller rollouts.
+FOR_OTHER_TASKS = {
+    "ppo": dataclasses.replace(PPO, environments=16, timesteps=6_208).but(
+        rollouts=64, discount_factor=0.98, gae_lambda=0.8, learning_epochs=10, mini_batches=4
+    ),
+    "sac": SAC.but(discount_factor=0.98),
+}
 
-    def compute(self, inputs: dict[str, Any], role: str = "") -> tuple[Tensor, dict[str, Any]]:
-        mean, outputs = super().compute(inputs, role)
-        return mean, {"log_std": self.log_std, **outputs}
 
-
-class Value(DeterministicMixin, _Network):
-    def __init__(self, env: Any, cell: str) -> None:
-        _Network.__init__(self, env, cell)
-        DeterministicMixin.__init__(self)
-
-
-def ppo(env: Any, cell: str, timesteps: int) -> PPO_RNN:
-    return PPO_RNN(
-        models={"policy": Policy(env, cell), "value": Value(env, cell)},
-        memory=RandomMemory(memory_size=_ROLLOUTS, num_envs=env.num_envs, device=env.device),
+def build(recipe: Recipe, env: Any, kind: type | None = None) -> Any:
+    """`kind` takes the place of our agent's class."""
+    cfg: dict[str, Any] = {"experiment": {"write_interval": 0, "checkpoint_interval": 0}}
+    cfg |= recipe.cfg
+    cfg |= _scaler("observation", env.observation_space, env.device)
+    sizes = env, recipe.cell, recipe.hidden
+    continuous = isinstance(env.action_space, gymnasium.spaces.Box)
+    models: dict[str, Any]
+    if recipe.agent == "ppo":
+        if not continuous and not isinstance(env.action_space, gymnasium.spaces.Discrete):
+            raise ValueError(f"expected Box or Discrete actions for PPO, found {env.action_space}")
+        policy = networks.Gaussian if continuous else networks.Categorical
+        models = {"policy": policy(*sizes), "value": networks.Value(*sizes)}
+        kind, memory_size = kind or PPO_RNN, cfg["rollouts"]
+        epochs = max(recipe.timesteps // memory_size, 1) * cfg["learning_epochs"]
+        cfg |= _scaler("value", 1, env.device) | {
+            "learning_rate_scheduler": torch.optim.lr_scheduler.PolynomialLR,  # linearly to 0
+            "learning_rate_scheduler_kwargs": {"total_iters": epochs},
+        }
+    else:
+        if not continuous:
+            raise ValueError(f"expected Box actions for SAC, found {env.action_space}: use PPO")
+        roles = ("critic_1", "critic_2", "target_critic_1", "target_critic_2")
+        models = {"policy": networks.Squashed(*sizes)} | {r: networks.Critic(*sizes) for r in roles}
+        kind, memory_size = kind or SAC_RNN, min(max(recipe.timesteps, 64), 100_000)
+    return kind(
+        models=models,
+        memory=RandomMemory(memory_size=memory_size, num_envs=env.num_envs, device=env.device),
         observation_space=env.observation_space,
         action_space=env.action_space,
         device=env.device,
-        cfg={
-            "rollouts": _ROLLOUTS,
-            "learning_epochs": _EPOCHS,
-            "mini_batches": 8,
-            "discount_factor": 0.95,
-            "gae_lambda": 0.9,
-            "time_limit_bootstrap": True,
-            "value_clip": 0,
-            "entropy_loss_scale": 0.01,
-            "learning_rate": 5e-3,
-            "learning_rate_scheduler": torch.optim.lr_scheduler.PolynomialLR,  # linearly to 0
-            "learning_rate_scheduler_kwargs": {"total_iters": timesteps // _ROLLOUTS * _EPOCHS},
-            "observation_preprocessor": RunningStandardScaler,
-            "observation_preprocessor_kwargs": {
-                "size": env.observation_space,
-                "device": env.device,
-            },
-            "value_preprocessor": RunningStandardScaler,
-            "value_preprocessor_kwargs": {"size": 1, "device": env.device},
-            "experiment": {"write_interval": 0, "checkpoint_interval": 0},
-        },
+        cfg=api.write_configuration(cfg),
     )
+
+
+def _scaler(name: str, size: Any, device: torch.device) -> dict[str, Any]:
+    return {
+        f"{name}_preprocessor": RunningStandardScaler,
+        f"{name}_preprocessor_kwargs": {"size": size, "device": device},
+    }

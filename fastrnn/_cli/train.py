@@ -1,66 +1,59 @@
-"""`fastrnn train`: trains, saves, and evaluates an agent on the built-in task."""
+"""`fastrnn train`: trains, saves, and evaluates an agent."""
 
+import dataclasses
 import itertools
 import time
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from skrl.trainers.torch import SequentialTrainer
 
-from fastrnn._cli import recipe
-from fastrnn._cli.pendulum import EPISODE_STEPS, Pendulum
-from fastrnn.skrl import PPO_RNN
+from fastrnn._cli import recipe, tasks
 
-EVALUATION_EPISODES = 500
 _CHECKPOINT, _CURVE = "agent.pt", "learning-curve.png"
 
 
 def run(
     agent: str,
     cell: str,
+    env: str | None,
     seed: int,
     timesteps: int | None,
     device: torch.device | None,
     out: Path | None,
 ) -> int:
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    timesteps = timesteps or recipe.TIMESTEPS
-    folder = _make_folder(out, f"{agent}-{cell}-seed{seed}")
+    chosen = (recipe.FOR_OTHER_TASKS if env else recipe.FOR_THE_PENDULUM)[agent]
+    chosen = dataclasses.replace(chosen, cell=cell, timesteps=timesteps or chosen.timesteps)
     torch.manual_seed(seed)
-    env = Pendulum(recipe.ENVIRONMENTS, device, seed)
-    learner = recipe.ppo(env, cell, timesteps)
-    title = f"{agent.upper()} with {cell.upper()} layers, on a pendulum that hides its velocity"
+    try:
+        episodes = tasks.Episodes(tasks.make(env, chosen.environments, device, seed))
+        learner = recipe.build(chosen, episodes)
+    except ValueError as error:
+        raise SystemExit(f"fastrnn: {error}") from error
+    folder = _make_folder(out, f"{agent}-{cell}-seed{seed}")
+    task = env or "a pendulum that hides its velocity"
+    title = f"{agent.upper()} with {cell.upper()} layers, on {task}"
     print(title)
     print(f"device: {device}, backend: {learner.policy.backend()}")
 
-    settings = {"timesteps": timesteps, "headless": True, "close_environment_at_exit": False}
-    trainer = SequentialTrainer(env=env, agents=learner, cfg=settings)
     start, status = time.perf_counter(), 0
     try:
-        trainer.train()
+        tasks.train(learner, episodes, chosen.timesteps)
         seconds = time.perf_counter() - start
-        print(f"trained on {timesteps * env.num_envs:,} transitions in {seconds:.0f} s")
+        print(
+            f"trained on {chosen.timesteps * chosen.environments:,} transitions in {seconds:.0f} s"
+        )
     except KeyboardInterrupt:
         print("\ninterrupted: keeping what has been learnt so far")
         status = 130
 
-    learner.save(str(folder / _CHECKPOINT))
-    _plot(env, title, folder / _CURVE)
+    learner.save(folder / _CHECKPOINT)
+    _plot(episodes.curve(), title, folder / _CURVE)
     print(f"saved {folder / _CHECKPOINT} and {folder / _CURVE}")
-    print(f"return: {evaluate(learner, Pendulum(EVALUATION_EPISODES, device, seed + 1)):.1f}")
+    score = tasks.evaluate(learner, tasks.make(env, tasks.EVALUATION_EPISODES, device, seed + 1))
+    print(f"return: {score:.1f}")
     return status
-
-
-def evaluate(agent: PPO_RNN, env: Pendulum) -> float:
-    """The mean return of one episode in each environment, taking the policy's mean action."""
-    agent.enable_training_mode(False, apply_to_models=True)
-    agent.reset_states()
-    observations, _ = env.reset()
-    for _ in range(EPISODE_STEPS):
-        _, outputs = agent.act(observations, None, timestep=0, timesteps=0)
-        observations, *_ = env.step(outputs["mean_actions"])
-    return env.returns[-1]
 
 
 def _make_folder(out: Path | None, name: str) -> Path:
@@ -75,11 +68,10 @@ def _make_folder(out: Path | None, name: str) -> Path:
     return out
 
 
-def _plot(env: Pendulum, title: str, path: Path) -> None:
+def _plot(curve: list[tuple[int, float]], title: str, path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    transitions = [(i + 1) * EPISODE_STEPS * env.num_envs for i in range(len(env.returns))]
-    axes.plot(transitions, env.returns, marker=".")
+    axes.plot([x for x, _ in curve], [y for _, y in curve], marker=".")
     axes.set(title=title, xlabel="transitions", ylabel="mean return while exploring")
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=120)

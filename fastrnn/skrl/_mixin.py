@@ -1,15 +1,22 @@
 """`RecurrentMixin`: a skrl model's recurrent layers, without the bookkeeping."""
 
+import inspect
+import sys
 import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from skrl.utils.spaces.torch import flatten_tensorized_space, sample_space
 from torch import Tensor, nn
 
 from fastrnn.modules import GRU, LSTM
-from fastrnn.skrl import _compat
+from fastrnn.skrl import _models
+from fastrnn.skrl._compat import api
+
+# The key under which an agent gives the steps in a sequence, where they are not `sequence_length`.
+STEPS = "fastrnn_steps"
 
 _warned_agents: weakref.WeakSet[object] = weakref.WeakSet()
 
@@ -60,14 +67,14 @@ class RecurrentMixin:
         sizes = self._state_shapes(self.num_envs)
         return {"rnn": {"sequence_length": self.sequence_length, "sizes": sizes}}
 
-    def init_state_dict(self, inputs: dict[str, Any] | None = None, *, role: str = "") -> None:
-        """Materialises lazy layers, as skrl's does, starting from a zero state."""
+    def init_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Materialises lazy layers as skrl's does, with its arguments, from a zero state."""
         model: Any = self
-
-        def states(rows: int) -> list[Tensor]:
-            return [torch.zeros(shape, device=model.device) for shape in self._state_shapes(rows)]
-
-        _compat.init_state_dict(model, super().init_state_dict, states, inputs, role)  # type: ignore[misc]
+        stock = super().init_state_dict  # type: ignore[misc]
+        arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
+        inputs = arguments.get("inputs") or _sample_inputs(model)
+        rows = next(len(value) for value in inputs.values() if isinstance(value, Tensor))
+        stock(**arguments | {"inputs": {"rnn": _models.zero_states(model, rows), **inputs}})
 
     def recur(
         self,
@@ -99,7 +106,7 @@ class RecurrentMixin:
         hx, done = given[where], None
         if inputs.get("terminated") is not None:
             _warn_of_stock_agent()
-            steps = self.sequence_length
+            steps = inputs.get(STEPS, self.sequence_length)
             done = _episode_ends(inputs, len(x), steps, substeps)
             hx = [state[:, ::steps] for state in hx]  # each sequence starts from its first step's
 
@@ -218,15 +225,30 @@ def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) 
     return done.reshape(rows // steps, steps * substeps)  # type: ignore[no-any-return]
 
 
+def _sample_inputs(model: Any) -> dict[str, Any]:
+    names = {name: space for name, (space, _) in api.SEEN.items()} | {
+        "taken_actions": "action_space"
+    }
+    spaces = {name: getattr(model, attribute) for name, attribute in names.items()}
+    return {
+        name: flatten_tensorized_space(sample_space(space, backend="native", device=model.device))
+        for name, space in spaces.items()
+    }
+
+
 def _warn_of_stock_agent() -> None:
-    if torch.compiler.is_compiling():
-        return
-    agent = _compat.updating_stock_agent()
-    if agent is not None and agent not in _warned_agents:
+    """Warns once for each of skrl's own agents whose update calls us."""
+    frame: Any = None if torch.compiler.is_compiling() else sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == api.UPDATE and module.startswith("skrl.agents."):
+            break
+        frame = frame.f_back
+    if frame is not None and (agent := frame.f_locals["self"]) not in _warned_agents:
         _warned_agents.add(agent)
         warnings.warn(
             f"skrl's own {type(agent).__name__} stores the recurrent state after each step in "
             "place of the one before it, so it trains on the wrong state and may not learn. "
-            "fastrnn.skrl.PPO_RNN stores the right one",
+            "fastrnn.skrl's PPO_RNN and SAC_RNN store the right one",
             stacklevel=3,
         )

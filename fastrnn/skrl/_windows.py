@@ -19,7 +19,8 @@ class Minibatch(NamedTuple):
     weight: Tensor  # [rows, 1], summing to 1
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean of `[rows, N]` over real transitions."""
+        """The mean of `[rows]` or `[rows, N]` over real transitions."""
+        values = values.reshape(len(self.weight), -1)
         return (values * self.weight).sum() / values.shape[1]
 
 

@@ -1,41 +1,67 @@
+import dataclasses
 import re
 
 import pytest
 import torch
 
 from fastrnn._backends import cpu
-from fastrnn._cli import main, recipe, train
-from fastrnn._cli.pendulum import Pendulum
+from fastrnn._cli import main, recipe, tasks
 from tests.processes import python
 
 CPU = torch.device("cpu")
 
 
 def final_return(output):
-    return float(re.fullmatch(r"return: (-\d+\.\d)", output.splitlines()[-1])[1])
+    return float(re.fullmatch(r"return: (-?\d+\.\d)", output.splitlines()[-1])[1])
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_train_saves_the_agent_that_it_scored(tmp_path, monkeypatch, capsys, cell):
+@pytest.mark.parametrize(
+    ("agent", "cell", "env"),
+    [
+        ("ppo", "lstm", None),
+        ("sac", "gru", None),
+        ("ppo", "gru", "CartPole-v1"),
+        ("sac", "lstm", "Pendulum-v1"),
+    ],
+)
+def test_train_saves_the_agent_that_it_scored(tmp_path, monkeypatch, capsys, agent, cell, env):
     monkeypatch.chdir(tmp_path)
-    assert main(["train", "--cell", cell, "--timesteps", "256", "--device", "cpu"]) == 0
+    monkeypatch.setattr(tasks, "EVALUATION_EPISODES", 10)
+    flags = (
+        f"--agent {agent} --cell {cell} --timesteps {256 if agent == 'ppo' else 204} --device cpu"
+    )
+    assert main(["train", *flags.split(), *(["--env", env] if env else [])]) == 0
     output = capsys.readouterr().out
     assert "backend: cpu" in output
     (folder,) = (tmp_path / "runs").iterdir()
     assert (folder / "learning-curve.png").read_bytes().startswith(b"\x89PNG")
 
-    env = Pendulum(train.EVALUATION_EPISODES, CPU, seed=1)
-    agent = recipe.ppo(env, cell, 256)
-    agent.init()
-    agent.load(str(folder / "agent.pt"))
-    assert train.evaluate(agent, env) == pytest.approx(final_return(output), abs=0.06)
+    evaluation = tasks.make(env, 10, CPU, seed=1)
+    chosen = (recipe.FOR_OTHER_TASKS if env else recipe.FOR_THE_PENDULUM)[agent]
+    player = recipe.build(dataclasses.replace(chosen, cell=cell, timesteps=1), evaluation)
+    player.init()
+    player.load(folder / "agent.pt")
+    assert tasks.evaluate(player, evaluation) == pytest.approx(final_return(output), abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env Absent-v0", "cannot make the environment 'Absent-v0'"),
+        ("--env CartPole-v1 --agent sac", r"Box actions for SAC, found Discrete\(2\)"),
+    ],
+)
+def test_a_task_that_cannot_be_trained_leaves_no_folder(tmp_path, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["train", *flags.split(), "--out", str(tmp_path / "run")])
+    assert not list(tmp_path.iterdir())
 
 
 def test_train_keeps_what_it_learnt_when_interrupted(tmp_path, monkeypatch):
     def interrupt(trainer):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(train.SequentialTrainer, "train", interrupt)
+    monkeypatch.setattr(tasks.SequentialTrainer, "train", interrupt)
     assert main(["train", "--out", str(tmp_path), "--device", "cpu"]) == 130
     assert "policy" in torch.load(tmp_path / "agent.pt", weights_only=True)
 

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from fastrnn._cli.pendulum import EPISODE_STEPS, Pendulum
+from fastrnn._cli.tasks import Episodes
 
 CPU = torch.device("cpu")
 
 
 def test_each_step_is_gymnasiums():
     """Both start every step from our state, since a pendulum magnifies any rounding."""
-    ours = Pendulum(3, CPU, seed=0)
+    ours = Episodes(Pendulum(3, CPU, seed=0))
     theirs = [gymnasium.make("Pendulum-v1") for _ in range(3)]
     for env in theirs:
         env.reset(seed=0)
@@ -28,7 +29,7 @@ def test_each_step_is_gymnasiums():
             if not any(ended):
                 found = [*observations[row], ours.speed[row, 0]]
                 np.testing.assert_allclose(found, observation, atol=1e-4)
-    assert ours.returns == [pytest.approx(total, rel=1e-4)]
+    assert ours.curve() == [(3 * EPISODE_STEPS, pytest.approx(total, rel=1e-4))]
     assert ours.action_space == theirs[0].action_space
 
 

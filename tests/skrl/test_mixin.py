@@ -1,5 +1,4 @@
 import copy
-import importlib
 import warnings
 
 import pytest
@@ -10,7 +9,10 @@ from torch import nn
 import fastrnn
 from fastrnn.skrl import RecurrentMixin
 from tests.oracle import CELLS, as_hx, assert_close, by_episode, parts
-from tests.skrl.setups import Deterministic, Gaussian, Noise, make_agent, spaces, trainer
+from tests.skrl.environments import Noise
+from tests.skrl.models import critics, policy, value
+from tests.skrl.setups import ppo, sac, train_and_expect_change
+from tests.skrl.versions import OBSERVATIONS, spaces, stock
 
 
 class Layers(RecurrentMixin, Model):
@@ -80,15 +82,15 @@ def test_a_layer_named_twice_has_two_states():
 
 
 def test_init_state_dict_materialises_lazy_layers():
-    policy = Gaussian(Noise)
-    policy.head = nn.LazyLinear(2)
-    policy.init_state_dict(role="policy")
-    assert policy.head.weight.shape == (2, 8)
+    model = policy(Noise)
+    model.head = nn.LazyLinear(2)
+    model.init_state_dict(role="policy")
+    assert model.head.weight.shape == (2, 8)
 
 
 def test_a_copy_runs_its_own_layers():
-    model = Deterministic(Noise)
-    twin, inputs = copy.deepcopy(model), {"observations": torch.randn(4, 3)}
+    model = value(Noise)
+    twin, inputs = copy.deepcopy(model), {OBSERVATIONS: torch.randn(4, 3)}
     inputs["rnn"] = [torch.zeros(1, 4, 8)] * 2
     expected = model.act(inputs)[0]
     nn.init.zeros_(model.rnn.weight_ih_l0)
@@ -134,33 +136,26 @@ def test_wrong_construction():
     with pytest.raises(TypeError, match="RecurrentMixin before Model"):
         RecurrentMixin.__init__(Backwards(**spaces(Noise)), 4, 3)
     with pytest.raises(ValueError, match="sequence_length to be a positive integer, found 0"):
-        Gaussian(Noise, length=0)
+        policy(Noise, length=0)
 
 
 def stock_models(name, env):
-    def critics(*roles):
-        return {prefix + role: Deterministic(env, extra=2) for role in roles for prefix in both}
-
     both = ("", "target_")
-    actors = {prefix + "policy": Deterministic(env, 2) for prefix in both}
+    actors = {f"{prefix}policy": value(env, width=2) for prefix in both}
     return {
-        "ddpg": actors | critics("critic"),
-        "td3": actors | critics("critic_1", "critic_2"),
-        "sac": {"policy": Gaussian(env)} | critics("critic_1", "critic_2"),
-    }.get(name, {"policy": Gaussian(env), "value": Deterministic(env)})
+        "ddpg": actors | {f"{prefix}critic": value(env, actions=True) for prefix in both},
+        "td3": actors | critics(env),
+        "sac": {"policy": policy(env)} | critics(env),
+    }.get(name, {"policy": policy(env), "value": value(env)})
 
 
 @pytest.mark.parametrize("name", ["a2c", "ddpg", "ppo", "rpo", "sac", "td3", "trpo"])
 def test_trains_under_each_stock_agent_with_one_warning(name):
-    kind = getattr(importlib.import_module(f"skrl.agents.torch.{name}"), f"{name.upper()}_RNN")
     env = Noise()
     models = stock_models(name, env)
-    cfg = {} if "value" in models else {"batch_size": 4, "learning_starts": 12, "memory_size": 32}
-    before = {role: model.rnn.weight_hh_l0.clone() for role, model in models.items()}
+    cfg = {"learning_rate_scheduler": torch.optim.lr_scheduler.ConstantLR}  # 1.4's A2C needs one
+    agent = (ppo if "value" in models else sac)(env, models, stock(name), **cfg)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer(env, make_agent(env, models, kind, **cfg), 16).train()
+        train_and_expect_change(env, agent, 16)
     assert sum("trains on the wrong state" in str(w.message) for w in caught) == 1
-    for role, model in models.items():
-        assert model.rnn.weight_hh_l0.isfinite().all()
-        assert not torch.equal(model.rnn.weight_hh_l0, before[role]), role

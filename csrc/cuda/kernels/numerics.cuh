@@ -26,12 +26,9 @@ struct Float32 {
     Word a_high[4], a_low[4], b_high[2], b_low[2];
     FASTRNN_UNROLL for (int i = 0; i < 4; ++i) split(a[i], a_high[i], a_low[i]);
     FASTRNN_UNROLL for (int i = 0; i < 2; ++i) split(b[i], b_high[i], b_low[i]);
-    // Tensor cores truncate as they add, so the long sum is kept outside them.
-    float product[4] = {};
-    mma_tf32(product, a_low, b_high);
-    mma_tf32(product, a_high, b_low);
-    mma_tf32(product, a_high, b_high);
-    FASTRNN_UNROLL for (int i = 0; i < 4; ++i) sums[i] += product[i];
+    mma_tf32(sums, a_low, b_high);
+    mma_tf32(sums, a_high, b_low);
+    mma_tf32(sums, a_high, b_high);
   }
 
   static FASTRNN_INLINE void split(Word word, Word& high, Word& low) {
@@ -39,6 +36,11 @@ struct Float32 {
     low = __float_as_uint(__uint_as_float(word) - __uint_as_float(high));
   }
 };
+
+template <class>
+constexpr bool kIsTrueFloat32 = false;
+template <>
+constexpr bool kIsTrueFloat32<Float32> = true;
 
 struct Float16 {
   struct Stored {
@@ -96,11 +98,14 @@ constexpr int kPerPiece = sizeof(Piece) / sizeof(Stored), kPerSlab = 4 * kPerPie
 // `upper` and `lower` are this lane's pieces of the units g and g + 8, and `row` that of row g.
 FASTRNN_INLINE void multiply_slab(float (&sums)[4], const Piece& upper, const Piece& lower,
                                   const Piece& row) {
+  // Tensor cores truncate as they add, which true float32 would feel over a long sum.
+  float apart[4] = {};
   FASTRNN_UNROLL for (int i = 0; i < 4; i += 2) {
-    Precision::multiply(sums,
+    Precision::multiply(kIsTrueFloat32<Precision> ? apart : sums,
                         {upper.words[i], lower.words[i], upper.words[i + 1], lower.words[i + 1]},
                         {row.words[i], row.words[i + 1]});
   }
+  FASTRNN_UNROLL for (int i = 0; i < 4 && kIsTrueFloat32<Precision>; ++i) sums[i] += apart[i];
 }
 
 FASTRNN_INLINE Piece ready(Piece piece) {

@@ -1,0 +1,181 @@
+"""What `PPO_RNN` and `SAC_RNN` share: acting, recording, and the states in between."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from skrl import config
+from torch import Tensor
+
+from fastrnn.skrl import _models, _settings
+from fastrnn.skrl._checkpoints import Checkpoints
+from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat.hooks import Inputs, Outcome, Result, Seen
+from fastrnn.skrl._states import States
+
+CudaGraph = Literal["auto"] | bool
+
+
+class RecurrentAgent(Checkpoints, api.Adapter):
+    """Comes before skrl's agent among the bases, whose constructor makes the optimisers."""
+
+    _ACTING: tuple[str, ...]  # the roles whose states advance at each step
+    _states: States | None = None
+
+    def __init__(self, *args: Any, cuda_graph: CudaGraph = "auto", **kwargs: Any) -> None:
+        if cuda_graph not in ("auto", True, False):
+            raise ValueError(
+                f"expected cuda_graph to be 'auto', True or False, found {cuda_graph!r}"
+            )
+        if cuda_graph is True:
+            raise RuntimeError("this release captures no CUDA graphs: use cuda_graph='auto'")
+        super().__init__(*args, **kwargs)
+        self._add_extras_to_checkpoints()
+
+    def reset_states(self, done: Tensor | None = None) -> None:
+        """Forgets the rows where `done` is non-zero, or all of them.
+
+        Recording a transition does this by itself; it is for loops that record nothing.
+        """
+        states, memory = self._started(), self.memory
+        if done is None:
+            done = torch.ones(states.rows, dtype=torch.bool)
+        done, rows = torch.as_tensor(done, device=self.device), states.rows
+        if done.shape not in ((rows,), (rows, 1)):
+            raise ValueError(
+                f"expected done of shape {[rows]} or {[rows, 1]}, found {list(done.shape)}"
+            )
+        done = done.reshape(rows, 1) != 0
+        states.reset(done)
+        if memory is not None and len(memory) and rows == memory.num_envs:
+            # A replay has to forget at the same place.
+            memory.tensors["truncated"][memory.memory_index - 1] |= done.to(memory.device)
+
+    def _started(self) -> States:
+        if self._states is None:
+            raise RuntimeError(
+                "call agent.init() first, or give the agent to a trainer, which does"
+            )
+        return self._states
+
+    def _start(self) -> None:
+        self._restart()  # in case another trainer had this agent before
+        models = {role: model for role, model in self.models.items() if model is not None}
+        for model in models.values():
+            model.eval()
+        self._length = _models.sequence_length(models)
+        acting = {role: models[role] for role in self._ACTING if role in models}
+        self._states = States(acting, 1 if self.memory is None else self.memory.num_envs)
+        # Isaac Lab's exporter reads these two, and sets the states.
+        self._rnn, self._rnn_initial_states = bool(self._states.owners), self._states.live
+        self._acted: dict[str, Tensor] | None = None
+        self._timestep = 0
+        if self.memory is not None:
+            spaces = {name: getattr(self, space) for name, (space, _) in api.SEEN.items()}
+            self._allocate(**spaces, actions=self.action_space, rewards=1)
+            self._allocate(torch.bool, terminated=1, truncated=1)
+
+    def _allocate(self, dtype: torch.dtype = torch.float32, **sizes: Any) -> None:
+        for name, size in sizes.items():
+            if size is not None and name not in self.memory.tensors:
+                shaped = isinstance(size, torch.Size)
+                self.memory.create_tensor(name=name, size=size, dtype=dtype, keep_dimensions=shaped)
+
+    def _restart(self) -> None:
+        """A change between training and evaluation ends every episode."""
+        if self._states is not None:
+            self._acted = None
+            self.reset_states()
+
+    def _before_step(self, timestep: int) -> None:
+        if timestep == 0 and self._timestep != 0:
+            self._restart()  # a trainer has begun another run, and reset the environment
+        self._timestep = timestep
+
+    @torch.no_grad()
+    def _act(self, seen: Seen, timestep: int) -> Result:
+        states, rows = self._started(), len(seen[api.OBSERVATIONS])
+        if self.training:
+            self._check_ready_to_train(rows)
+        if states.rows != rows:
+            states.restart(rows)
+        inputs = self._scaled(seen)
+        chosen = {}
+        if self.training and timestep < self._common.random_timesteps:
+            # The policy still runs, so that its state is right when it takes over.
+            chosen["taken_actions"] = self.policy.random_act(inputs, role="policy")[0]
+        with self._autocast():
+            actions, outputs = _models.act(
+                self.policy, inputs | chosen | states.inputs("policy"), "policy"
+            )
+        acted = {"policy": outputs}
+        if self.training:
+            # Copies, since an environment may overwrite its observations when it steps.
+            kept = {name: tensor.clone() for name, tensor in seen.items()}
+            self._acted = kept | states.to_store() | self._also_to_store(inputs, acted)
+        states.advance(acted)
+        return chosen.get("taken_actions", actions), outputs
+
+    def _record(self, outcome: Outcome) -> None:
+        if self.training:
+            if self._acted is None:
+                raise RuntimeError("expected a call of act() before each record_transition()")
+            rewards = outcome.rewards
+            if shaper := self._common.rewards_shaper:
+                rewards = shaper(rewards, outcome.timestep, outcome.timesteps)
+            flags = {"terminated": outcome.terminated, "truncated": outcome.truncated}
+            sample = self._acted | flags | {"actions": outcome.actions, "rewards": rewards}
+            self._acted = None
+            self._before_storing(sample, outcome)
+            for memory in (self.memory, *getattr(self, "secondary_memories", ())):
+                memory.add_samples(**sample)
+        self._started().reset(outcome.terminated.logical_or(outcome.truncated))
+
+    def _check_ready_to_train(self, rows: int) -> None:
+        raise NotImplementedError
+
+    def _also_to_store(self, inputs: Inputs, acted: dict[str, Inputs]) -> dict[str, Tensor]:
+        """Runs straight after the policy. It adds the outputs of any other role to `acted`."""
+        return {}
+
+    def _before_storing(self, sample: dict[str, Tensor], outcome: Outcome) -> None:
+        raise NotImplementedError
+
+    @property
+    def _common(self) -> _settings.Settings:
+        return _settings.read(_settings.Settings, self.cfg)
+
+    def _stored(self, name: str, positions: Tensor) -> Tensor:
+        """The transitions at `positions` of the flat memory."""
+        flat: Tensor = self.memory.tensors_view[name]
+        return flat.index_select(0, positions)
+
+    def _stored_seen(self, positions: Tensor) -> Seen:
+        names = [name for name in api.SEEN if name in self.memory.tensors]
+        return {name: self._stored(name, positions) for name in names}
+
+    def _scaled(self, seen: Seen, train: bool = False) -> Inputs:
+        """A model's inputs. With `train`, the scalers first take these rows into account."""
+        extra = {"train": True} if train else {}
+        return {name: getattr(self, f"_{api.SEEN[name][1]}")(seen[name], **extra) for name in seen}
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device_type, enabled=self._common.mixed_precision)
+
+    def _descend(
+        self, optimizer: torch.optim.Optimizer, loss: Tensor, models: Iterable[Any]
+    ) -> None:
+        """One step for `models`. Backward visits nothing that only other models' weights need."""
+        weights = [
+            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
+        ]
+        optimizer.zero_grad()
+        self.scaler.scale(loss).backward(inputs=weights)
+        distinct = dict.fromkeys(models)
+        if config.torch.is_distributed:
+            for model in distinct:
+                model.reduce_parameters()
+        if distinct and (limit := self._common.grad_norm_clip) > 0:
+            self.scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(weights, limit)
+        self.scaler.step(optimizer)

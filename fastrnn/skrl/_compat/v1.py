@@ -1,0 +1,101 @@
+"""skrl 1.4.3. `v2` says what each name is for."""
+
+from typing import Any
+
+from skrl.agents.torch import Agent
+from torch import Tensor
+
+from fastrnn.skrl._compat.hooks import Hooks, Inputs, Outcome, Result
+
+OBSERVATIONS = "states"
+SEEN = {"states": ("observation_space", "state_preprocessor")}
+SAC_BOOTSTRAPS_AT_TIME_LIMITS = False
+UPDATE = "_update"
+
+_OLD_KEYS = {
+    "gae_lambda": "lambda",
+    "observation_preprocessor": "state_preprocessor",
+    "observation_preprocessor_kwargs": "state_preprocessor_kwargs",
+}
+
+
+def unpack(returned: Any) -> Result:
+    result, log_prob, outputs = returned
+    return result, outputs if log_prob is None else {**outputs, "log_prob": log_prob}
+
+
+def pack(result: Tensor, outputs: Inputs) -> Any:
+    return result, outputs.get("log_prob"), outputs
+
+
+def pack_gaussian(mean: Tensor, log_std: Tensor, outputs: Inputs) -> Any:
+    return mean, log_std, outputs
+
+
+def read_configuration(cfg: Any) -> dict[str, Any]:
+    clip = cfg["value_clip"] if cfg.get("clip_predicted_values") else None
+    return {**cfg, "gae_lambda": cfg.get("lambda"), "value_clip": clip}
+
+
+def write_configuration(cfg: dict[str, Any]) -> dict[str, Any]:
+    """It ignores keys that it does not know, so one result serves PPO and SAC."""
+    old = {_OLD_KEYS.get(key, key): value for key, value in cfg.items()}
+    old["clip_predicted_values"] = cfg.get("value_clip", 0) > 0
+    if "learning_rate" in cfg:
+        parts = ("actor", "critic", "entropy")
+        old |= {f"{part}_learning_rate": cfg["learning_rate"] for part in parts}
+    return old
+
+
+def rename_scalers(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    stored = dict(stored)
+    if "observation_preprocessor" in stored:
+        stored["state_preprocessor"] = stored.pop("observation_preprocessor")
+    return stored
+
+
+class Adapter(Hooks, Agent):
+    def init(self, trainer_cfg: Any = None) -> None:
+        Agent.init(self, trainer_cfg=trainer_cfg)
+        self._start()
+
+    def set_running_mode(self, mode: str) -> None:
+        changed = (mode == "train") != self.training
+        super().set_running_mode(mode)
+        if changed:
+            self._restart()
+
+    def pre_interaction(self, timestep: int, timesteps: int) -> None:
+        self._before_step(timestep)
+
+    def act(self, states: Tensor, timestep: int, timesteps: int) -> Any:
+        return pack(*self._act({"states": states}, timestep))
+
+    def record_transition(
+        self,
+        states: Tensor,
+        actions: Tensor,
+        rewards: Tensor,
+        next_states: Tensor,
+        terminated: Tensor,
+        truncated: Tensor,
+        infos: Any,
+        timestep: int,
+        timesteps: int,
+    ) -> None:
+        ended, time = (terminated, truncated), (timestep, timesteps)
+        Agent.record_transition(self, states, actions, rewards, next_states, *ended, infos, *time)
+        self._record(Outcome({"states": next_states}, actions, rewards, *ended, *time))
+
+    def post_interaction(self, timestep: int, timesteps: int) -> None:
+        # To evaluate without training, trainers skip one class. That is not enough for a subclass.
+        if self.training:
+            super().post_interaction(timestep, timesteps)
+        else:
+            Agent.post_interaction(self, timestep, timesteps)
+
+    def _update(self, timestep: int, timesteps: int) -> None:
+        self._learn()
+
+    def _evaluate(self) -> None:
+        self.set_running_mode("eval")

@@ -1,0 +1,87 @@
+"""skrl 2.x."""
+
+from typing import Any
+
+from skrl.agents.torch import Agent
+from torch import Tensor
+
+from fastrnn.skrl._compat.hooks import Hooks, Inputs, Outcome, Result, Seen
+
+OBSERVATIONS = "observations"
+# For each thing that an environment shows: its space's attribute, and its scaler's name.
+SEEN = {
+    "observations": ("observation_space", "observation_preprocessor"),
+    "states": ("state_space", "state_preprocessor"),
+}
+SAC_BOOTSTRAPS_AT_TIME_LIMITS = True
+UPDATE = "update"
+
+
+def unpack(returned: Any) -> Result:
+    """What a model's `act` returned."""
+    result, outputs = returned
+    return result, outputs
+
+
+def pack(result: Tensor, outputs: Inputs) -> Any:
+    """What `act` returns."""
+    return result, outputs
+
+
+def pack_gaussian(mean: Tensor, log_std: Tensor, outputs: Inputs) -> Any:
+    """What a Gaussian model's `compute` returns."""
+    return mean, {"log_std": log_std, **outputs}
+
+
+def read_configuration(cfg: Any) -> dict[str, Any]:
+    clip = getattr(cfg, "value_clip", 0)
+    return {"random_timesteps": 0, **vars(cfg), "value_clip": clip if clip > 0 else None}
+
+
+def write_configuration(cfg: dict[str, Any]) -> dict[str, Any]:
+    return cfg
+
+
+def rename_scalers(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """To skrl 1.4, the observations' scaler was the state's."""
+    new, old = "observation_preprocessor", "state_preprocessor"
+    if new in wanted and new not in stored:
+        return {new if name == old else name: data for name, data in stored.items()}
+    return stored
+
+
+def _seen(observations: Tensor, states: Tensor | None) -> Seen:
+    return {"observations": observations} | ({} if states is None else {"states": states})
+
+
+class Adapter(Hooks, Agent):
+    """Turns skrl's calls into those of the hooks."""
+
+    def init(self, *, trainer_cfg: Any = None) -> None:
+        Agent.init(self, trainer_cfg=trainer_cfg)
+        self._start()
+
+    def enable_training_mode(self, enabled: bool = True, *, apply_to_models: bool = False) -> None:
+        changed = enabled != self.training
+        super().enable_training_mode(enabled, apply_to_models=apply_to_models)
+        if changed:
+            self._restart()
+
+    def pre_interaction(self, *, timestep: int, timesteps: int) -> None:
+        self._before_step(timestep)
+
+    def act(
+        self, observations: Tensor, states: Tensor | None, *, timestep: int, timesteps: int
+    ) -> Result:
+        return self._act(_seen(observations, states), timestep)
+
+    def record_transition(self, **transition: Any) -> None:
+        Agent.record_transition(self, **transition)  # the statistics of episodes
+        following = _seen(transition["next_observations"], transition["next_states"])
+        self._record(Outcome(following, *(transition[name] for name in Outcome._fields[1:])))
+
+    def update(self, *, timestep: int, timesteps: int) -> None:
+        self._learn()
+
+    def _evaluate(self) -> None:
+        self.enable_training_mode(False)

@@ -1,0 +1,51 @@
+"""`wrap_env`: skrl's, with gymnasium's vector environments made to reset within the step."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from skrl.envs.wrappers import torch as wrappers
+
+
+def wrap_env(env: Any, wrapper: str = "auto", verbose: bool = True) -> Any:
+    """skrl's `wrap_env`, with the same arguments.
+
+    By default gymnasium's vector environments reset on the step after an episode ends. An agent
+    would store a transition that never happened, and start the new episode's state from the old
+    one's last observation. Here they reset within the step, or this raises.
+    """
+    wrapped = wrappers.wrap_env(env, wrapper, verbose)
+    if type(wrapped).__name__ == "GymnasiumWrapper" and isinstance(env, gymnasium.vector.VectorEnv):
+        return type(wrapped)(_SameStep(env))
+    return wrapped
+
+
+class _SameStep(gymnasium.vector.VectorWrapper):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        # The attribute first: environments of one class can share a dictionary of metadata.
+        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+        self._resets_itself = getattr(mode, "name", None) == "SAME_STEP"
+        # Only these two reset some rows alone, and a wrapper would take that for a reset of all.
+        kinds = gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv
+        if not self._resets_itself and (mode is None or not isinstance(env, kinds)):
+            raise ValueError(
+                f"expected a vector environment that resets within the step, found {env} in mode "
+                f"{mode}: with gymnasium 1.1 or later, give make_vec vectorization_mode='sync' and "
+                "vector_kwargs={'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}"
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        """skrl calls what only the environment has, such as `call`."""
+        if name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def step(self, actions: Any) -> Any:
+        if isinstance(self.single_action_space, gymnasium.spaces.Discrete):
+            actions = actions.reshape(self.num_envs)  # skrl 1.4 gives a column
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        done = np.logical_or(terminated, truncated)
+        if not self._resets_itself and done.any():
+            observations, _ = self.env.reset(options={"reset_mask": done})
+        return observations, rewards, terminated, truncated, infos

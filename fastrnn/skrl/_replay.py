@@ -1,0 +1,62 @@
+"""SAC's windows over skrl's ring of transitions, with each network's state where one starts.
+
+Steps are counted from the first ever recorded, and window w starts at step w * L. It is sampled
+with the step after it, the successor of its last, and only while the ring holds all of those:
+
+    step     0 1 2 | 3 4 5 | 6 7        with L = 3
+    window   0 0 0   0
+                     1 1 1   1
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Sample(NamedTuple):
+    positions: Tensor  # [windows, steps], into the flat memory
+    states: dict[str, list[Tensor]]  # by role, each [layers, windows, H]
+
+
+class Replay:
+    def __init__(self, memory: Any, length: int, states: dict[str, list[Tensor]]) -> None:
+        """`states` are those of the first step, by role."""
+        self.memory, self.length, self.recorded = memory, length, 0
+        self._capacity = memory.memory_size // length + 2  # a part of a window at either end
+        self._starts = {
+            role: [s.new_zeros(self._capacity, *s.transpose(0, 1).shape) for s in parts]
+            for role, parts in states.items()
+        }
+
+    def keep_start(self, role: str, states: list[Tensor]) -> None:
+        """For the window that the next step starts. Each is `[environments, layers, H]`."""
+        for ring, state in zip(self._starts[role], states, strict=True):
+            ring[self.recorded // self.length % self._capacity] = state
+
+    def available(self) -> range:
+        oldest = max(self.recorded - self.memory.memory_size, 0)
+        return range(-(-oldest // self.length), (self.recorded - 1) // self.length)
+
+    def sample(self, count: int) -> Sample:
+        """Windows of L + 1 steps, drawn with replacement, at the same cost for any memory."""
+        windows, device = self.available(), self.memory.device
+        window = torch.randint(windows.start, windows.stop, (count,), device=device)
+        environment = torch.randint(self.memory.num_envs, (count,), device=device)
+        return self._gather(window, environment, self.length + 1)
+
+    def just_finished(self) -> Sample:
+        """Every environment's last L steps."""
+        environment = torch.arange(self.memory.num_envs, device=self.memory.device)
+        window = torch.full_like(environment, self.recorded // self.length - 1)
+        return self._gather(window, environment, self.length)
+
+    def _gather(self, window: Tensor, environment: Tensor, steps: int) -> Sample:
+        step = window[:, None] * self.length + torch.arange(steps, device=window.device)
+        positions = step % self.memory.memory_size * self.memory.num_envs + environment[:, None]
+        slot = window % self._capacity
+        states = {
+            role: [ring[slot, environment].transpose(0, 1) for ring in rings]
+            for role, rings in self._starts.items()
+        }
+        return Sample(positions, states)

@@ -1,0 +1,68 @@
+"""`SquashedGaussianMixin`: a Gaussian policy whose actions stay inside their bounds."""
+
+import math
+from typing import Any
+
+import gymnasium
+import torch
+from skrl.models.torch import GaussianMixin
+from torch import Tensor
+
+from fastrnn.skrl._compat import api
+
+# An action at its bound has no finite inverse. This is about tanh(7).
+_LARGEST = 1 - 2e-6
+
+
+class SquashedGaussianMixin(GaussianMixin):
+    """`GaussianMixin` through a tanh onto the action space's bounds, with the same arguments.
+
+    `compute` gives the mean and deviation before the tanh. Actions need no clipping, so
+    `clip_actions` has no effect.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        space = self.action_space
+        if not isinstance(space, gymnasium.spaces.Box) or not space.is_bounded():
+            raise ValueError(
+                f"expected an action space that is a Box with finite bounds, found {space}: give "
+                "the model one, such as Box(-1, 1, shape)"
+            )
+        GaussianMixin.__init__(self, *args, **kwargs)
+        self._g_clip_actions = self._g_clip_mean_actions = False
+        low, high = (
+            torch.tensor(bound, dtype=torch.float32, device=self.device).flatten()
+            for bound in (space.low, space.high)
+        )
+        self._s_low, self._s_high = low, high
+        self._s_centre, self._s_radius = (high + low) / 2, ((high - low) / 2).clamp(min=1e-12)
+        self._s_sample: Tensor | None = None
+
+    def act(self, inputs: dict[str, Any], role: str = "") -> Any:
+        sample, outputs = api.unpack(GaussianMixin.act(self, inputs, role=role))
+        self._s_sample = sample = sample.float()
+        actions = self._squash(sample)
+        # While acting, the probability is that of the action as it will be stored and replayed.
+        if "taken_actions" in inputs or not self.training:
+            unit = (inputs.get("taken_actions", actions) - self._s_centre) / self._s_radius
+            sample = unit.clamp(-_LARGEST, _LARGEST).atanh()
+        log_prob = self._g_distribution.log_prob(sample) - self._log_slope(sample)
+        if self._g_reduction is not None:
+            log_prob = self._g_reduction(log_prob, dim=-1, keepdim=True)
+        outputs |= {"log_prob": log_prob, "mean_actions": self._squash(outputs["mean_actions"])}
+        return api.pack(actions, outputs)
+
+    def get_entropy(self, role: str = "") -> Tensor:
+        """An unbiased estimate, from the last sample: there is no closed form."""
+        entropy: Tensor = GaussianMixin.get_entropy(self, role=role)
+        if self._s_sample is None:
+            return entropy
+        return entropy + self._log_slope(self._s_sample).sum_to_size(entropy.shape)
+
+    def _squash(self, x: Tensor) -> Tensor:
+        # The clamp only undoes rounding.
+        return (self._s_centre + self._s_radius * x.tanh()).clamp(self._s_low, self._s_high)
+
+    def _log_slope(self, x: Tensor) -> Tensor:
+        """log(radius * (1 - tanh(x)^2)), in a form that stays finite where the tanh saturates."""
+        return self._s_radius.log() + 2 * (math.log(2) - x - torch.nn.functional.softplus(-2 * x))
