@@ -1,14 +1,17 @@
-"""The code in the README and the docs runs."""
+"""The code in the README, the docs and the examples runs."""
 
 import atexit
 import itertools
 import re
+import runpy
+import sys
 
 import pytest
 import torch
 from skrl.models.torch import GaussianMixin, Model
 
 import fastrnn
+from fastrnn._cli import tasks
 from fastrnn.skrl import RecurrentMixin
 from tests.processes import ROOT
 from tests.skrl.environments import Noise
@@ -23,11 +26,42 @@ def run(page, **names):
     return names
 
 
-@pytest.mark.parametrize("page", ["docs/layers.md", "docs/skrl.md"])
-def test_a_page_runs_from_the_top(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(atexit, "register", lambda function: function)  # skrl logs after pytest
+@pytest.mark.parametrize("page", ["docs/layers.md", "docs/migration.md"])
+def test_a_page_runs_from_the_top(page):
     run(page)
+
+
+def test_the_model_of_streams_advances_twelve_states():
+    model = run("docs/skrl.md")["Value"](2, action_space=Noise.action_space, device="cpu")
+    states = [torch.zeros(size) for size in model.get_specification()["rnn"]["sizes"]]
+    values, outputs = model.act({"observations": torch.randn(2, 2400), "rnn": states})
+    assert (values.shape, sum(bool(state.any()) for state in outputs["rnn"])) == ((2, 1), 12)
+
+
+def run_example(name, folder, monkeypatch, *arguments):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(atexit, "register", lambda function: function)  # skrl logs after pytest
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac", "camera"])
+def test_an_example_trains_and_saves(name, tmp_path, monkeypatch):
+    run_example(name, tmp_path, monkeypatch, "70")
+    (checkpoint,) = tmp_path.glob("runs/*/checkpoints/agent_70.pt")
+    stored = torch.load(checkpoint, weights_only=True)
+    assert stored["policy_optimizer" if name == "sac" else "optimizer"]["state"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "least"), [("ppo", 200), ("sac", -300), ("camera", 0.9)])
+def test_an_example_learns(name, least, tmp_path, monkeypatch):
+    """Without memory they would get about 45, -900 and 0.33."""
+    names = run_example(name, tmp_path, monkeypatch)
+    names["env"]._reset_once = True  # or skrl's wrapper would go on with the episodes under way
+    score = tasks.evaluate(names["agent"], names["env"])
+    print(name, score)
+    assert score >= least
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -44,5 +78,5 @@ def test_the_readmes_model_is_the_same_before_and_after(training):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([\w/]+\.\w+)[)#]", page.read_text()):
+    for target in re.findall(r"\]\(([\w./]+\.\w+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
