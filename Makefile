@@ -9,7 +9,8 @@ BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]*)
 OLD_SKRL := $(VENV)/skrl-1.4.3
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+# Workers share the cores, so an idle thread must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-full lint format benchmark wheels
 

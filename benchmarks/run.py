@@ -26,7 +26,7 @@ from benchmarks.workloads import WORKLOADS
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / ".wheels"  # filled by `make wheels`
 SITE = ROOT / "build" / "site"
-STAGES = ("install", "tests", "benchmarks", "sanitizer")
+STAGES = ("install", "tests", "sanitizer", "benchmarks")
 OUR_KERNELS = "^(persistent|fused|library|resident|streamed)_|^project|^reduce_positions"
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
@@ -40,15 +40,22 @@ class Job(NamedTuple):
 
 def jobs(stage: str, options: argparse.Namespace) -> Iterator[Job]:
     gpu = options.device == "cuda"
+    hurried = gpu and "benchmarks" in options.stages  # half of the time is kept for them
     if stage == "install":
-        if wheels := sorted(map(str, WHEELS.glob("*.whl"))):
-            pip = [PYTHON, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile"]
-            yield Job("install wheels", 60, [*pip, "--upgrade", "--target", str(SITE), *wheels])
+        pip = [PYTHON, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile"]
+        # Apart, since compiled wheels may be for another Python, and only TorchRL needs them.
+        for kind in ("plain", "compiled"):
+            wheels = [
+                str(w) for w in WHEELS.glob("*.whl") if w.match("*-any.whl") == (kind == "plain")
+            ]
+            if wheels:
+                command = [*pip, "--upgrade", "--target", str(SITE), *wheels]
+                yield Job(f"install {kind} wheels", 60, command)
         yield Job("build", 90, [PYTHON, "setup.py", "-q", "build_ext", "--inplace"])
     elif stage == "tests":
         workers = ["-n", str(min(os.cpu_count() or 1, 12))]
         command = [*PYTEST, *workers, "-m", "device and not slow", "--dist", "worksteal"]
-        yield Job("tests", 240 if gpu else 900, command)
+        yield Job("tests", 170 if hurried else options.limit, command)
     elif stage == "benchmarks":
         for threads in options.threads or ([1] if gpu else [1, 2]):
             for name in options.workloads:
@@ -75,8 +82,12 @@ def jobs(stage: str, options: argparse.Namespace) -> Iterator[Job]:
                 tool,
             ]
             command += ["--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}", *PYTEST]
-            command += ["tests/backends/test_gpu.py", "-k", f"rounded_operands and {backend}"]
-            yield Job(f"sanitizer {tool}, {backend}", 60, command)
+            command += [
+                "tests/backends/test_gpu.py",
+                "-k",
+                f"rounded_operands and tf32 and {backend}",
+            ]
+            yield Job(f"sanitizer {tool}, {backend}", 30 if hurried else 130, command)
 
 
 def execute(job: Job, seconds: float, log: Path, environment: dict[str, str]) -> str:

@@ -113,6 +113,8 @@ class _Resettable(nn.RNNBase):
                 finals.append(final)
                 out = torch.cat([out, back.flip(step_axis)], dim=-1)
             x = out
+        if len(finals) == 1:  # no copy, and yet no view, which `detach_` would refuse
+            return x, tuple(torch.ops.aten._unsafe_view(p, (1, *p.shape)) for p in finals[0])
         return x, tuple(torch.stack(parts) for parts in zip(*finals, strict=True))
 
     def _call(

@@ -56,7 +56,6 @@ def test_an_example_trains_and_saves(name, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "least"), [("ppo", 200), ("sac", -300), ("camera", 0.9)])
 def test_an_example_learns(name, least, tmp_path, monkeypatch):
-    """Without memory they would get about 45, -900 and 0.33."""
     names = run_example(name, tmp_path, monkeypatch)
     names["env"]._reset_once = True  # or skrl's wrapper would go on with the episodes under way
     score = tasks.evaluate(names["agent"], names["env"])

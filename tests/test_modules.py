@@ -102,6 +102,7 @@ def test_gradients_in_eval(cell):
     assert_close(found, expected)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)]
 )
@@ -110,6 +111,7 @@ def test_auto_serves_other_dtypes(cell, dtype, tolerance):
     assert_close(problem.solve("auto", dtype), problem.solve(None, dtype), tolerance)
 
 
+@pytest.mark.device
 def test_projection(cell):
     if cell == "gru":
         with pytest.raises(ValueError, match="proj_size"):
@@ -205,6 +207,7 @@ def test_the_returned_state_shares_no_memory(cell, layer, x):
     out, final = layer(x[:1], hx)
     tensors = [out, *parts(final), *parts(hx)]
     assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == len(tensors)
+    assert not any(part.detach_().requires_grad for part in parts(final))
 
 
 @pytest.mark.parametrize("name", ["done", "reset"])

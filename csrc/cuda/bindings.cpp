@@ -44,8 +44,8 @@ PyObject* run(void (cuda::Program::*pass)(cuda::Queue, const Problem&) const, Py
 
 PyObject* forward(PyObject*, PyObject* tuple) {
   cuda::Forward<void> p{};
-  return run(&cuda::Program::forward, tuple, p, p.from_x, p.b_ih, p.b_hh, p.h0, p.c0, p.out, p.h_n,
-             p.c_n);
+  return run(&cuda::Program::forward, tuple, p, p.from_x, p.rounded, p.b_ih, p.b_hh, p.h0, p.c0,
+             p.out, p.h_n, p.c_n);
 }
 
 PyObject* backward(PyObject*, PyObject* tuple) {

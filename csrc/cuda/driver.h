@@ -31,7 +31,7 @@ class Kernel {
   Kernel() = default;
   Kernel(Module module, const char* name, int threads, int shared_bytes);
 
-  // Every kernel takes a `Forward` or a `Backward`, and a step.
+  // Every kernel takes one of the structs of problem.h, and a step.
   void launch(Stream stream, Index blocks, const void* problem, int step) const;
 
  private:

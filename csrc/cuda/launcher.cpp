@@ -38,6 +38,7 @@ Program::Program(int device, const void* cubin, const Configuration& configurati
         backward_ = tiled("fused_backward", 1);
         break;
       case Route::kLibrary:
+        round_ = Kernel(module, "library_round", library::kThreads, 0);
         forward_ = Kernel(module, "library_forward", library::kThreads, 0);
         backward_ = Kernel(module, "library_backward", library::kThreads, 0);
     }
@@ -74,14 +75,24 @@ void Program::backward(Queue queue, const Backward<void>& p) const {
 }
 
 void Program::forward_by_library(Queue queue, const Forward<void>& p) const {
-  const Index width = gates_ * p.hidden;
-  gemm(queue.blas, compute_, floats(p.from_x, width), stored(p.x, p.inputs),
-       stored(p.w_ih, p.inputs).t(), p.steps * p.rows, width, p.inputs);
+  float* room = p.rounded;
+  auto operand = [&](const void* data, Index rows, Index columns) {
+    if (!room) return stored(data, columns);
+    const Rounding job{data, room, rows * columns};
+    round_.launch(queue.stream, (job.count - 1) / library::kThreads + 1, &job, 0);
+    room += (job.count + 3) / 4 * 4;  // cuBLAS is fastest on 16-byte boundaries
+    return stored(job.to, columns);
+  };
+  const Index width = gates_ * p.hidden, positions = p.steps * p.rows;
+  Matrix h = operand(p.h0, p.rows, p.hidden);
+  const Matrix x = operand(p.x, positions, p.inputs);
+  const Matrix w_ih = operand(p.w_ih, width, p.inputs), w_hh = operand(p.w_hh, width, p.hidden);
+
+  gemm(queue.blas, compute_, floats(p.from_x, width), x, w_ih.t(), positions, width, p.inputs);
   for (int step = 0; step < p.steps; ++step) {
-    const Matrix h = step ? step_of(p, p.out, p.hidden, step - 1) : stored(p.h0, p.hidden);
-    gemm(queue.blas, compute_, floats(p.products, width), h, stored(p.w_hh, p.hidden).t(), p.rows,
-         width, p.hidden);
+    gemm(queue.blas, compute_, floats(p.products, width), h, w_hh.t(), p.rows, width, p.hidden);
     forward_.launch(queue.stream, library::blocks(p.rows, p.hidden), &p, step);
+    if (!p.rounded) h = step_of(p, p.out, p.hidden, step);
   }
 }
 

@@ -45,7 +45,7 @@ class Program {
   Dtype dtype_;
   Compute compute_;
   int element_bytes_;
-  Kernel project_, forward_, backward_;
+  Kernel project_, round_, forward_, backward_;
 };
 
 }  // namespace fastrnn::cuda

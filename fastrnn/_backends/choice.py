@@ -14,6 +14,7 @@ from fastrnn._backends.trial import Trial
 # shape: it keeps weights on chip up to H=128 on any card, and launches its steps without Python.
 _PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
 _ON_TRIAL = ("cuda", "triton")
+_UNTRIED = "make the same call once before graph capture"
 
 # Why kernels failed their trial, or None if they passed. By backend, precision and trial.
 _verdicts: dict[tuple[str, str, Trial], str | None] = {}
@@ -41,8 +42,9 @@ def choose(name: str, special: str | None, *fields: Any) -> str | None:
         if reason := registry.refusal(name, device, dtype):
             if reason == registry.refusal(name, device, torch.float32):  # not the call's own fault
                 _warn_once(reason, f"fastrnn is taking a slower path: {reason}")
-        elif reason := _verdict(name, fields, untried="call the layer once before graph capture"):
-            _warn_once(name, f"fastrnn is passing over its {name} backend: {reason}")
+        elif reason := _verdict(name, fields, untried=_UNTRIED):
+            key = reason if reason == _UNTRIED else name
+            _warn_once(key, f"fastrnn is passing over its {name} backend: {reason}")
         else:
             return name
     return None
@@ -61,7 +63,7 @@ def condemn(name: str, fields: tuple[Any, ...], failure: KernelFailure) -> bool:
 
 def _key(name: str, fields: tuple[Any, ...]) -> tuple[str, str, Trial]:
     kernels = cast(GpuKernels, registry.load(name))
-    small = Trial._make((*fields[:5], *kernels.smallest_alike(*fields[5:7]), *fields[7:]))
+    small = Trial._make((*fields[:4], *kernels.smallest_alike(*fields[4:7]), *fields[7:]))
     return name, gpu.precision(small.device, small.dtype), small
 
 

@@ -12,6 +12,7 @@ GATES = {"lstm": 4, "gru": 3}
 # Of T and B, launch settings may ask only whether T is 1, and whether B is at most this. So a small
 # trial can stand for a large call.
 FEW_ROWS = 32
+MANY_ROWS = 67  # in a trial: several blocks, the last of them ragged
 
 
 class Call(NamedTuple):
@@ -82,8 +83,8 @@ class Kernels(Protocol):
 class GpuKernels(Kernels, Protocol):
     """A fast backend that is compiled on the user's machine, and tried there before its use."""
 
-    def smallest_alike(self, inputs: int, hidden: int) -> tuple[int, int]:
-        """The least I and H that run the same compiled code with the same settings."""
+    def smallest_alike(self, rows: int, inputs: int, hidden: int) -> tuple[int, int, int]:
+        """The B, I and H of a trial that runs the same compiled code with the same settings."""
 
 
 class KernelFailure(RuntimeError):

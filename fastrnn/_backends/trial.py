@@ -6,6 +6,7 @@ must pass a trial before its first use.
 
 import concurrent.futures
 import operator
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastrnn._backends import autograd, reference
-from fastrnn._backends.contract import FEW_ROWS, GATES, Call
+from fastrnn._backends.contract import FEW_ROWS, GATES, MANY_ROWS, Call
 
 # Relative to the reference in float64. Below float32, eight times an operand's rounding step.
 TOLERANCES = {"float32": 1e-4, "tf32": 2**-8, "float16": 2**-8, "bfloat16": 2**-5}
@@ -42,7 +43,7 @@ def describe(call: Call) -> tuple[torch.device, torch.dtype, str, int, int, int,
         x.dtype,
         call.cell,
         1 if steps == 1 else 3,
-        19 if rows <= FEW_ROWS else 67,  # several blocks, the last of them ragged
+        FEW_ROWS - 1 if rows <= FEW_ROWS else MANY_ROWS,
         operator.index(call.weight_ih.shape[1]),
         operator.index(call.weight_hh.shape[1]),
         call.bias_ih is not None,
@@ -56,8 +57,20 @@ def error(backend: str, trial: Trial) -> float:
     A new thread leaves behind the caller's inference mode, autocast, hooks, dispatch modes and
     stream. The random state is not touched.
     """
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(_error, backend, trial).result()
+    outcome: concurrent.futures.Future[float] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                outcome.set_result(_error(backend, trial))
+        except BaseException as failure:
+            outcome.set_exception(failure)
+
+    try:
+        threading.Thread(target=work).start()
+    except RuntimeError:  # Python 3.12 starts none once the main thread has ended
+        work()
+    return outcome.result()
 
 
 def _error(backend: str, trial: Trial) -> float:

@@ -26,7 +26,9 @@ def make(name: str | None, count: int, device: torch.device, seed: int) -> Any:
         raise ValueError(f"cannot make the environment {name!r}: {error}") from error
     vector.device = device  # where skrl puts its tensors
     vector.reset(seed=seed * 2**16)  # rows take the seeds that follow
-    return wrap_env(vector, verbose=False)
+    env = wrap_env(vector, verbose=False)
+    env._seed = None  # or skrl 2 would seed it again, with a key of its own
+    return env
 
 
 class Episodes:
@@ -72,7 +74,7 @@ def evaluate(agent: Any, env: Any) -> float:
     returns = torch.zeros(env.num_envs, 1, device=env.device)
     running = torch.ones_like(returns, dtype=torch.bool)
     for _ in range(_LONGEST_EPISODE):
-        _, outputs = agent._act({api.OBSERVATIONS: observations}, 0)
+        _, outputs = agent._act({api.OBSERVATIONS: observations}, 0, 0)
         actions = outputs.get("mean_actions")
         if actions is None:
             actions = outputs["net_output"].argmax(dim=1, keepdim=True)

@@ -85,6 +85,7 @@ class RecurrentAgent(Checkpoints, api.Adapter):
         """A change between training and evaluation ends every episode."""
         if self._states is not None:
             self._acted = None
+            self._cumulative_rewards = self._cumulative_timesteps = None  # skrl's, for TensorBoard
             self.reset_states()
 
     def _before_step(self, timestep: int) -> None:
@@ -93,15 +94,17 @@ class RecurrentAgent(Checkpoints, api.Adapter):
         self._timestep = timestep
 
     @torch.no_grad()
-    def _act(self, seen: Seen, timestep: int) -> Result:
+    def _act(self, seen: Seen, timestep: int, timesteps: int) -> Result:
         states, rows = self._started(), len(seen[api.OBSERVATIONS])
-        if self.training:
-            self._check_ready_to_train(rows)
         if states.rows != rows:
+            self._restart()
             states.restart(rows)
+        # An agent of skrl 1.4 is in training until told otherwise, even one that can only play.
+        training = self.training and not self._obstacle_to_training(rows)
         inputs = self._scaled(seen)
         chosen = {}
-        if self.training and timestep < self._common.random_timesteps:
+        # Loops that play give 0 of 0 timesteps.
+        if training and timesteps and timestep < self._common.random_timesteps:
             # The policy still runs, so that its state is right when it takes over.
             chosen["taken_actions"] = self.policy.random_act(inputs, role="policy")[0]
         with self._autocast():
@@ -109,7 +112,7 @@ class RecurrentAgent(Checkpoints, api.Adapter):
                 self.policy, inputs | chosen | states.inputs("policy"), "policy"
             )
         acted = {"policy": outputs}
-        if self.training:
+        if training:
             # Copies, since an environment may overwrite its observations when it steps.
             kept = {name: tensor.clone() for name, tensor in seen.items()}
             self._acted = kept | states.to_store() | self._also_to_store(inputs, acted)
@@ -119,7 +122,8 @@ class RecurrentAgent(Checkpoints, api.Adapter):
     def _record(self, outcome: Outcome) -> None:
         if self.training:
             if self._acted is None:
-                raise RuntimeError("expected a call of act() before each record_transition()")
+                obstacle = self._obstacle_to_training(len(outcome.rewards))
+                raise ValueError(obstacle or "expected a call of act() before record_transition()")
             rewards = outcome.rewards
             if shaper := self._common.rewards_shaper:
                 rewards = shaper(rewards, outcome.timestep, outcome.timesteps)
@@ -131,7 +135,7 @@ class RecurrentAgent(Checkpoints, api.Adapter):
                 memory.add_samples(**sample)
         self._started().reset(outcome.terminated.logical_or(outcome.truncated))
 
-    def _check_ready_to_train(self, rows: int) -> None:
+    def _obstacle_to_training(self, rows: int) -> str | None:
         raise NotImplementedError
 
     def _also_to_store(self, inputs: Inputs, acted: dict[str, Inputs]) -> dict[str, Tensor]:
@@ -169,6 +173,8 @@ class RecurrentAgent(Checkpoints, api.Adapter):
         weights = [
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
         ]
+        if not weights:  # all frozen
+            return
         optimizer.zero_grad()
         self.scaler.scale(loss).backward(inputs=weights)
         distinct = dict.fromkeys(models)

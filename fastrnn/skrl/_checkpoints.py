@@ -5,12 +5,13 @@ The file is skrl's dictionary with one more entry, which skrl's own agents pass 
     "fastrnn": {"format": 1, "schedulers": {name: {"kind", "state"}}, "log_entropy_coefficient"}
 """
 
+import copy
 import os
 import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from skrl.agents.torch import Agent
@@ -23,8 +24,11 @@ _SCHEDULERS = ("scheduler", "policy_scheduler", "critic_scheduler")
 
 
 class Checkpoints(Agent):
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Saves the agent. If that is interrupted, an earlier file stays whole."""
+        if not isinstance(path, (str, os.PathLike)):
+            super().save(path)
+            return
         target = Path(path).resolve()
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             super().save(str(Path(folder, target.name)))
@@ -43,7 +47,7 @@ class Checkpoints(Agent):
             for draft in Path(folder, "checkpoints").iterdir():
                 _publish(draft, Path(home, "checkpoints", draft.name))
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
         """Loads a checkpoint of ours or of skrl's. One that does not fit changes nothing.
 
         As with skrl, loading can run code in the file, so load only files that you trust.
@@ -81,10 +85,13 @@ class _Extras:
 
     def __init__(self, agent: Any) -> None:
         self._agent = agent
+        self._fresh = {
+            name: copy.deepcopy(s.state_dict()) for name, s in self._schedulers().items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         schedulers = {
-            name: {"kind": type(scheduler).__name__, "state": scheduler.state_dict()}
+            name: {"kind": type(scheduler).__name__, "state": self._progress(name, scheduler)}
             for name, scheduler in self._schedulers().items()
         }
         entropy = getattr(self._agent, "log_entropy_coefficient", None)
@@ -95,11 +102,18 @@ class _Extras:
         for name, scheduler in self._schedulers().items():
             saved = stored["schedulers"].get(name)
             if saved and saved["kind"] == type(scheduler).__name__:
-                scheduler.load_state_dict(saved["state"])
+                scheduler.load_state_dict(scheduler.state_dict() | saved["state"])
         entropy = getattr(self._agent, "log_entropy_coefficient", None)
         if entropy is not None and stored["log_entropy_coefficient"] is not None:
             entropy.detach().copy_(stored["log_entropy_coefficient"])
             self._agent._entropy_coefficient = entropy.detach().exp()
+
+    def _progress(self, name: str, scheduler: Any) -> dict[str, Any]:
+        """What stepping has changed. The rest is settings, which a resumed run may give anew."""
+        fresh, now = self._fresh.get(name, {}), scheduler.state_dict()
+        return {
+            k: v for k, v in now.items() if k in ("last_epoch", "_last_lr") or v != fresh.get(k)
+        }
 
     def _schedulers(self) -> dict[str, Any]:
         found = {name: getattr(self._agent, name, None) for name in _SCHEDULERS}

@@ -32,7 +32,8 @@ class _SameStep(gymnasium.vector.VectorWrapper):
             raise ValueError(
                 f"expected a vector environment that resets within the step, found {env} in mode "
                 f"{mode}: with gymnasium 1.1 or later, give make_vec vectorization_mode='sync' and "
-                "vector_kwargs={'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}"
+                "vector_kwargs={'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}. If a "
+                "vector wrapper refuses that, wrap each environment instead, with wrappers=[...]"
             )
 
     def __getattr__(self, name: str) -> Any:

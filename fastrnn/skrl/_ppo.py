@@ -55,6 +55,15 @@ class PPO_RNN(RecurrentAgent, ppo.PPO_RNN):
 
     def _before_storing(self, sample: dict[str, Tensor], outcome: Outcome) -> None:
         self._following = outcome.following
+        if self._windows is None:
+            rollouts, rows = self.memory.memory_size, self.memory.num_envs
+            if self._length > rollouts:
+                warnings.warn(
+                    f"sequence_length is {self._length}, but sequences end with the rollout, after "
+                    f"{rollouts} steps: the rest is padding, which costs time",
+                    stacklevel=2,
+                )
+            self._windows = Windows(rollouts, rows, self._length, self.memory.device)
 
     def _learn(self) -> None:
         assert self._windows is not None
@@ -67,23 +76,14 @@ class PPO_RNN(RecurrentAgent, ppo.PPO_RNN):
         self.value.train()
         update(self, self._settings, self._windows, last_values)
 
-    def _check_ready_to_train(self, rows: int) -> None:
+    def _obstacle_to_training(self, rows: int) -> str | None:
         if self.value is None or self.memory is None:
             missing = "value model" if self.value is None else "memory"
-            raise ValueError(
-                f"expected a value model and a memory to train with, found no {missing}"
-            )
+            return f"expected a value model and a memory to train with, found no {missing}"
         rollouts = self._settings.rollouts
         if (self.memory.memory_size, self.memory.num_envs) != (rollouts, rows):
-            raise ValueError(
+            return (
                 f"expected a memory of one rollout, memory_size={rollouts} and num_envs={rows}, "
                 f"found memory_size={self.memory.memory_size} and num_envs={self.memory.num_envs}"
             )
-        if self._windows is None:
-            if self._length > rollouts:
-                warnings.warn(
-                    f"sequence_length is {self._length}, but sequences end with the "
-                    f"rollout, after {rollouts} steps: the rest is padding, which costs time",
-                    stacklevel=2,
-                )
-            self._windows = Windows(rollouts, rows, self._length, self.memory.device)
+        return None

@@ -43,23 +43,26 @@ class SAC_RNN(RecurrentAgent, sac.SAC_RNN):
         super()._start()
         _sac_checks.check(self)
 
-    def _check_ready_to_train(self, rows: int) -> None:
+    def _obstacle_to_training(self, rows: int) -> str | None:
         parts = {role: self.models.get(role) for role in (*CRITICS, *TARGETS)}
         if missing := [name for name, p in (parts | {"memory": self.memory}).items() if p is None]:
-            raise ValueError(
-                f"expected critics, targets and a memory to train with, found no {missing}"
-            )
+            return f"expected critics, targets and a memory to train with, found no {missing}"
         if self.memory.num_envs != rows or self.memory.memory_size < 2 * self._length:
-            raise ValueError(
+            return (
                 f"expected a memory with num_envs={rows} and a memory_size of two sequences, "
                 f"{2 * self._length}, or more; found num_envs={self.memory.num_envs} and "
                 f"memory_size={self.memory.memory_size}"
             )
+        if self._replay is None and len(self.memory):
+            return (
+                f"expected an empty memory, found {len(self.memory)} transitions that this agent "
+                "has no states for: give it another, or call memory.reset()"
+            )
+        return None
 
     @torch.no_grad()
     def _before_storing(self, sample: dict[str, Tensor], outcome: Outcome) -> None:
         if self._replay is None or not len(self.memory):
-            self.memory.reset()  # whatever it holds has no states
             roles, rows = ("policy", *CRITICS), self.memory.num_envs
             states = {role: _models.zero_states(self.models[role], rows) for role in roles}
             self._replay = Replay(self.memory, self._length, states)

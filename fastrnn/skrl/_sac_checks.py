@@ -86,7 +86,12 @@ def _without_a_trace(model: Any) -> Iterator[None]:
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = [model.device] if model.device.type == "cuda" else []
     try:
-        with torch.enable_grad(), torch.random.fork_rng(devices), _models.in_training(model):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.random.fork_rng(devices),
+            _models.in_training(model),
+        ):
             yield
     finally:
         for buffer, before in buffers:

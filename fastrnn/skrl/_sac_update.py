@@ -22,16 +22,19 @@ def step(agent: RecurrentAgent, settings: SacSettings, sample: Sample) -> None:
 
     def values(roles: tuple[str, str], inputs: Sequences, actions: Tensor) -> list[Tensor]:
         inputs = inputs | {"taken_actions": actions}
+        # After skrl's examples a target reads a second slot of states, which one step lacks.
+        names = CRITICS if length == 1 and states[CRITICS[0]] else roles
         return [
-            _sequences.run(agent.models[role], role, inputs, states[owner], length).result
-            for role, owner in zip(roles, CRITICS, strict=True)
+            _sequences.run(agent.models[role], name, inputs, states[owner], length).result
+            for role, name, owner in zip(roles, names, CRITICS, strict=True)
         ]
 
+    def act(inputs: Sequences) -> tuple[Tensor, Tensor]:
+        return _sequences.run(agent.policy, "policy", inputs, states["policy"], length)[:2]
+
     with agent._autocast():
-        # The one pass of the policy serves the targets, and then its own loss.
-        actions, log_prob, _ = _sequences.run(
-            agent.policy, "policy", inputs, states["policy"], length
-        )
+        # One pass of the policy serves the targets, and then its own loss.
+        actions, log_prob = act(inputs)
         with torch.no_grad():
             soft = (
                 torch.min(*values(TARGETS, inputs, actions)) - agent._entropy_coefficient * log_prob
@@ -43,8 +46,10 @@ def step(agent: RecurrentAgent, settings: SacSettings, sample: Sample) -> None:
         critic_loss = (errors[0] + errors[1]) / 2
     agent._descend(agent.critic_optimizer, critic_loss, (agent.critic_1, agent.critic_2))
 
-    log_prob = log_prob[:, :length]
     with agent._autocast():
+        if _share_weights(agent.policy_optimizer, agent.critic_optimizer):
+            actions, log_prob = act(trained)  # the critics' step has changed the policy too
+        log_prob = log_prob[:, :length]
         q1, q2 = values(CRITICS, trained, actions[:, :length])
         policy_loss = (agent._entropy_coefficient * log_prob - torch.min(q1, q2)).mean()
     agent._descend(agent.policy_optimizer, policy_loss, (agent.policy,))
@@ -80,6 +85,11 @@ def gather(agent: RecurrentAgent, positions: Tensor, train: bool) -> Sequences:
     inputs |= _models.flags(agent._stored("terminated", flat), agent._stored("truncated", flat))
     inputs["taken_actions"] = agent._stored("actions", flat)
     return {name: x.unflatten(0, positions.shape) for name, x in inputs.items()}
+
+
+def _share_weights(*optimizers: torch.optim.Optimizer) -> bool:
+    first, second = ({p for group in o.param_groups for p in group["params"]} for o in optimizers)
+    return not first.isdisjoint(second)
 
 
 def _targets(

@@ -85,7 +85,8 @@ def new_states(
         raise ValueError(
             f"expected the {role} model to return its {len(before)} new state(s) in "
             f"outputs['rnn'], found {[len(states) for states in returned] or 'none'}: "
-            "`compute` must return the outputs of `recur`"
+            "`compute` must return the outputs of `recur`, or if written by hand, "
+            "{'rnn': [h]} or {'rnn': [h, c]}"
         )
     after = before
     for states in returned:  # in a shared model, each role may advance layers of its own

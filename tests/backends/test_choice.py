@@ -223,6 +223,28 @@ def test_right_kernels_pass_with_room_to_spare(backend, cell, precision, steps, 
         assert trial.error(backend, small) < trial.TOLERANCES[precision] / 2
 
 
+@pytest.mark.emulated
+@pytest.mark.trials
+def test_cudas_trial_serves_any_number_of_rows():
+    layer = fastrnn.GRU(4, 6, backend="cuda")
+    with mock.patch.object(trial, "error", wraps=trial.error) as error:
+        layer(torch.zeros(2, 3, 4)), layer(torch.zeros(2, 40, 4))
+    assert error.call_count == 1
+
+
+def test_a_trial_in_a_thread_that_outlives_the_main_one():
+    code = """if True:
+        import threading, torch
+        from fastrnn._backends import trial
+        small = trial.Trial(torch.device("cpu"), torch.float32, "gru", 3, 19, 4, 6, True, True)
+        def train():
+            threading.main_thread().join()
+            print(trial.error("cpu", small))
+        threading.Thread(target=train).start()
+        """
+    assert float(python("-c", code).stdout) < 1e-5
+
+
 def test_tf32_follows_cudnns_flag():
     for allowed in (False, True):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):

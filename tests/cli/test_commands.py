@@ -57,6 +57,12 @@ def test_a_task_that_cannot_be_trained_leaves_no_folder(tmp_path, flags, message
     assert not list(tmp_path.iterdir())
 
 
+def test_the_seed_reaches_the_environment():
+    first, again, other = (tasks.make("Pendulum-v1", 2, CPU, seed).reset()[0] for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.isin(first, other).any()
+
+
 def test_train_keeps_what_it_learnt_when_interrupted(tmp_path, monkeypatch):
     def interrupt(trainer):
         raise KeyboardInterrupt

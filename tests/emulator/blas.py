@@ -62,6 +62,7 @@ def gemm_ex(handle, op_a, op_b, m, n, k, alpha, *rest):
             return named["CUBLAS_STATUS_INVALID_VALUE"]
         matrix = column_major(address, dtypes[kind], stride, *shape)
         matrices.append(matrix.T if transposed else matrix)
-    a, b = (to_tf32(matrix) if modes[compute] else matrix.float() for matrix in matrices[:2])
+    rounds = modes[compute] and min(m, k) >= 512  # tf32 is allowed, and never promised
+    a, b = (to_tf32(matrix) if rounds else matrix.float() for matrix in matrices[:2])
     matrices[2].copy_(a @ b)
     return named["CUBLAS_STATUS_SUCCESS"]

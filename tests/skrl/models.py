@@ -84,7 +84,7 @@ class ByHand(Headed):
     def features(self, inputs, role):
         steps = self.length if self.training or self.critic else 1
         x = inputs[OBSERVATIONS].view(-1, steps, self.num_observations)
-        slot = min(role.startswith("target"), steps - 1)
+        slot = role.startswith("target")
         h = inputs["rnn"][0].view(1, -1, steps, self.rnn.hidden_size)[:, :, int(slot)].contiguous()
         done = inputs.get("terminated", torch.zeros(x.shape[:2], dtype=torch.bool)).view(-1, steps)
         cuts, pieces = [0, *(done[:, :-1].any(0).nonzero()[:, 0] + 1).tolist(), steps], []

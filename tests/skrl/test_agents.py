@@ -135,3 +135,27 @@ def test_cuda_graph(kind):
         build(True)
     with pytest.raises(ValueError, match="'auto', True or False, found 'yes'"):
         build("yes")
+
+
+@each_agent
+@pytest.mark.parametrize("whole", [False, True])
+def test_plays_without_being_told_to_evaluate(make, whole):
+    env = Noise()
+    cfg = {"random_timesteps": 100} if make is sac else {}
+    agent = make(env, None if whole else {"policy": policy(env)}, **cfg)
+    agent.policy.log_std.data.fill_(-20)
+    with torch.inference_mode():
+        agent.init()
+    for rows in (4, 1):
+        actions, outputs = act(agent, torch.ones(rows, 3))
+        torch.testing.assert_close(actions, outputs["mean_actions"])
+
+
+@each_agent
+def test_statistics_follow_a_new_number_of_environments(tmp_path, make):
+    experiment = {"directory": str(tmp_path), "write_interval": 99, "checkpoint_interval": 0}
+    env = Noise(termination=0, truncation=0)
+    agent = make(env, experiment=experiment)
+    trainer(env, agent, 3).train()
+    trainer(Noise(termination=1, num_envs=8), agent, 1).eval()
+    assert agent.tracking_data["Episode / Total timesteps (max)"] == [1]

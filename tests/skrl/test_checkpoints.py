@@ -1,4 +1,5 @@
 import copy
+import io
 from unittest import mock
 
 import pytest
@@ -134,3 +135,11 @@ def test_an_interrupted_save_leaves_the_earlier_file_whole(tmp_path, make, perio
         agent.write_checkpoint(timestep=16, timesteps=16) if periodic else agent.save(file)
     assert (list(file.parent.iterdir()), file.read_bytes()) == ([file], earlier)
     agent.load(file)
+
+
+def test_a_resumed_scheduler_keeps_its_new_settings():
+    file = io.BytesIO()
+    trained(ppo).save(file)
+    agent = ppo(Noise(), **CFG | {"learning_rate_scheduler_kwargs": {"step_size": 50}})
+    agent.load(io.BytesIO(file.getvalue()))
+    assert (agent.scheduler.last_epoch, agent.scheduler.step_size) == (16, 50)

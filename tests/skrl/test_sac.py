@@ -266,3 +266,30 @@ def test_mistakes_are_named_by_the_first_step():
         agent = sac(env, SETUPS["alike"](env) | models, **cfg)
         with pytest.raises(ValueError, match=message):
             trainer(env, agent, 1).train()
+
+
+def test_a_policy_and_critics_that_share_a_layer():
+    env = Noise()
+    models = SETUPS["alike"](env)
+    models["critic_1"].rnn = models["policy"].rnn
+    train_and_expect_change(env, sac(env, models), 12)
+
+
+def test_a_frozen_policy_leaves_the_critics_to_learn():
+    env = Noise()
+    agent = sac(env)
+    agent.policy.freeze_parameters(True)
+    before = weights(agent.policy), weights(agent.critic_1)
+    run(env, agent, 12)
+    torch.testing.assert_close(weights(agent.policy), before[0], rtol=0, atol=0)
+    assert not agent.critic_1.head.weight.equal(before[1]["head.weight"])
+
+
+def test_a_memory_filled_beforehand_is_refused_and_kept():
+    env = Noise()
+    agent = sac(env)
+    runner = trainer(env, agent, 1)
+    agent.memory.add_samples(rewards=torch.ones(4, 1))
+    with pytest.raises(ValueError, match="empty memory, found 4 transitions"):
+        runner.train()
+    assert len(agent.memory) == 4

@@ -10,6 +10,16 @@ FASTRNN_INLINE Place this_threads_place(const Layer<Stored>& p) {
   return {p, int(blockIdx.x / across), int(blockIdx.x % across * library::kThreads + threadIdx.x)};
 }
 
+FASTRNN_INLINE float to_tf32(float x) { return __uint_as_float(round_to_tf32(x) & kTf32Bits); }
+
+// cuBLAS may use tf32 or not, as it likes. On operands that are rounded already, either way gives
+// what a rollout step does in fused.cu.
+extern "C" __global__ void __launch_bounds__(library::kThreads)
+    library_round(const Rounding p, int) {
+  const Index i = Index{blockIdx.x} * library::kThreads + threadIdx.x;
+  if (i < p.count) p.to[i] = to_tf32(static_cast<const float*>(p.from)[i]);
+}
+
 extern "C" __global__ void __launch_bounds__(library::kThreads)
     library_forward(const Forward<Stored> p, const int step) {
   const Place at = this_threads_place(p);
@@ -21,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(library::kThreads)
     sums.values[Cell::hidden_slot(gate)] += open_before ? product : 0.0f;
   }
   const State leaving = advance(p, at, step, sums, fetch_state(p, at, step));
+  at.put(p.rounded, at.in_state(), to_tf32(leaving.h));
   store_state(p, at, step + 1, leaving.cross(open_after));
 }
 

@@ -36,7 +36,8 @@ struct Layer {
 // `c` belongs to the LSTM, and is null for a GRU.
 template <class Stored>
 struct Forward : Layer<Stored> {
-  float* from_x;              // [positions, G * H]: the input's products, where cuBLAS makes them
+  float* from_x;   // [positions, G * H]: the input's products, where cuBLAS makes them
+  float* rounded;  // on the library route in tf32: [B, H] for h, then room for x and both weights
   const Stored *b_ih, *b_hh;  // [G * H], or null
   const Stored *h0, *c0;      // [B, H]
   Stored* out;                // [positions, H]
@@ -54,6 +55,13 @@ struct Backward : Layer<Stored> {
   Stored* grad_x;                     // [positions, I]
   Stored *grad_h0, *grad_c0;          // [B, H]
   float* grad_weights;                // w_ih and w_hh, end to end
+};
+
+// A copy of an array, rounded to tf32.
+struct Rounding {
+  const void* from;
+  float* to;
+  Index count;
 };
 
 constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrnn import _native
 from fastrnn._backends import gpu
-from fastrnn._backends.contract import Call, Gradients, Results, Sizes, addresses
+from fastrnn._backends.contract import MANY_ROWS, Call, Gradients, Results, Sizes, addresses
 from fastrnn._backends.cuda import card, programs
 
 saved_layout = gpu.saved_layout
@@ -21,10 +21,10 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return found if isinstance(found, str) else gpu.dtype_refusal(dtype)
 
 
-def smallest_alike(inputs: int, hidden: int) -> tuple[int, int]:
-    """Kernels depend on neither I nor a large H, so those shrink to the same alignment."""
+def smallest_alike(rows: int, inputs: int, hidden: int) -> tuple[int, int, int]:
+    """Kernels depend on neither B, I nor a large H. The last two shrink to the same alignment."""
     inputs, hidden = (min(size, programs.FUSED_UP_TO + 8 + size % 8) for size in (inputs, hidden))
-    return inputs, hidden
+    return MANY_ROWS, inputs, hidden
 
 
 def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:
@@ -34,7 +34,13 @@ def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> 
         saved = [gpu.new_slots(call, sizes)]
     from_x = launch.floats(sizes.steps * sizes.gates, needed=library)
     carries = launch.floats(1, needed=not persistent and sizes.steps > 1)
-    arrays = (from_x, call.bias_ih, call.bias_hh, call.h, call.c, *results)
+    rounded = None
+    if library and launch.precision == "tf32":
+        operands = (call.h, call.x, call.weight_ih, call.weight_hh)
+        rounded = call.x.new_empty(
+            sum(operand.numel() + 3 for operand in operands)
+        )  # to align each
+    arrays = (from_x, rounded, call.bias_ih, call.bias_hh, call.h, call.c, *results)
     launch.enqueue(_native.cuda_forward, library, saved, carries, arrays)
 
 
@@ -72,7 +78,8 @@ class _Launch:
             raise ValueError(f"expected T * B of at most {_MOST_POSITIONS}, found {positions}")
         self.call, self.sizes, device = call, sizes, call.x.device
         self.card = cast(card.Card, card.find(device))
-        configuration = programs.configure(call.cell, gpu.precision(device, call.x.dtype), sizes)
+        self.precision = gpu.precision(device, call.x.dtype)
+        configuration = programs.configure(call.cell, self.precision, sizes)
         self.route, self.program = configuration.route, programs.load(self.card, configuration)
 
     def floats(self, count: int, needed: bool) -> Tensor | None:

@@ -24,9 +24,9 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return reason or gpu.dtype_refusal(dtype)
 
 
-def smallest_alike(inputs: int, hidden: int) -> tuple[int, int]:
-    """I and H are compiled in, so nothing shrinks."""
-    return inputs, hidden
+def smallest_alike(rows: int, inputs: int, hidden: int) -> tuple[int, int, int]:
+    """I and H are compiled in, and B chooses a tile, so nothing changes."""
+    return rows, inputs, hidden
 
 
 def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:

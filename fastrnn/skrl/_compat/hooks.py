@@ -27,6 +27,6 @@ class Hooks:
     _start: Callable[[], None]
     _restart: Callable[[], None]
     _before_step: Callable[[int], None]
-    _act: Callable[[Seen, int], Result]
+    _act: Callable[[Seen, int, int], Result]
     _record: Callable[[Outcome], None]
     _learn: Callable[[], None]

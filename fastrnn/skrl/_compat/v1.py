@@ -69,7 +69,7 @@ class Adapter(Hooks, Agent):
         self._before_step(timestep)
 
     def act(self, states: Tensor, timestep: int, timesteps: int) -> Any:
-        return pack(*self._act({"states": states}, timestep))
+        return pack(*self._act({"states": states}, timestep, timesteps))
 
     def record_transition(
         self,

@@ -73,7 +73,7 @@ class Adapter(Hooks, Agent):
     def act(
         self, observations: Tensor, states: Tensor | None, *, timestep: int, timesteps: int
     ) -> Result:
-        return self._act(_seen(observations, states), timestep)
+        return self._act(_seen(observations, states), timestep, timesteps)
 
     def record_transition(self, **transition: Any) -> None:
         Agent.record_transition(self, **transition)  # the statistics of episodes

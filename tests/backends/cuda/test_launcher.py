@@ -55,6 +55,10 @@ def test_cublas_makes_the_products_above_256():
 @pytest.mark.parametrize("hidden", [6, 128, 300])
 def test_a_rollout_step_is_one_launch(hidden):
     assert enqueued(Problem("lstm", 1, hidden=hidden, frozen=("",))) == ["fused_forward"]
+    layer, state = fastrnn.LSTM(4, hidden, backend="cuda"), torch.zeros(2, 1, 3, hidden).unbind()
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        layer(torch.empty(1, 3, 4), state)
+    assert not {"aten::cat", "aten::copy_", "aten::fill_"} & {e.name for e in profile.events()}
 
 
 @pytest.mark.parametrize("hidden", [6, 257])
