@@ -15,7 +15,7 @@ TARGETS = ("target_critic_1", "target_critic_2")
 
 
 def step(agent: RecurrentAgent, settings: SacSettings, sample: Sample) -> None:
-    length, states = agent._length, sample.states
+    length, states, alpha = agent._length, sample.states, agent._entropy_coefficient
     inputs = gather(agent, sample.positions, train=True)
     taken = inputs.pop("taken_actions")
     trained = _sequences.first_steps(inputs, length)
@@ -36,14 +36,10 @@ def step(agent: RecurrentAgent, settings: SacSettings, sample: Sample) -> None:
         # One pass of the policy serves the targets, and then its own loss.
         actions, log_prob = act(inputs)
         with torch.no_grad():
-            soft = (
-                torch.min(*values(TARGETS, inputs, actions)) - agent._entropy_coefficient * log_prob
-            )
+            soft = torch.min(*values(TARGETS, inputs, actions)) - alpha * log_prob
             targets = _targets(agent, settings, sample.positions[:, :length], soft)
-        errors = [
-            (q - targets).square().mean() for q in values(CRITICS, trained, taken[:, :length])
-        ]
-        critic_loss = (errors[0] + errors[1]) / 2
+        q1, q2 = values(CRITICS, trained, taken[:, :length])
+        critic_loss = ((q1 - targets).square().mean() + (q2 - targets).square().mean()) / 2
     agent._descend(agent.critic_optimizer, critic_loss, (agent.critic_1, agent.critic_2))
 
     with agent._autocast():
@@ -51,7 +47,7 @@ def step(agent: RecurrentAgent, settings: SacSettings, sample: Sample) -> None:
             actions, log_prob = act(trained)  # the critics' step has changed the policy too
         log_prob = log_prob[:, :length]
         q1, q2 = values(CRITICS, trained, actions[:, :length])
-        policy_loss = (agent._entropy_coefficient * log_prob - torch.min(q1, q2)).mean()
+        policy_loss = (alpha * log_prob - torch.min(q1, q2)).mean()
     agent._descend(agent.policy_optimizer, policy_loss, (agent.policy,))
 
     tracked = {"Loss / Policy loss": policy_loss, "Loss / Critic loss": critic_loss}
@@ -73,9 +69,8 @@ def step(agent: RecurrentAgent, settings: SacSettings, sample: Sample) -> None:
                 tag = f"Learning / {name.title()} learning rate"
                 agent.track_data(tag, scheduler.get_last_lr()[0])
     if agent.write_interval > 0:
-        _track(
-            agent, tracked, {"Q-network / Q1": q1, "Q-network / Q2": q2, "Target / Target": targets}
-        )
+        spreads = {"Q-network / Q1": q1, "Q-network / Q2": q2, "Target / Target": targets}
+        _track(agent, tracked, spreads)
 
 
 def gather(agent: RecurrentAgent, positions: Tensor, train: bool) -> Sequences:
