@@ -151,6 +151,7 @@ def main(arguments: list[str] | None = None) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")]), str(SITE)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+    environment.pop("PYTEST_XDIST_WORKER", None)  # pytest-benchmark would time nothing
     if options.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     results: dict[str, Any] = {"machine": None, "jobs": {}, "timings": []}
