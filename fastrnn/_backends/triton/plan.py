@@ -67,7 +67,8 @@ def gemm(sizes: Sizes, x: Tensor, tf32: bool) -> dict[str, int]:
     large = tensor_cores and min(sizes.inputs, sizes.hidden) > 128
     tile = 128 if large else 64
     settings = {"BLOCK_M": tile, "BLOCK_N": tile, "BLOCK_K": 32 if tensor_cores else 16}
-    registers = 255 if large else 168  # as for the loops; 168 leaves room for three small blocks
+    # As for the loops. 168 leaves room for three small blocks, but true float32 would spill.
+    registers = 168 if tensor_cores and not large else 255
     return settings | {"num_warps": 8 if large else 4, "num_stages": 3, "maxnreg": registers}
 
 
