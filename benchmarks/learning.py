@@ -53,7 +53,9 @@ TASKS = {
     "cartpole-ppo": Task("CartPoleWithoutVelocity-v1", _GENERAL, 475),
     "popgym-ppo": Task(
         "popgym:popgym-RepeatPreviousEasy-v0",
-        dataclasses.replace(_GENERAL, environments=64, timesteps=15_616).but(learning_epochs=3),
+        dataclasses.replace(_GENERAL, environments=64, timesteps=15_616, hidden=32).but(
+            learning_epochs=3, entropy_loss_scale=0.01, learning_rate=5e-3
+        ),
         0.9,
     ),
 }
