@@ -46,15 +46,14 @@ def cartpole_without_velocity() -> gymnasium.Env:
 
 gymnasium.register("CartPoleWithoutVelocity-v1", cartpole_without_velocity)
 
-_GENERAL = recipe.FOR_OTHER_TASKS["ppo"]
 TASKS = {
     "pendulum-ppo": Task(None, recipe.PPO, -220),
     "pendulum-sac": Task(None, recipe.SAC, -200),
-    "cartpole-ppo": Task("CartPoleWithoutVelocity-v1", _GENERAL, 475),
+    "cartpole-ppo": Task("CartPoleWithoutVelocity-v1", recipe.FOR_OTHER_TASKS["ppo"], 475),
     "popgym-ppo": Task(
         "popgym:popgym-RepeatPreviousEasy-v0",
-        dataclasses.replace(_GENERAL, environments=64, timesteps=15_616, hidden=32).but(
-            learning_epochs=3, entropy_loss_scale=0.01, learning_rate=5e-3
+        dataclasses.replace(recipe.PPO, environments=64, timesteps=15_616).but(
+            rollouts=64, learning_epochs=3, mini_batches=4, discount_factor=0.98, gae_lambda=0.8
         ),
         0.9,
     ),

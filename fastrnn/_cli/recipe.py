@@ -61,15 +61,15 @@ SAC = Recipe(
     },
 )
 FOR_THE_PENDULUM = {"ppo": PPO, "sac": SAC}
-# A starting point for any other task: a longer horizon, and smaller rollouts.
+# A starting point for any other task: a longer horizon, and smaller steps.
 FOR_OTHER_TASKS = {
-    "ppo": dataclasses.replace(PPO, environments=16, timesteps=6_208, hidden=64).but(
+    "ppo": dataclasses.replace(PPO, environments=16, timesteps=6_208).but(
         rollouts=64,
         learning_epochs=8,
         mini_batches=4,
-        discount_factor=0.98,
-        gae_lambda=0.8,
-        entropy_loss_scale=0,
+        discount_factor=0.99,
+        ratio_clip=0.1,
+        entropy_loss_scale=0.005,
         learning_rate=2e-3,
     ),
     "sac": SAC.but(discount_factor=0.98),
