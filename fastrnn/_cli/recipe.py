@@ -60,7 +60,8 @@ SAC = Recipe(
         "rewards_shaper": lambda rewards, timestep, timesteps: 0.1 * rewards,
     },
 )
-FOR_THE_PENDULUM = {"ppo": PPO, "sac": SAC}
+# Half as long again: now and then a run is still learning the swing up at 500,000 transitions.
+FOR_THE_PENDULUM = {"ppo": dataclasses.replace(PPO, timesteps=23_040), "sac": SAC}
 # A starting point for any other task: a longer horizon, and smaller steps.
 FOR_OTHER_TASKS = {
     "ppo": dataclasses.replace(PPO, environments=16, timesteps=6_208).but(

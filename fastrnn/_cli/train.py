@@ -26,6 +26,8 @@ def run(
     chosen = (recipe.FOR_OTHER_TASKS if env else recipe.FOR_THE_PENDULUM)[agent]
     chosen = dataclasses.replace(chosen, cell=cell, timesteps=timesteps or chosen.timesteps)
     torch.manual_seed(seed)
+    # The networks are small, and this way a seed repeats whatever the number of cores.
+    torch.set_num_threads(1)
     try:
         episodes = tasks.Episodes(tasks.make(env, chosen.environments, device, seed))
         learner = recipe.build(chosen, episodes)
