@@ -226,13 +226,9 @@ def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) 
 
 
 def _sample_inputs(model: Any) -> dict[str, Any]:
-    names = {name: space for name, (space, _) in api.SEEN.items()} | {
-        "taken_actions": "action_space"
-    }
-    spaces = {name: getattr(model, attribute) for name, attribute in names.items()}
     return {
         name: flatten_tensorized_space(sample_space(space, backend="native", device=model.device))
-        for name, space in spaces.items()
+        for name, space in _models.input_spaces(model).items()
     }
 
 

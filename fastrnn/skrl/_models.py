@@ -26,6 +26,12 @@ def in_training(model: Any) -> Iterator[Any]:
         model.train(before)
 
 
+def input_spaces(model: Any) -> dict[str, Any]:
+    """By the names of the model's inputs, with None for one that it lacks."""
+    seen = {name: getattr(model, space) for name, (space, _) in api.SEEN.items()}
+    return seen | {"taken_actions": model.action_space}
+
+
 def zero_states(model: Any, rows: int | None = None) -> list[Tensor]:
     """Each is `[layers, rows, H]`; by default, with the rows that the model specifies."""
     sizes = model.get_specification().get("rnn", {}).get("sizes", [])

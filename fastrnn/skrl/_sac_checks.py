@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fastrnn.skrl import _models, _sequences
 from fastrnn.skrl._agent import RecurrentAgent
-from fastrnn.skrl._compat import api
 from fastrnn.skrl._sac_update import CRITICS, TARGETS
 
 _SEQUENCES = 2
@@ -45,12 +44,11 @@ def _check_critic(agent: RecurrentAgent, critic: Any, role: str) -> None:
     """By autograd's graph and not by values, since a head may start at zero."""
     shape = _SEQUENCES, agent._length
     # Users may give their spaces to the models alone.
-    spaces = {name: getattr(critic, space) for name, (space, _) in api.SEEN.items()}
     inputs = {
         name: torch.zeros(
             *shape, compute_space_size(space, occupied_size=True), device=critic.device
         )
-        for name, space in (spaces | {"taken_actions": critic.action_space}).items()
+        for name, space in _models.input_spaces(critic).items()
         if space is not None
     }
     never = torch.zeros(*shape, 1, dtype=torch.bool, device=critic.device)

@@ -37,9 +37,8 @@ def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> 
     rounded = None
     if library and launch.precision == "tf32":
         operands = (call.h, call.x, call.weight_ih, call.weight_hh)
-        rounded = call.x.new_empty(
-            sum(operand.numel() + 3 for operand in operands)
-        )  # to align each
+        room = sum(operand.numel() + 3 for operand in operands)  # 3 more, to align each
+        rounded = call.x.new_empty(room)
     arrays = (from_x, rounded, call.bias_ih, call.bias_hh, call.h, call.c, *results)
     launch.enqueue(_native.cuda_forward, library, saved, carries, arrays)
 
