@@ -139,6 +139,9 @@ class ForwardPass {
       store(saved[kSlots] + unit, load(h + unit));
       if (Cell::kStates == 2) store(saved[kSlots + 1] + unit, entering);
     }
+    if (saved.data && units.end == p.hidden && p.hidden < padded) {
+      for (int s = 0; s < kSlots + Cell::kStates; ++s) zero(saved[s] + p.hidden, padded - p.hidden);
+    }
     store_state(p.out, h_next, p, position(p, step, row), me);
     if (is_closed(p, step + 1, row)) {
       zero(h_next + units.begin, me.unit_span);

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fastrnn
 from fastrnn._backends import cpu
-from tests.oracle import CELLS, Problem, assert_close, relative_error
+from tests.oracle import CELLS, Problem, assert_close, poisoned_memory, relative_error
 
 pytestmark = pytest.mark.parametrize("cell", CELLS)
 
@@ -49,6 +49,15 @@ def test_each_plan_on_any_number_of_threads(cell, sizes):
         found = problem.solve("cpu")
         assert_close(found, expected)
         assert_close(problem.solve("cpu"), found, tolerance=0)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize("rows", [1, 9])
+def test_forward_writes_all_that_it_saves(cell, rows):
+    layer = getattr(fastrnn, cell.upper())(4, 3, backend="cpu")
+    with poisoned_memory():
+        out, _ = layer(torch.randn(2, rows, 4))
+    assert not any(t.isnan().any() for t in out.grad_fn.saved_tensors if t is not None)
 
 
 def test_seventy_thousand_rows(cell):
