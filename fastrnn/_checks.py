@@ -8,15 +8,15 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"expected {name} to be a tensor, found {type(value).__name__}")
 
 
-def unpack_state(cell: str, hx: object) -> tuple[Tensor, ...]:
-    """`hx` as `(h, c)` for an LSTM and `(h,)` for a GRU."""
-    state = (hx,) if cell == "gru" else hx
-    if (
-        isinstance(state, (tuple, list))
-        and len(state) == (1 if cell == "gru" else 2)
-        and all(isinstance(part, Tensor) for part in state)
-    ):
-        return tuple(state)
+def unpack_state(cell: str, hx: object) -> list[Tensor]:
+    """`hx` as `[h, c]` for an LSTM and `[h]` for a GRU."""
+    if cell == "gru":
+        if isinstance(hx, Tensor):
+            return [hx]
+    elif isinstance(hx, (tuple, list)) and len(hx) == 2:
+        h, c = hx
+        if isinstance(h, Tensor) and isinstance(c, Tensor):
+            return [h, c]
     expected = "one tensor, h" if cell == "gru" else "a pair of tensors, (h, c)"
     found = type(hx).__name__
     if isinstance(hx, (tuple, list)):

@@ -67,7 +67,7 @@ def _layer(
     done: Tensor | None,
     reset: Tensor | None,
     backend: str,
-) -> tuple[Tensor, tuple[Tensor, ...]]:
+) -> tuple[Tensor, list[Tensor]]:
     for name, tensor, axes in (
         ("x", x, 3),
         ("weight_ih", weights[0], 2),

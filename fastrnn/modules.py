@@ -1,9 +1,13 @@
-"""`LSTM` and `GRU`: torch's modules, with layers, directions and layouts around the backends."""
+"""`LSTM` and `GRU`: torch's modules, with layers, directions and layouts around the backends.
 
-from typing import Any
+TorchScript compiles `forward` and what it calls, except where `is_scripting` rules a branch out.
+"""
+
+from typing import Any, overload
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch._jit_internal import _overload_method
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn import _backends
@@ -14,9 +18,11 @@ from fastrnn._checks import check_tensor, unpack_state
 
 __all__ = ["GRU", "LSTM"]
 
+_unsafe_view = torch.ops.aten._unsafe_view.default
+
 
 class _Resettable(nn.RNNBase):
-    """What both modules add to torch's."""
+    """What both modules add to torch's. A state is `[h, c]` or `[h]`."""
 
     backend: str
 
@@ -29,112 +35,177 @@ class _Resettable(nn.RNNBase):
         backend = "" if self.backend == "auto" else f", backend={self.backend!r}"
         return super().extra_repr() + backend
 
-    def _state_sizes(self) -> tuple[int, ...]:
+    def _state_sizes(self) -> list[int]:
         """The widths of h and, in an LSTM, c."""
         if self.mode == "GRU":
-            return (self.hidden_size,)
-        return (self.proj_size or self.hidden_size, self.hidden_size)
+            return [self.hidden_size]
+        return [self.proj_size if self.proj_size > 0 else self.hidden_size, self.hidden_size]
+
+    def _as_hx(self, state: list[Tensor]) -> Any:
+        """A state as `forward` takes and returns it."""
+        raise NotImplementedError
 
     def _run(
-        self, x: Tensor | PackedSequence, hx: Any, done: Tensor | None, reset: Tensor | None
-    ) -> tuple[Any, Any]:
-        if isinstance(x, PackedSequence):
-            return self._run_packed(x, hx, masked=done is not None or reset is not None)
-        check_tensor("input", x)
-        if x.dim() not in (2, 3):
+        self, x: Tensor, given: list[Tensor] | None, done: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        if torch.jit.is_scripting():
+            self._check_torch_may_serve("a scripted module")
+        else:
+            check_tensor("input", x)
+        batched, row_axis = x.dim() == 3, 0 if self.batch_first else 1
+        if not batched and x.dim() != 2:
             raise ValueError(f"{self.mode}: Expected input to be 2D or 3D, got {x.dim()}D instead")
-        self._update_flat_weights()
 
         closed = closed_boundaries(x, done, reset, self.batch_first)
-        batched, row_axis = x.dim() == 3, 0 if self.batch_first else 1
         if not batched:
             x = x.unsqueeze(row_axis)
-        state = self._initial_state(x, hx, batched)
-        self.check_forward_args(x, state if self.mode == "LSTM" else state[0], None)  # type: ignore[arg-type]
+        state = self._initial_state(x, given, batched)
+        self._check(x, state, None)
 
         out, state = self._run_layers(x, closed, state)
-        if not batched:
-            out, state = out.squeeze(row_axis), tuple(part.squeeze(1) for part in state)
-        return out, state if self.mode == "LSTM" else state[0]
+        if batched:
+            return out, state
+        return out.squeeze(row_axis), [part.squeeze(1) for part in state]
 
-    def _run_packed(self, x: PackedSequence, hx: Any, masked: bool) -> tuple[Any, Any]:
+    def _run_packed(
+        self, x: PackedSequence, given: list[Tensor] | None, masked: bool
+    ) -> tuple[PackedSequence, list[Tensor]]:
         if masked:
             raise ValueError(
                 "expected a tensor as the input that goes with done or reset, found a "
                 "PackedSequence: pad it with torch.nn.utils.rnn.pad_packed_sequence"
             )
-        if self.backend not in ("auto", "reference"):
-            raise RuntimeError(
-                f"backend {self.backend!r} cannot serve a PackedSequence: use backend='auto'"
-            )
-        return super().forward(x, hx)  # type: ignore[no-any-return]
+        self._check_torch_may_serve("a PackedSequence")
+        data, sizes, order, undo = x
+        state = self._zeros(data, int(sizes[0])) if given is None else given
+        self._check(data, state, sizes)
+        if order is not None:
+            state = [part.index_select(1, order) for part in state]
+        out, state = segments.run_packed(self._stack(), data, sizes, state)
+        if undo is not None:
+            state = [part.index_select(1, undo) for part in state]
+        return PackedSequence(out, sizes, order, undo), state
 
-    def _initial_state(self, x: Tensor, hx: Any, batched: bool) -> tuple[Tensor, ...]:
+    def _check_torch_may_serve(self, what: str) -> None:
+        if self.backend != "auto" and self.backend != "reference":
+            raise RuntimeError(f"backend '{self.backend}' cannot serve {what}: use backend='auto'")
+
+    def _check(self, x: Tensor, state: list[Tensor], sizes: Tensor | None) -> None:
+        """Torch's own checks, for torch's own errors."""
+        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only a whole `if`
+            if x.dtype != getattr(self._flat_weights[0], "dtype", None):
+                self._update_flat_weights()  # which those checks read, and which may be stale
+        self.check_forward_args(x, self._as_hx(state), sizes)
+
+    def _zeros(self, x: Tensor, rows: int) -> list[Tensor]:
+        count = self.num_layers * (2 if self.bidirectional else 1)
+        return [x.new_zeros([count, rows, size]) for size in self._state_sizes()]
+
+    def _initial_state(self, x: Tensor, given: list[Tensor] | None, batched: bool) -> list[Tensor]:
         """Each part is `[layers * directions, B, H]`."""
-        if hx is None:
-            layers, rows, _ = self.get_expected_hidden_size(x, None)
-            return tuple(x.new_zeros(layers, rows, size) for size in self._state_sizes())
-        state = unpack_state(self.mode.lower(), hx)
+        if given is None:
+            return self._zeros(x, x.size(0 if self.batch_first else 1))
         axes = 3 if batched else 2
-        if any(part.dim() != axes for part in state):
-            found = ", ".join(f"{part.dim()}-D" for part in state)
-            names, found = (
-                ("hx and cx", f"({found}) tensors") if state[1:] else ("hx", f"{found} tensor")
-            )
+        if given[0].dim() != axes or given[-1].dim() != axes:
+            kind, names = "batched" if batched else "unbatched", "hx"
+            found = f"{given[0].dim()}-D tensor"
+            if len(given) == 2:
+                names, found = "hx and cx", f"({given[0].dim()}-D, {given[1].dim()}-D) tensors"
             raise RuntimeError(
-                f"For {'batched' if batched else 'unbatched'} {axes}-D input, {names} should also "
-                f"be {axes}-D but got {found}"
+                f"For {kind} {axes}-D input, {names} should also be {axes}-D but got {found}"
             )
-        return state if batched else tuple(part.unsqueeze(1) for part in state)
+        return given if batched else [part.unsqueeze(1) for part in given]
 
     def _run_layers(
-        self, x: Tensor, closed: Tensor | None, state: tuple[Tensor, ...]
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        if self.num_layers > 1 and not self.bidirectional:
-            first = self._call(0, x, closed, state)
-            if _backends.serving(self.backend, first) == "segments":  # which takes them all at once
-                weights: list[Any] = self._flat_weights
-                return segments.run_stack(first, state, weights, self.dropout * self.training)
+        self, x: Tensor, closed: Tensor | None, state: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        torch_takes_all = closed is None or not self.bidirectional
+        if torch.jit.is_scripting():
+            if torch_takes_all:
+                return segments.run_stack(self._stack(), x, closed, state)
+            out, final = self._run_layer(0, x, closed, state)
+        else:
+            call = self._call(0, x, closed, state)
+            name = _backends.serving(self.backend, call)
+            if torch_takes_all and name == "segments":
+                return segments.run_stack(self._stack(), x, closed, state)
+            out, final = _backends.run(self.backend, call, name)
+            if len(self._all_weights) == 1:
+                return out, [_with_layer_axis(part) for part in final]
 
-        directions, step_axis = 1 + self.bidirectional, int(self.batch_first)
-        finals = []
-        for layer in range(self.num_layers):
-            if layer and self.dropout:
-                x = nn.functional.dropout(x, self.dropout, self.training)
-            out, final = _backends.run(
-                self.backend, self._call(layer * directions, x, closed, state)
-            )
-            finals.append(final)
-            if self.bidirectional:
+        finals, step_axis = [final], 1 if self.batch_first else 0
+        for index in range(1, len(self._all_weights)):
+            if self.bidirectional and index % 2 == 1:
                 # A boundary is the same from either side, so backwards is forwards on a mirror.
                 mirrored = None if closed is None else closed.flip(0)
-                call = self._call(2 * layer + 1, x.flip(step_axis), mirrored, state)
-                back, final = _backends.run(self.backend, call)
-                finals.append(final)
+                back, final = self._run_layer(index, x.flip(step_axis), mirrored, state)
                 out = torch.cat([out, back.flip(step_axis)], dim=-1)
-            x = out
-        if len(finals) == 1:  # no copy, and yet no view, which `detach_` would refuse
-            return x, tuple(torch.ops.aten._unsafe_view(p, (1, *p.shape)) for p in finals[0])
-        return x, tuple(torch.stack(parts) for parts in zip(*finals, strict=True))
+            else:
+                x = torch.dropout(out, self.dropout, self.training) if self.dropout > 0 else out
+                out, final = self._run_layer(index, x, closed, state)
+            finals.append(final)
+        return out, [torch.stack([final[i] for final in finals]) for i in range(len(state))]
 
-    def _call(
-        self, index: int, x: Tensor, closed: Tensor | None, state: tuple[Tensor, ...]
-    ) -> Call:
-        count = len(self._all_weights[index])
-        weights: list[Any] = self._flat_weights[index * count : (index + 1) * count]
-        return Call(
-            cell=self.mode.lower(),
-            batch_first=self.batch_first,
-            x=x,
-            closed=closed,
-            h=state[0][index],
-            c=state[1][index] if self.mode == "LSTM" else None,
-            weight_ih=weights[0],
-            weight_hh=weights[1],
-            bias_ih=weights[2] if self.bias else None,
-            bias_hh=weights[3] if self.bias else None,
-            weight_hr=weights[-1] if self.proj_size else None,
+    def _run_layer(
+        self, index: int, x: Tensor, closed: Tensor | None, state: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """One layer in one direction. The parts of its final state are `[B, H]`."""
+        if torch.jit.is_scripting():
+            count = len(self._all_weights[index])
+            weights = self._stack().weights[index * count : (index + 1) * count]
+            stack = segments.Stack(
+                weights, self.bias, 1, 0.0, self.training, False, self.batch_first
+            )
+            out, final = segments.run_stack(stack, x, closed, [p[index : index + 1] for p in state])
+            return out, [part[0] for part in final]
+        else:
+            return _backends.run(self.backend, self._call(index, x, closed, state))
+
+    def _stack(self) -> segments.Stack:
+        """All layers, as torch's own takes them."""
+        train = self.training
+        if torch.jit.is_scripting():
+            weights: list[Tensor] = self._flat_weights  # type: ignore[assignment]
+        else:
+            weights = self._weights(self._flat_weights_names)
+            if weights[0].is_cuda:
+                self._update_flat_weights()  # keeps them in the one buffer that cuDNN wants
+            train = train or torch.is_grad_enabled()  # so that backward works in `eval()`
+        dropout = self.dropout if self.training else 0.0
+        return segments.Stack(
+            weights,
+            self.bias,
+            self.num_layers,
+            dropout,
+            train,
+            self.bidirectional,
+            self.batch_first,
         )
+
+    def _weights(self, names: list[str]) -> list[Any]:
+        """Read afresh, since they may be computed or swapped. `getattr` is slow on a parameter."""
+        parameters = self._parameters
+        return [parameters[name] if name in parameters else getattr(self, name) for name in names]
+
+    def _call(self, index: int, x: Tensor, closed: Tensor | None, state: list[Tensor]) -> Call:
+        weights = self._weights(self._all_weights[index])
+        if not self.bias:
+            weights[2:2] = None, None
+        cell, c = ("lstm", state[1][index]) if len(state) == 2 else ("gru", None)
+        return Call(cell, self.batch_first, x, closed, state[0][index], c, *weights)
+
+    def _as_fx_leaf(self, x: fx.Proxy, hx: Any, done: Any, reset: Any) -> Any:
+        """One node in the graph, which `torch.fx` grants unasked to torch's own modules alone."""
+        tracer: Any = x.tracer
+        path = tracer.path_of_module(self)
+        return tracer.create_proxy("call_module", path, (x, hx, done, reset), {})
+
+
+def _with_layer_axis(part: Tensor) -> Tensor:
+    """No copy, and yet no view, which `detach_` would refuse. ONNX knows no such op."""
+    if torch.jit.is_tracing():
+        return part.unsqueeze(0)
+    return _unsafe_view(part, (1, *part.shape))  # type: ignore[no-any-return]
 
 
 class LSTM(_Resettable, nn.LSTM):
@@ -144,31 +215,87 @@ class LSTM(_Resettable, nn.LSTM):
     that may serve its calls. Parameters and `state_dict` are torch's.
     """
 
+    @overload
+    @_overload_method
     def forward(
         self,
-        input: Tensor | PackedSequence,
+        input: Tensor,
         hx: tuple[Tensor, Tensor] | None = None,
         done: Tensor | None = None,
         reset: Tensor | None = None,
-    ) -> tuple[Any, tuple[Tensor, Tensor]]:
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]: ...
+
+    @overload
+    @_overload_method
+    def forward(
+        self,
+        input: PackedSequence,
+        hx: tuple[Tensor, Tensor] | None = None,
+        done: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]: ...
+
+    def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
         """As torch's, with two optional masks shaped like `input` without its features.
 
         `done[t]` says that an episode ended with step t, and `reset[t]` that step t starts one.
         State that would pass from one episode to the next is zero instead: so `reset[0]` drops
         `hx`, and `done[T - 1]` zeroes the state returned.
         """
-        return self._run(input, hx, done, reset)
+        if torch.jit.is_scripting():
+            given = None if hx is None else [hx[0], hx[1]]
+        elif isinstance(input, fx.Proxy):
+            return self._as_fx_leaf(input, hx, done, reset)
+        else:
+            given = None if hx is None else unpack_state("lstm", hx)
+        if isinstance(input, PackedSequence):
+            packed, state = self._run_packed(input, given, done is not None or reset is not None)
+            return packed, self._as_hx(state)
+        else:
+            out, state = self._run(input, given, done, reset)
+            return out, self._as_hx(state)
+
+    def _as_hx(self, state: list[Tensor]) -> tuple[Tensor, Tensor]:
+        return state[0], state[1]
 
 
 class GRU(_Resettable, nn.GRU):
     """`torch.nn.GRU`, whose state never crosses an episode boundary. See `LSTM`."""
 
+    @overload
+    @_overload_method
     def forward(
         self,
-        input: Tensor | PackedSequence,
+        input: Tensor,
         hx: Tensor | None = None,
         done: Tensor | None = None,
         reset: Tensor | None = None,
-    ) -> tuple[Any, Tensor]:
+    ) -> tuple[Tensor, Tensor]: ...
+
+    @overload
+    @_overload_method
+    def forward(
+        self,
+        input: PackedSequence,
+        hx: Tensor | None = None,
+        done: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[PackedSequence, Tensor]: ...
+
+    def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
         """See `LSTM.forward`."""
-        return self._run(input, hx, done, reset)
+        if torch.jit.is_scripting():
+            given = None if hx is None else [hx]
+        elif isinstance(input, fx.Proxy):
+            return self._as_fx_leaf(input, hx, done, reset)
+        else:
+            given = None if hx is None else unpack_state("gru", hx)
+        if isinstance(input, PackedSequence):
+            packed, state = self._run_packed(input, given, done is not None or reset is not None)
+            return packed, state[0]
+        else:
+            out, state = self._run(input, given, done, reset)
+            return out, state[0]
+
+    def _as_hx(self, state: list[Tensor]) -> Tensor:
+        return state[0]

@@ -26,6 +26,19 @@ def as_hx(state):
     return None if not state else state[0] if len(state) == 1 else tuple(state)
 
 
+def pair(cell, **options):
+    """Our layer and torch's, from one seed."""
+    layers = []
+    for package in (fastrnn, nn):
+        torch.manual_seed(0)
+        layers.append(getattr(package, cell.upper())(4, 6, **options))
+    return layers
+
+
+def state(cell, *shape, **options):
+    return as_hx([torch.randn(shape, **options) for _ in range(1 + (cell == "lstm"))])
+
+
 def by_episode(layer, x, hx=None, done=None, reset=None):
     """Takes and returns what fastrnn's modules do, for a batched `x`."""
     step_axis = int(layer.batch_first)

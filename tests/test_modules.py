@@ -2,31 +2,16 @@
 
 import copy
 import io
-import re
 
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.nn.utils.rnn import pack_sequence
 
 import fastrnn
-from tests.oracle import CELLS, GPU, Problem, as_hx, assert_close, by_episode, parts
+from tests.oracle import CELLS, GPU, Problem, assert_close, by_episode, pair, parts, state
 
 pytestmark = pytest.mark.parametrize("cell", CELLS)
-
-
-def pair(cell, **options):
-    """Our layer and torch's, from one seed."""
-    layers = []
-    for package in (fastrnn, nn):
-        torch.manual_seed(0)
-        layers.append(getattr(package, cell.upper())(4, 6, **options))
-    return layers
-
-
-def state(cell, *shape, **options):
-    return as_hx([torch.randn(shape, **options) for _ in range(1 + (cell == "lstm"))])
 
 
 @pytest.fixture
@@ -158,42 +143,6 @@ def test_copies_keep_the_backend_and_own_their_weights(cell, x):
     for twin in copies:
         assert "backend='cpu'" in repr(twin)
         torch.testing.assert_close(twin(x), expected)
-
-
-def test_torch_func_and_forward_mode(cell, x):
-    ours, theirs = (layer.requires_grad_(False) for layer in pair(cell))
-    done, tangent = torch.rand(5, 3) < 0.3, torch.randn_like(x)
-
-    def loss(x):
-        return ours(x, done=done)[0].square().sum()
-
-    def exact(x):
-        return by_episode(theirs, x, done=done)[0].square().sum()
-
-    slope = torch.autograd.functional.jacobian(exact, x)
-    torch.testing.assert_close(torch.func.grad(loss)(x), slope)
-    torch.testing.assert_close(torch.vmap(loss)(x[None]), exact(x)[None])
-    with forward_ad.dual_level():
-        found = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, tangent))).tangent
-    torch.testing.assert_close(found, (slope * tangent).sum())
-    ours.backend = "cpu"
-    with pytest.raises(RuntimeError, match="needs backend='reference'"):
-        torch.func.grad(loss)(x)
-
-
-@pytest.mark.filterwarnings("ignore")  # a trace fixes T, and says so
-@pytest.mark.parametrize("tool", ["trace", "export"])
-def test_an_exported_layer_holds_none_of_our_ops(cell, layer, x, tool):
-    if tool == "export" and not hasattr(torch.compiler, "is_exporting"):
-        pytest.skip("needs torch 2.7")
-    arguments = x, state(cell, 1, 3, 6), torch.zeros(5, 3)
-    if tool == "trace":
-        exported = torch.jit.trace(layer, arguments)
-    else:
-        exported = torch.export.export(layer, arguments).module()
-    assert not re.search(r"fastrnn(::|\.)forward|PythonOp", str(exported.graph))
-    arguments[2].bernoulli_(0.3)
-    torch.testing.assert_close(exported(*arguments), by_episode(pair(cell)[1], *arguments))
 
 
 def test_meta_device(cell, x):

@@ -4,77 +4,68 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from fastrnn._backends import autograd, choice, gpu, reference, segments, trial
-from fastrnn._backends.contract import Call, KernelFailure, measure
+from fastrnn._backends import autograd, choice, gpu, reference, segments, trial, watchers
+from fastrnn._backends.contract import HALVES, Call, KernelFailure, measure
 from fastrnn._backends.registry import check_name
 
 __all__ = ["check_name", "run", "serving"]
 
-_HALVES = (torch.float16, torch.bfloat16)
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # since torch 2.7
 
+def run(backend: str, call: Call, name: str | None = None) -> tuple[Tensor, list[Tensor]]:
+    """Returns the output, and the final state as `[h, c]` or `[h]`.
 
-def run(backend: str, call: Call) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Returns the output, and the final state as `(h, c)` or `(h,)`."""
+    `name` is what `serving` said of this call, if the caller has asked already.
+    """
     if dtype := _autocast_dtype(call):
         with torch.autocast(call.x.device.type, enabled=False):
-            return run(backend, _cast(call, dtype))
+            return run(backend, _cast(call, dtype), name)
 
-    name = serving(backend, call)
-    if name not in ("reference", "segments"):
-        try:
-            return autograd.run(name, call)
-        except KernelFailure as failure:
-            if backend != "auto" or not choice.condemn(name, trial.describe(call), failure):
-                raise
-        return run(backend, call)
-    measure(call)
-    if name == "segments":
-        return segments.run(call)
-    if call.x.dtype not in _HALVES:
-        return reference.run(call)
-    # Like the kernels, it sums and keeps its state in float32.
-    out, state = reference.run(_cast(call, torch.float32))
-    return out.to(call.x.dtype), tuple(part.to(call.x.dtype) for part in state)
+    name = name or serving(backend, call)
+    if name in choice.FLOAT32_INSIDE and (dtype := call.x.dtype) in HALVES:
+        measure(call)
+        out, state = run(backend, _cast(call, torch.float32), name)
+        return out.to(dtype), [part.to(dtype) for part in state]
+    if name in ("reference", "segments"):
+        measure(call)
+        return reference.run(call) if name == "reference" else segments.run(call)
+    try:
+        return autograd.run(name, call)
+    except KernelFailure as failure:
+        if backend != "auto" or not choice.condemn(name, call, failure):
+            raise
+    return run(backend, call)
 
 
 def serving(backend: str, call: Call) -> str:
     """The name of the backend that serves a call, or "segments" for torch's own layer."""
-    transform = _transform()
-    special = transform or (None if call.weight_hr is None else "proj_size")
-    device, dtype, *rest = trial.describe(call)
-    if name := choice.choose(backend, special, device, _autocast_dtype(call) or dtype, *rest):
+    x, watcher = call.x, watchers.active()
+    special = watcher or (None if call.weight_hr is None else "proj_size")
+    device, dtype = x.device, _autocast_dtype(call) or x.dtype
+    shape = trial.describe(call) if not special and choice.holds_trials(backend, device) else ()
+    if name := choice.choose(backend, special, device, dtype, *shape):
         return name
-    reads_mask = not (transform or torch.compiler.is_compiling() or gpu.is_capturing(device))
-    # On the CPU, torch would keep its sums in 16 bits too.
-    torch_serves = device.type != "meta" and not (device.type == "cpu" and dtype in _HALVES)
-    return "segments" if reads_mask and torch_serves and call.x.numel() else "reference"
-
-
-def _transform() -> str | None:
-    """What is watching the call, if it has to see plain torch."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "torch.func or forward-mode differentiation"
-    if torch.jit.is_tracing() or _is_exporting():  # type: ignore[attr-defined, no-untyped-call]
-        return "a trace or an export, which has to run without fastrnn,"
-    return None
+    if watcher:  # without a mask, an export holds torch's own layer, and takes any T
+        return "segments" if watcher == watchers.EXPORT and call.closed is None else "reference"
+    if torch.compiler.is_compiling() or x.is_meta or not x.numel():
+        return "reference"
+    return "reference" if call.closed is not None and gpu.is_capturing(device) else "segments"
 
 
 def _autocast_dtype(call: Call) -> torch.dtype | None:
-    kind = call.x.device.type
-    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+    x = call.x
+    kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else None
+    if kind is None or not torch.is_autocast_enabled(kind):
         return None
-    if call.x.dtype == torch.float64:
+    if x.dtype == torch.float64:
         return torch.float64
-    # The CPU kernels are float32, and faster than the reference is in 16 bits.
+    # The CPU kernels are float32, so 16 bits would only add casts.
     return torch.get_autocast_dtype(kind) if kind == "cuda" else call.weight_hh.dtype
 
 
 def _cast(call: Call, dtype: torch.dtype) -> Call:
     """Casts what torch's autocast would: every floating tensor but a float64 one."""
-    castable = (torch.float32, *_HALVES)
+    castable = (torch.float32, *HALVES)
     fields: list[Any] = [
         f.to(dtype) if isinstance(f, Tensor) and f.dtype in castable else f for f in call
     ]

@@ -16,13 +16,13 @@ def is_needed(call: Call) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call[2:])
 
 
-def run(backend: str, call: Call) -> tuple[Tensor, tuple[Tensor, ...]]:
+def run(backend: str, call: Call) -> tuple[Tensor, list[Tensor]]:
     tensors = call[2:-1]
     if is_needed(call):
         out, *state = _Layer.apply(backend, call.cell, call.batch_first, *tensors)
     else:
         out, *state = ops.forward(backend, False, call.cell, call.batch_first, *tensors)
-    return out, tuple(state)
+    return out, state
 
 
 class _Layer(torch.autograd.Function):

@@ -7,13 +7,21 @@ from typing import Any, cast
 import torch
 
 from fastrnn._backends import gpu, registry, trial
-from fastrnn._backends.contract import GpuKernels, KernelFailure
+from fastrnn._backends.contract import (
+    HALVES,
+    Call,
+    GpuKernels,
+    KernelFailure,
+    constant_when_compiled,
+)
 from fastrnn._backends.trial import Trial
 
 # What "auto" tries, in order, before torch's own layer. "cuda" comes before "triton" for every
 # shape: it keeps weights on chip up to H=128 on any card, and launches its steps without Python.
 _PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
-_ON_TRIAL = ("cuda", "triton")
+_ON_TRIAL = frozenset(("cuda", "triton"))
+# These serve 16 bits by way of float32, so that they too sum and keep their state in it.
+FLOAT32_INSIDE = ("cpu", "reference")
 _UNTRIED = "make the same call once before graph capture"
 
 # Why kernels failed their trial, or None if they passed. By backend, precision and trial.
@@ -22,24 +30,31 @@ _trying = threading.Lock()
 _warned: set[str] = set()
 
 
+@constant_when_compiled
+def holds_trials(name: str, device: torch.device) -> bool:
+    """If not, `choose` needs no fields but the device and the dtype."""
+    return not _ON_TRIAL.isdisjoint(_PREFERRED.get(device.type, ()) if name == "auto" else (name,))
+
+
+@constant_when_compiled
 def choose(name: str, special: str | None, *fields: Any) -> str | None:
     """The backend that serves a call, or None if "auto" has no kernels for it.
 
     `special` names something about the call that no kernel can do, and `fields` are its trial's.
     A named backend serves the call or raises.
     """
-    registry.check_name(name)
-    if name == "reference":
-        return name
     device, dtype = fields[:2]
     if name != "auto":
-        reason = registry.refusal(name, device, dtype)
+        registry.check_name(name)
+        if name == "reference":
+            return name
+        reason = _refusal(name, device, dtype)
         reason = reason or (special and f"{special} needs backend='reference'")
         if reason := reason or _verdict(name, fields, untried=None):
             raise registry.refused(name, reason)
         return name
     for name in () if special else _PREFERRED.get(device.type, ()):
-        if reason := registry.refusal(name, device, dtype):
+        if reason := _refusal(name, device, dtype):
             if reason == registry.refusal(name, device, torch.float32):  # not the call's own fault
                 _warn_once(reason, f"fastrnn is taking a slower path: {reason}")
         elif reason := _verdict(name, fields, untried=_UNTRIED):
@@ -50,15 +65,16 @@ def choose(name: str, special: str | None, *fields: Any) -> str | None:
     return None
 
 
-# What `torch.compiler.assume_constant_result` sets, without the second it takes to import.
-choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def condemn(name: str, fields: tuple[Any, ...], failure: KernelFailure) -> bool:
+def condemn(name: str, call: Call, failure: KernelFailure) -> bool:
     """Keeps "auto" from kernels that have failed on a real call. False if it has no others."""
     if name in _ON_TRIAL:
-        _verdicts[_key(name, fields)] = str(failure)
+        _verdicts[_key(name, (call.x.device, call.x.dtype, *trial.describe(call)))] = str(failure)
     return name in _ON_TRIAL
+
+
+def _refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    widened = dtype in HALVES and name in FLOAT32_INSIDE
+    return registry.refusal(name, device, torch.float32 if widened else dtype)
 
 
 def _key(name: str, fields: tuple[Any, ...]) -> tuple[str, str, Trial]:

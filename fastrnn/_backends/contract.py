@@ -3,16 +3,19 @@
 T steps, B rows, I inputs, H hidden units, G gates.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 GATES = {"lstm": 4, "gru": 3}
+HALVES = (torch.float16, torch.bfloat16)
 # Of T and B, launch settings may ask only whether T is 1, and whether B is at most this. So a small
 # trial can stand for a large call.
 FEW_ROWS = 32
 MANY_ROWS = 67  # in a trial: several blocks, the last of them ragged
+
+_Function = TypeVar("_Function")
 
 
 class Call(NamedTuple):
@@ -89,6 +92,12 @@ class GpuKernels(Kernels, Protocol):
 
 class KernelFailure(RuntimeError):
     """A kernel did not compile or launch."""
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def measure(call: Call) -> Sizes:

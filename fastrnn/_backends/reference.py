@@ -6,19 +6,19 @@ from torch.nn.functional import linear
 
 from fastrnn._backends.contract import Call
 
-State = tuple[Tensor, ...]
+State = list[Tensor]
 
 
 def lstm_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
     i, f, g, o = (from_x + from_h).chunk(4, dim=-1)
     c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
-    return o.sigmoid() * c.tanh(), c
+    return [o.sigmoid() * c.tanh(), c]
 
 
 def gru_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
     (x_r, x_z, x_n), (h_r, h_z, h_n) = from_x.chunk(3, dim=-1), from_h.chunk(3, dim=-1)
     r, z = (x_r + h_r).sigmoid(), (x_z + h_z).sigmoid()
-    return ((1 - z) * (x_n + r * h_n).tanh() + z * state[0],)
+    return [(1 - z) * (x_n + r * h_n).tanh() + z * state[0]]
 
 
 def run(call: Call) -> tuple[Tensor, State]:
@@ -26,16 +26,16 @@ def run(call: Call) -> tuple[Tensor, State]:
         if call.closed is None:
             return state
         # Selected, not multiplied: a NaN stays in its own episode.
-        return tuple(torch.where(call.closed[boundary, :, None], 0, part) for part in state)
+        return [torch.where(call.closed[boundary, :, None], 0, part) for part in state]
 
     cell = lstm_cell if call.cell == "lstm" else gru_cell
     step_axis = int(call.batch_first)
-    state = cross(0, (call.h,) if call.c is None else (call.h, call.c))
+    state = cross(0, [call.h] if call.c is None else [call.h, call.c])
     outputs = []
     for step, from_x in enumerate(linear(call.x, call.weight_ih, call.bias_ih).unbind(step_axis)):
         state = cell(from_x, linear(state[0], call.weight_hh, call.bias_hh), state)
         if call.weight_hr is not None:
-            state = (linear(state[0], call.weight_hr), state[1])
+            state = [linear(state[0], call.weight_hr), state[1]]
         outputs.append(state[0])
         state = cross(step + 1, state)
     return torch.stack(outputs, dim=step_axis), state

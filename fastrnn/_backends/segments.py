@@ -1,56 +1,114 @@
 """The last resort of "auto": torch's own layer, called once between one reset and the next.
 
 This is the loop that users write by hand, so nobody is slower than they were. It reads the mask
-back to the host.
+back to the host. It is also what a scripted module runs, so TorchScript compiles all but `run`.
 """
 
-import itertools
-from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from fastrnn._backends.contract import Call
 
-State = tuple[Tensor, ...]
+# The autograd nodes of torch's layers that cannot be differentiated.
+_FIRST_ORDER = ("CudnnRnn", "MiopenRnn", "LstmMps")
 
 
-def run(call: Call) -> tuple[Tensor, State]:
+class Stack(NamedTuple):
+    """The arguments of `torch.lstm` and `torch.gru`."""
+
+    weights: list[Tensor]
+    bias: bool
+    layers: int
+    dropout: float
+    train: bool  # applies the dropout, and makes cuDNN prepare for backward
+    bidirectional: bool  # only without a mask
+    batch_first: bool
+
+
+def run(call: Call) -> tuple[Tensor, list[Tensor]]:
     weights = [call.weight_ih, call.weight_hh]
-    if call.bias_ih is not None or call.bias_hh is not None:
+    if bias := call.bias_ih is not None or call.bias_hh is not None:
         biases = (call.bias_ih, call.bias_hh)
         weights += [call.weight_hh.new_zeros(len(weights[0])) if b is None else b for b in biases]
     if call.weight_hr is not None:
         weights.append(call.weight_hr)
-    state = tuple(part[None] for part in (call.h, call.c) if part is not None)
-    out, state = run_stack(call, state, weights)
-    return out, tuple(part[0] for part in state)
+    state = [part[None] for part in (call.h, call.c) if part is not None]
+    stack = Stack(weights, bias, 1, 0.0, torch.is_grad_enabled(), False, call.batch_first)
+    out, state = run_stack(stack, call.x, call.closed, state)
+    return out, [part[0] for part in state]
 
 
 def run_stack(
-    first: Call, state: State, weights: Sequence[Tensor], dropout: float = 0.0
-) -> tuple[Tensor, State]:
-    """Layers in one direction, of which `first` is the first. States are `[layers, B, H]`."""
-    x, closed, step_axis = first.x, first.closed, int(first.batch_first)
-    steps = x.shape[step_axis]
-    cut = [False] * (steps + 1) if closed is None else closed.any(dim=1).tolist()
-    bounds = [0, *(boundary for boundary in range(1, steps) if cut[boundary]), steps]
+    stack: Stack, x: Tensor, closed: Tensor | None, state: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Each part of the state is `[layers * directions, B, H]`.
 
-    def cross(boundary: int, state: State) -> State:
-        if closed is None or not cut[boundary]:
-            return state
-        return tuple(torch.where(closed[boundary, :, None], 0, part) for part in state)
+    The results are copies, which the caller may change: torch saves some of its own for backward.
+    """
+    state = [part.contiguous() for part in state]
+    if closed is None:
+        out, state = _run_piece(stack, x, state)
+        return out.clone(), [part.clone() for part in state]
 
-    bias = first.bias_ih is not None or first.bias_hh is not None
-    # cuDNN keeps what backward needs only in training.
-    train = torch.is_grad_enabled() or dropout > 0
-    settings = (list(weights), bias, len(state[0]), dropout, train, False, first.batch_first)
-    pieces = x.split_with_sizes([b - a for a, b in itertools.pairwise(bounds)], step_axis)
-    state, outputs = cross(0, tuple(part.contiguous() for part in state)), []
-    for end, piece in zip(bounds[1:], pieces, strict=True):
-        hx = state if first.cell == "lstm" else state[0]
-        out, *leaving = getattr(torch, first.cell)(piece, hx, *settings)
+    step_axis = 1 if stack.batch_first else 0
+    cuts: list[bool] = closed[1:-1].any(dim=1).tolist()
+    lengths = [1]
+    for cut in cuts:
+        lengths.append(1 if cut else lengths.pop() + 1)
+    outputs: list[Tensor] = []
+    boundary = 0
+    for piece in x.split_with_sizes(lengths, step_axis):
+        out, state = _run_piece(stack, piece, _cross(closed[boundary], state))
         outputs.append(out)
-        state = cross(end, tuple(leaving))
-    # Copies, which the caller may change: torch saves some of its results for backward.
-    return torch.cat(outputs, step_axis), tuple(part.clone() for part in state)
+        boundary += piece.size(step_axis)
+    return torch.cat(outputs, step_axis), _cross(closed[-1], state)
+
+
+def run_packed(
+    stack: Stack, data: Tensor, sizes: Tensor, state: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The data and batch sizes of a `PackedSequence`, with the state's rows in its order."""
+    weights, bias, layers, dropout, train, both, _ = stack
+    if len(state) == 2:
+        out, h, c = torch.lstm(data, sizes, state, weights, bias, layers, dropout, train, both)
+        return out.clone(), [h.clone(), c.clone()]
+    out, h = torch.gru(data, sizes, state[0], weights, bias, layers, dropout, train, both)
+    return out.clone(), [h.clone()]
+
+
+def _cross(closed: Tensor, state: list[Tensor]) -> list[Tensor]:
+    return [part.masked_fill(closed.unsqueeze(1), 0) for part in state]
+
+
+def _run_piece(stack: Stack, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    weights, bias, layers, dropout, train, both, batch_first = stack
+    if len(state) == 2:
+        out, h, c = torch.lstm(x, state, weights, bias, layers, dropout, train, both, batch_first)
+        state = [h, c]
+    else:
+        out, h = torch.gru(x, state[0], weights, bias, layers, dropout, train, both, batch_first)
+        state = [h]
+    if not torch.jit.is_scripting():
+        _explain_second_derivatives(h)
+    return out, state
+
+
+def _explain_second_derivatives(h: Tensor) -> None:
+    """Where torch would refuse to differentiate a gradient, says first what can."""
+
+    def refuse(grad: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "backend='auto' handed this call to torch's own layer, which has no second "
+            "derivatives on this device: use backend='reference'"
+        )
+
+    def watch(grads: tuple[Tensor | None, ...], incoming: object) -> None:
+        for grad in grads:
+            if grad is not None and grad.requires_grad:
+                grad.register_hook(refuse)
+
+    node = None if torch.compiler.is_compiling() else h.grad_fn
+    if node is not None and node.name().startswith(_FIRST_ORDER):
+        node.register_hook(watch)

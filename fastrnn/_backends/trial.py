@@ -34,13 +34,11 @@ class Trial(NamedTuple):
     gradients: bool
 
 
-def describe(call: Call) -> tuple[torch.device, torch.dtype, str, int, int, int, int, bool, bool]:
-    """The fields of a call's `Trial`, as constants to `torch.compile`."""
+def describe(call: Call) -> tuple[str, int, int, int, int, bool, bool]:
+    """A call's `Trial` without the device and the dtype, as constants to `torch.compile`."""
     x = call.x
     steps, rows = (x.shape[1], x.shape[0]) if call.batch_first else x.shape[:2]
     return (
-        x.device,
-        x.dtype,
         call.cell,
         1 if steps == 1 else 3,
         FEW_ROWS - 1 if rows <= FEW_ROWS else MANY_ROWS,
@@ -84,7 +82,7 @@ def _error(backend: str, trial: Trial) -> float:
 
 
 def _solve(
-    run: Callable[[Call], tuple[Tensor, tuple[Tensor, ...]]], trial: Trial, dtype: torch.dtype
+    run: Callable[[Call], tuple[Tensor, list[Tensor]]], trial: Trial, dtype: torch.dtype
 ) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     device, _, cell, steps, rows, inputs, hidden, bias, gradients = trial

@@ -1,0 +1,39 @@
+"""`convert`: torch's recurrent layers in a model become ours."""
+
+import warnings
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from fastrnn.modules import GRU, LSTM
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_OURS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU}
+
+
+def convert(model: _Model) -> _Model:
+    """Turns every `nn.LSTM` and `nn.GRU` in `model` into fastrnn's, in place, and returns `model`.
+
+    Each layer stays the same object and only changes its class. So its parameters, hooks and
+    parametrisations stay too, and an optimiser built earlier still works. A subclass may compute
+    something else, and is left alone with a warning.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, found {type(model).__name__}")
+    for name, layer in model.named_modules():
+        if not isinstance(layer, (nn.LSTM, nn.GRU)) or isinstance(layer, (LSTM, GRU)):
+            continue
+        kind = parametrize.type_before_parametrizations(layer)
+        if (ours := _OURS.get(kind)) is None:
+            warnings.warn(
+                f"fastrnn.convert left {name or 'the model'!r} alone, since {kind.__name__} is a "
+                f"subclass of torch's layer: derive it from fastrnn.{layer.mode} instead",
+                stacklevel=2,
+            )
+            continue
+        if kind is not type(layer):  # torch keeps parametrisations on a subclass of their own
+            ours = type(type(layer).__name__, (ours,), dict(vars(type(layer))))
+        layer.__class__ = ours
+        layer.backend = "auto"
+    return model
