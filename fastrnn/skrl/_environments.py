@@ -1,9 +1,11 @@
-"""`wrap_env`: skrl's, with gymnasium's vector environments made to reset within the step."""
+"""Environments whose episode ends reach an agent at the right step."""
 
+import weakref
 from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
 from skrl.envs.wrappers import torch as wrappers
 
 
@@ -18,6 +20,34 @@ def wrap_env(env: Any, wrapper: str = "auto", verbose: bool = True) -> Any:
     if type(wrapped).__name__ == "GymnasiumWrapper" and isinstance(env, gymnasium.vector.VectorEnv):
         return type(wrapped)(_SameStep(env))
     return wrapped
+
+
+def report_episode_ends(env: Any, agent: Any) -> None:
+    """Makes `env` itself reset the agent's states, for loops that record no transitions.
+
+    Nothing is stored or read from the device, so a loop that does record is none the worse.
+    """
+    step, reset, listener = env.step, env.reset, weakref.ref(agent)
+
+    def forget(done: torch.Tensor) -> None:
+        # With another number of rows, the agent is acting in another environment.
+        if (agent := listener()) and (states := agent._started()).rows == len(done):
+            states.reset(done.reshape(-1, 1).to(agent.device))
+
+    def reporting_step(actions: Any) -> Any:
+        _, _, terminated, truncated, _ = result = step(actions)
+        forget(terminated.logical_or(truncated))
+        return result
+
+    def reporting_reset(*args: Any, **kwargs: Any) -> Any:
+        # skrl resets a vector environment only once; after that, its episodes go on.
+        restarts = getattr(env, "_reset_once", True)
+        # In training, only what the memory holds may end an episode, or a replay would differ.
+        if restarts and (agent := listener()) and not agent.training:
+            forget(torch.ones(env.num_envs, dtype=torch.bool, device=agent.device))
+        return reset(*args, **kwargs)
+
+    env.step, env.reset = reporting_step, reporting_reset
 
 
 class _SameStep(gymnasium.vector.VectorWrapper):
