@@ -5,24 +5,31 @@ import itertools
 import re
 import runpy
 import sys
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from skrl.models.torch import GaussianMixin, Model
 
 import fastrnn
 from fastrnn._cli import tasks
-from fastrnn.skrl import RecurrentMixin
+from fastrnn.skrl import RecurrentMixin, Runner
 from tests.processes import ROOT
+from tests.skrl import lab
 from tests.skrl.environments import Noise
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def blocks(page, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert found
+    return found
+
+
 def run(page, **names):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    assert blocks
-    exec("\n".join(blocks), names)
+    exec("\n".join(blocks(page, "python")), names)
     return names
 
 
@@ -61,6 +68,42 @@ def test_an_example_learns(name, least, tmp_path, monkeypatch):
     score = tasks.evaluate(names["agent"], names["env"])
     print(name, score)
     assert score >= least
+
+
+CONFIGURATIONS = ROOT / "examples" / "isaac_lab"
+
+
+def lab_example(name, env, timesteps):
+    cfg = Runner.load_cfg_from_yaml(CONFIGURATIONS / f"{name}.yaml")
+    runner = Runner(env, lab.quiet(cfg, timesteps))
+    runner.run()
+    return runner
+
+
+@pytest.mark.parametrize(("name", "timesteps"), [("ant", 16), ("camera", 64), ("sac", 65)])
+def test_an_isaac_lab_configuration_trains(name, timesteps):
+    env = lab.lab(2, observations=lab.CAMERA if name == "camera" else None)
+    agent = lab_example(name, env, timesteps).agent
+    assert (agent.policy_optimizer if name == "sac" else agent.optimizer).state
+
+
+def test_the_isaac_lab_page_quotes_its_configurations():
+    files = "".join(path.read_text() for path in CONFIGURATIONS.iterdir())
+    for block in blocks("docs/isaac-lab.md", "yaml"):
+        assert block in files
+
+
+def test_the_control_loop_acts_as_the_agent_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    env = lab.lab(1)
+    runner = lab_example("ant", env, 16)
+    observations, actions, _, done = (x[:, 0].numpy() for x in lab.play(runner, env, 20))
+    robot = mock.Mock()
+    robot.is_running.side_effect = [True] * 20 + [False]
+    robot.observe.side_effect, robot.episode_ended.side_effect = list(observations), list(done)
+    run("docs/isaac-lab.md", runner=runner, robot=robot)
+    applied = np.stack([call.args[0] for call in robot.apply.call_args_list])
+    torch.testing.assert_close(applied, actions)
 
 
 @pytest.mark.parametrize("training", [False, True])
