@@ -18,6 +18,7 @@ from fastrnn._checks import check_tensor, unpack_state
 
 __all__ = ["GRU", "LSTM"]
 
+_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 _unsafe_view = torch.ops.aten._unsafe_view.default
 
 
@@ -45,6 +46,24 @@ class _Resettable(nn.RNNBase):
         """A state as `forward` takes and returns it."""
         raise NotImplementedError
 
+    def _forward(self, x: Any, hx: Any, done: Tensor | None, reset: Tensor | None) -> Any:
+        """`forward`, anywhere but in a script."""
+        if isinstance(x, fx.Proxy):  # one node, which fx grants unasked only to torch's modules
+            path = x.tracer.path_of_module(self)  # type: ignore[attr-defined]
+            return x.tracer.create_proxy("call_module", path, (x, hx, done, reset), {})
+
+        run: Any = self._run_packed if isinstance(x, PackedSequence) else self._run
+        # Once Dynamo has broken its graph at this layer, it would compile each helper by itself.
+        # `torch.compiler.disable` takes a second to import, and would forbid a whole graph too.
+        compiler = None if torch.compiler.is_dynamo_compiling() else _set_eval_frame(None)
+        try:
+            given = None if hx is None else unpack_state(self.mode.lower(), hx)
+            out, state = run(x, given, done, reset)
+            return out, self._as_hx(state)
+        finally:
+            if compiler is not None:
+                _set_eval_frame(compiler)
+
     def _run(
         self, x: Tensor, given: list[Tensor] | None, done: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
@@ -68,9 +87,13 @@ class _Resettable(nn.RNNBase):
         return out.squeeze(row_axis), [part.squeeze(1) for part in state]
 
     def _run_packed(
-        self, x: PackedSequence, given: list[Tensor] | None, masked: bool
+        self,
+        x: PackedSequence,
+        given: list[Tensor] | None,
+        done: Tensor | None,
+        reset: Tensor | None,
     ) -> tuple[PackedSequence, list[Tensor]]:
-        if masked:
+        if done is not None or reset is not None:
             raise ValueError(
                 "expected a tensor as the input that goes with done or reset, found a "
                 "PackedSequence: pad it with torch.nn.utils.rnn.pad_packed_sequence"
@@ -194,12 +217,6 @@ class _Resettable(nn.RNNBase):
         cell, c = ("lstm", state[1][index]) if len(state) == 2 else ("gru", None)
         return Call(cell, self.batch_first, x, closed, state[0][index], c, *weights)
 
-    def _as_fx_leaf(self, x: fx.Proxy, hx: Any, done: Any, reset: Any) -> Any:
-        """One node in the graph, which `torch.fx` grants unasked to torch's own modules alone."""
-        tracer: Any = x.tracer
-        path = tracer.path_of_module(self)
-        return tracer.create_proxy("call_module", path, (x, hx, done, reset), {})
-
 
 def _with_layer_axis(part: Tensor) -> Tensor:
     """No copy, and yet no view, which `detach_` would refuse. ONNX knows no such op."""
@@ -242,14 +259,11 @@ class LSTM(_Resettable, nn.LSTM):
         State that would pass from one episode to the next is zero instead: so `reset[0]` drops
         `hx`, and `done[T - 1]` zeroes the state returned.
         """
-        if torch.jit.is_scripting():
-            given = None if hx is None else [hx[0], hx[1]]
-        elif isinstance(input, fx.Proxy):
-            return self._as_fx_leaf(input, hx, done, reset)
-        else:
-            given = None if hx is None else unpack_state("lstm", hx)
+        if not torch.jit.is_scripting():
+            return self._forward(input, hx, done, reset)
+        given = None if hx is None else [hx[0], hx[1]]
         if isinstance(input, PackedSequence):
-            packed, state = self._run_packed(input, given, done is not None or reset is not None)
+            packed, state = self._run_packed(input, given, done, reset)
             return packed, self._as_hx(state)
         else:
             out, state = self._run(input, given, done, reset)
@@ -284,18 +298,15 @@ class GRU(_Resettable, nn.GRU):
 
     def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
         """See `LSTM.forward`."""
-        if torch.jit.is_scripting():
-            given = None if hx is None else [hx]
-        elif isinstance(input, fx.Proxy):
-            return self._as_fx_leaf(input, hx, done, reset)
-        else:
-            given = None if hx is None else unpack_state("gru", hx)
+        if not torch.jit.is_scripting():
+            return self._forward(input, hx, done, reset)
+        given = None if hx is None else [hx]
         if isinstance(input, PackedSequence):
-            packed, state = self._run_packed(input, given, done is not None or reset is not None)
-            return packed, state[0]
+            packed, state = self._run_packed(input, given, done, reset)
+            return packed, self._as_hx(state)
         else:
             out, state = self._run(input, given, done, reset)
-            return out, state[0]
+            return out, self._as_hx(state)
 
     def _as_hx(self, state: list[Tensor]) -> Tensor:
         return state[0]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastrnn._backends import autograd, choice, gpu, reference, segments, trial, watchers
+from fastrnn._backends import forks as forks  # before any fork
 from fastrnn._backends.contract import HALVES, Call, KernelFailure, measure
 from fastrnn._backends.registry import check_name
 

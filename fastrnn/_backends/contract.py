@@ -14,6 +14,8 @@ HALVES = (torch.float16, torch.bfloat16)
 # trial can stand for a large call.
 FEW_ROWS = 32
 MANY_ROWS = 67  # in a trial: several blocks, the last of them ragged
+# The GPU kernels and cuBLAS count these in an int, a tile at a time. Arrays may be larger.
+MOST_POSITIONS = MOST_WEIGHTS = 2**31 - 64
 
 _Function = TypeVar("_Function")
 
@@ -127,6 +129,21 @@ def measure(call: Call) -> Sizes:
     expect("the state c", call.c, (rows, hidden), dtype, device)
     expect("the boundary mask", call.closed, (steps + 1, rows), torch.bool, device)
     return Sizes(steps, rows, inputs, hidden, gates)
+
+
+def check_limits(sizes: Sizes) -> None:
+    """The same for all kernels, so that what runs on one device runs on another."""
+    steps, rows, inputs, hidden, gates = sizes
+    if steps * rows > MOST_POSITIONS:
+        raise ValueError(
+            f"expected T * B of at most {MOST_POSITIONS}, found {steps * rows}: split the batch, "
+            "or chain shorter calls through the state"
+        )
+    if (weights := gates * hidden * (inputs + hidden + 2)) > MOST_WEIGHTS:
+        raise ValueError(
+            f"expected at most {MOST_WEIGHTS} weights in a layer, found {weights}: "
+            "backend='reference' has no limit"
+        )
 
 
 def addresses(*arrays: Tensor | None) -> list[int]:

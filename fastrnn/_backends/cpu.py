@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrnn import _native
+from fastrnn._backends import forks
 from fastrnn._backends.contract import Call, Gradients, Results, Sizes, addresses
 
 # As in csrc/cpu/problem.h.
@@ -64,7 +65,7 @@ def _arguments(
     inputs = (call.x, call.closed, call.weight_ih, call.weight_hh)
     return [
         instruction_set,
-        torch.get_num_threads() if THREADED else 1,
+        torch.get_num_threads() if THREADED and not forks.in_child else 1,
         _CELLS[call.cell],
         *sizes[:4],
         call.batch_first,

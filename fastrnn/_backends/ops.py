@@ -18,6 +18,7 @@ from fastrnn._backends.contract import (
     Kernels,
     Results,
     Sizes,
+    check_limits,
     expect,
     measure,
 )
@@ -91,8 +92,9 @@ def _launch(kernel: Callable[..., None], *arguments: object) -> None:
 
 
 def _admit(backend: str, fields: tuple[Any, ...]) -> tuple[Kernels, Call, Sizes]:
+    sizes = measure(Call(*fields))
+    check_limits(sizes)  # before any copy
     call = Call(*fields[:2], *_dense(fields[2:]))
-    sizes = measure(call)
     return kernels_for(backend, call.x.device, call.x.dtype), call, sizes
 
 

@@ -5,11 +5,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrnn
+from fastrnn import functional
 from fastrnn._backends import ops
 from fastrnn._backends.contract import Call
-from tests.oracle import device_of
+from tests.oracle import CELLS, device_of
 
 pytestmark = [pytest.mark.device, pytest.mark.parametrize("backend", ["cpu", "triton", "cuda"])]
+
+WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 @pytest.fixture
@@ -69,3 +72,34 @@ def test_backward_checks_what_it_is_given(backend, call):
     ):
         with pytest.raises(ValueError, match=message):
             ops.backward(backend, True, True, True, *arguments, *call[:-1])
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("full", [False, True])
+def test_opcheck(backend, call, cell, full):
+    """With every option, and with none. `autograd.py` differentiates them, outside the ops."""
+    if cell == "gru":
+        call = call._replace(
+            cell=cell, c=None, **{name: getattr(call, name)[:9] for name in WEIGHTS}
+        )
+    if not full:
+        x = call.x.transpose(0, 1)
+        call = call._replace(batch_first=True, x=x, closed=None, bias_ih=None, bias_hh=None)
+    returned = ops.forward(backend, True, *call[:-1])
+    count = 2 + (cell == "lstm")
+    incoming = [*returned[: count if full else 1], None, None][:3]
+    torch.library.opcheck(ops.forward, (backend, full, *call[:-1]))
+    needs = True, full, full
+    torch.library.opcheck(ops.backward, (backend, *needs, returned[count:], *incoming, *call[:-1]))
+
+
+def test_past_a_limit_is_an_error_before_any_allocation(backend):
+    def zeros(*shape):
+        return torch.zeros((), device=device_of(backend)).expand(shape)
+
+    with pytest.raises(ValueError, match=r"T \* B of at most 2147483584, found 2147483648"):
+        functional.gru(zeros(2**30, 2, 2**20), None, zeros(3, 2**20), zeros(3, 1), backend=backend)
+    with pytest.raises(ValueError, match="at most 2147483584 weights"):
+        functional.gru(
+            zeros(1, 1, 1), None, zeros(3 << 20, 1), zeros(3 << 20, 1 << 20), backend=backend
+        )

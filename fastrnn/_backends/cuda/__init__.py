@@ -13,8 +13,6 @@ from fastrnn._backends.cuda import card, programs
 
 saved_layout = gpu.saved_layout
 
-_MOST_POSITIONS = 2**31 - 64  # the kernels and cuBLAS count them in an int, a tile at a time
-
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     found = card.find(device)
@@ -73,8 +71,6 @@ class _Launch:
     """The program for one pass, and the arguments that both passes give it."""
 
     def __init__(self, call: Call, sizes: Sizes) -> None:
-        if (positions := sizes.steps * sizes.rows) > _MOST_POSITIONS:
-            raise ValueError(f"expected T * B of at most {_MOST_POSITIONS}, found {positions}")
         self.call, self.sizes, device = call, sizes, call.x.device
         self.card = cast(card.Card, card.find(device))
         self.precision = gpu.precision(device, call.x.dtype)

@@ -121,12 +121,6 @@ def test_the_mock_refuses_another_stream():
         Problem("lstm").solve("cuda")
 
 
-def test_too_many_positions(monkeypatch):
-    monkeypatch.setattr("fastrnn._backends.cuda._MOST_POSITIONS", 14)
-    with pytest.raises(RuntimeError, match=r"T \* B of at most 14, found 15"):
-        fastrnn.GRU(4, 6, backend="cuda")(torch.zeros(5, 3, 4))
-
-
 @pytest.mark.slow
 def test_every_configuration_fits_the_least_shared_memory():
     """The launcher asks for it as it loads, and the mock is a card with 99 KiB."""
