@@ -15,13 +15,13 @@ bool run_pass(const Problem& problem, int threads) {
   return run_parallel(pass.plan.threads, work, &pass);
 }
 
-template <template <class> class Pass, class Problem>
+template <template <template <class> class> class Pass, class Problem>
 bool run_cell(const Problem& problem, int threads) {
   switch (problem.cell) {
     case CellKind::kLstm:
-      return run_pass<Pass<Lstm<Math>>>(problem, threads);
+      return run_pass<Pass<Lstm>>(problem, threads);
     case CellKind::kGru:
-      return run_pass<Pass<Gru<Math>>>(problem, threads);
+      return run_pass<Pass<Gru>>(problem, threads);
   }
   __builtin_unreachable();
 }

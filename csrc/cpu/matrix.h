@@ -1,7 +1,7 @@
 // Views of floats, and the index arithmetic around them.
 #pragma once
 
-#include "cpu/problem.h"
+#include "cpu/simd.h"
 
 namespace fastrnn::cpu {
 namespace {
@@ -37,14 +37,22 @@ struct View {
 using Matrix = View<float>;
 using ConstMatrix = View<const float>;
 
-inline void copy(float* to, const float* from, Index count) {
-  __builtin_memcpy(to, from, count * sizeof(float));
+// Rows are short, so a call to the C library would cost more than the work.
+FASTRNN_INLINE void copy(float* to, const float* from, Index count) {
+  for (Index i = 0; i < count; i += kLanes) {
+    const Index lanes = min(kLanes, count - i);
+    store(to + i, load(from + i, lanes), lanes);
+  }
 }
 
 inline void zero(float* to, Index count) { __builtin_memset(to, 0, count * sizeof(float)); }
 
 inline void add(float* __restrict to, const float* __restrict from, Index count) {
   for (Index i = 0; i < count; ++i) to[i] += from[i];
+}
+
+FASTRNN_INLINE void prefetch(const float* from, Index count) {
+  for (Index i = 0; i < count; i += kCacheLine) __builtin_prefetch(from + i);
 }
 
 }  // namespace

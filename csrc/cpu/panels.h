@@ -1,15 +1,41 @@
 // The right operand of a matrix product, laid out in the order that the product reads it.
 //
-//   [depth, columns]  ->  [columns / kPanel][depth][kPanel], with zeros past the last column
+//   [depth, columns]  ->  [columns / kPanel][depth][kPanel], with zeros to the end of a vector
 #pragma once
 
 #include "cpu/matrix.h"
-#include "cpu/simd.h"
 
 namespace fastrnn::cpu {
 namespace {
 
 constexpr Index kPanel = kTileVectors * kLanes;
+
+// Transposes the square at the corner of `source`, taking zeros past its `rows` and `columns`.
+__attribute__((noinline)) void transpose_edge(Vec* to, ConstMatrix source, Index rows,
+                                              Index columns) {
+  Vec square[kLanes];
+  FASTRNN_UNROLL for (int i = 0; i < kLanes; ++i) {
+    square[i] = i < rows ? load(source[i], min(kLanes, columns)) : Vec{};
+  }
+  transpose(square, [&](int i, Vec column) FASTRNN_INLINE_LAMBDA { to[i] = column; });
+}
+
+// Calls `use(k, column)` with each of `columns` in turn, from the first kLanes of `rows` or fewer.
+template <class Use>
+FASTRNN_INLINE void for_each_column(ConstMatrix source, Index rows, Index columns, const Use& use) {
+  Index k = 0;
+  for (; rows >= kLanes && k + kLanes <= columns; k += kLanes) {
+    Vec square[kLanes];
+    FASTRNN_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(source[i] + k);
+    transpose(square, [&](int i, Vec column) FASTRNN_INLINE_LAMBDA { use(k + i, column); });
+  }
+  for (; k < columns; k += kLanes) {
+    Vec edge[kLanes];
+    transpose_edge(edge, source.at(0, k), rows, columns - k);
+    const Index count = min(kLanes, columns - k);
+    _Pragma("GCC unroll 1") for (Index i = 0; i < count; ++i) use(k + i, edge[i]);
+  }
+}
 
 struct Panels {
   float* data;
@@ -21,15 +47,9 @@ struct Panels {
   Panels from(Index column) const { return {data + column * depth, depth}; }
 
   // Sets row `k` of the operand.
-  void pack_row(Index k, const float* row, Index columns) const {
-    Index column = 0;
-    for (; column + kPanel <= columns; column += kPanel) {
-      copy(from(column).data + k * kPanel, row + column, kPanel);
-    }
-    if (column < columns) {
-      float* last = from(column).data + k * kPanel;
-      zero(last, kPanel);
-      copy(last, row + column, columns - column);
+  FASTRNN_INLINE void pack_row(Index k, const float* row, Index columns) const {
+    for (Index column = 0; column < columns; column += kLanes) {
+      store(at(k, column), load(row + column, min(kLanes, columns - column)));
     }
   }
 
@@ -40,28 +60,16 @@ struct Panels {
 
   // Sets the operand to the transpose of `source`, which is [columns, depth].
   void pack_transposed(ConstMatrix source, Index columns) const {
-    for (Index column = 0; column < round_up(columns, kPanel); column += 4) {
-      const Matrix to{from(column / kPanel * kPanel).data + column % kPanel, kPanel};
-      Index k = 0;
-      if (column + 4 <= columns) {
-        for (; k + 4 <= depth; k += 4) transpose_4x4(to.at(k, 0), source.at(column, k));
-      }
-      for (; k < depth; ++k) {
-        for (Index j = 0; j < 4; ++j) to[k][j] = column + j < columns ? source[column + j][k] : 0;
-      }
+    for (Index column = 0; column < columns; column += kLanes) {
+      const Matrix to{at(0, column), kPanel};
+      for_each_column(source.at(column, 0), columns - column, depth,
+                      [&](Index k, Vec values) FASTRNN_INLINE_LAMBDA { store(to[k], values); });
     }
   }
 
  private:
-  static FASTRNN_INLINE void transpose_4x4(Matrix to, ConstMatrix source) {
-    auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
-    auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
-    const Quad a = load<Quad>(source[0]), b = load<Quad>(source[1]);
-    const Quad c = load<Quad>(source[2]), d = load<Quad>(source[3]);
-    store(to[0], low(low(a, c), low(b, d)));
-    store(to[1], high(low(a, c), low(b, d)));
-    store(to[2], low(high(a, c), high(b, d)));
-    store(to[3], high(high(a, c), high(b, d)));
+  float* at(Index k, Index column) const {
+    return data + (column & -kPanel) * depth + k * kPanel + (column & (kPanel - 1));
   }
 };
 

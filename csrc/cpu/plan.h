@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cells.h"
+#include "cpu/lookahead.h"
 #include "cpu/panels.h"
 #include "cpu/runtime.h"
 
@@ -21,12 +22,15 @@ namespace {
 constexpr Index kWorkPerThread = 1 << 18, kWorkPerWait = 1 << 15;
 // Above this many weights, a copy of their gradient for each thread costs more than waiting.
 constexpr Index kLargeWeights = 1 << 19;
+// Above this many, they come from main memory, which is worth longer chunks.
+constexpr Index kHugeWeights = 1 << 21;
 
 struct Worker {
   int thread, team;
   Range rows;       // the team's
   Range units;      // this thread's
   Index unit_span;  // `units`, in whole vectors
+  Lookahead ahead{};
 };
 
 struct Plan {
@@ -38,7 +42,9 @@ struct Plan {
 
   Plan(const Layer& layer, int gates, int available, Index chunk_positions) {
     const Index weights = gates * layer.hidden * (layer.inputs + layer.hidden);
-    const double work = 1.0 * weights * layer.rows * layer.steps;
+    if (weights > kHugeWeights) chunk_positions *= 2;
+    // Fewer rows than half a tile take about as long: the time goes into reading the weights.
+    const double work = 1.0 * weights * max(layer.rows, kTileRows / 2) * layer.steps;
     const Index useful =
         work > 1.0 * available * kWorkPerThread ? available : work / kWorkPerThread;
     const Index by_rows = min(useful, ceil_div(layer.rows, kTileRows));
@@ -48,7 +54,7 @@ struct Plan {
     teams = split_units ? 1 : max(by_rows, 1);
     members = split_units ? max(by_units, 1) : 1;
     threads = teams * members;
-    padded = round_up(layer.hidden, kPadding);
+    padded = round_up(layer.hidden, kCacheLine);
     const Index team_rows = ceil_div(layer.rows, teams);
     block_rows = ceil_div(team_rows, ceil_div(team_rows, chunk_positions));
     chunk_steps = min(chunk_positions / block_rows, layer.steps);
@@ -62,12 +68,18 @@ struct Plan {
             round_up(units.size(), kLanes)};
   }
 
+  // The team's block of rows that starts at `row`. Past the last, it is empty.
+  Range block(const Worker& me, Index row) const {
+    return {row, min(row + block_rows, me.rows.end)};
+  }
+
   void wait_for_team() const {
     if (members > 1) barrier();
   }
 
-  void wait_for_all() const {
-    if (threads > 1) barrier();
+  // Members of a lone team pack just the weights that they will read, and need not wait for them.
+  void wait_for_other_teams() const {
+    if (teams > 1) barrier();
   }
 };
 
@@ -76,7 +88,7 @@ class Scratch {
  public:
   // An odd number of cache lines a row keeps a column from falling into one set of the cache.
   Scratch(Index count, Index rows, Index columns)
-      : stride_((ceil_div(columns, kPadding) | 1) * kPadding),
+      : stride_((ceil_div(columns, kCacheLine) | 1) * kCacheLine),
         floats_(rows * stride_),
         buffer_(count * floats_) {}
 
@@ -100,9 +112,12 @@ class PackedScratch {
   Buffer buffer_;
 };
 
-// Where a row's step lies in the arrays that follow `batch_first`.
-inline Index position(const Layer& layer, Index step, Index row) {
-  return layer.batch_first ? row * layer.steps + step : step * layer.rows + row;
+// One step's rows of an array that follows `batch_first`. A null array stays null.
+template <class Float>
+View<Float> at_step(const Layer& layer, Float* array, Index width, Index step) {
+  if (!array) return {};
+  if (layer.batch_first) return {array + step * width, layer.steps * width};
+  return {array + step * layer.rows * width, width};
 }
 
 inline bool is_closed(const Layer& layer, Index boundary, Index row) {
@@ -111,9 +126,19 @@ inline bool is_closed(const Layer& layer, Index boundary, Index row) {
 
 // What forward keeps of a position: the cell's slots, then the states that entered the step.
 template <class Cell>
-Matrix saved_at(const Layer& layer, const Plan& plan, Index step, Index row) {
-  const Index floats = (kSlots + Cell::kStates) * plan.padded;
-  return {layer.saved + (step * layer.rows + row) * floats, plan.padded};
+Matrix saved_at(const Layer& layer, Index step, Index row) {
+  const Index floats = (kSlots + Cell::kStates) * layer.hidden;
+  return {layer.saved + (step * layer.rows + row) * floats, layer.hidden};
+}
+
+// Queues a thread's part of what is saved of a step, and of `outputs`, which is [T, B, H].
+template <class Cell>
+void expect_step(const Layer& layer, const float* outputs, Index step, Range rows, Worker& me) {
+  if (layer.saved) {
+    const Range parts{0, rows.size() * (kSlots + Cell::kStates)};
+    me.ahead.add(saved_at<Cell>(layer, step, rows.begin), parts, me.units);
+  }
+  me.ahead.add(at_step(layer, outputs, layer.hidden, step), rows, me.units);
 }
 
 // Fills a thread's units of a padded row from `state[row]`, or with zeros if `state` is null.

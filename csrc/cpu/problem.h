@@ -10,8 +10,7 @@ namespace fastrnn::cpu {
 
 using Index = std::int64_t;
 
-// Saved rows are padded to the widest vector of any instruction set.
-constexpr Index kPadding = 16;
+constexpr Index kCacheLine = 16;  // floats; also the widest vector of any instruction set
 
 enum class CellKind { kLstm, kGru };
 
@@ -23,7 +22,7 @@ struct Layer {
   const std::uint8_t* closed;  // [T + 1, B], or null where no boundary is closed
   const float* w_ih;           // [G * H, I]
   const float* w_hh;           // [G * H, H]
-  float* saved;                // [T, B, 4 + states, padded H]; null in a forward without gradients
+  float* saved;                // [T, B, 4 + states, H]; null in a forward without gradients
 };
 
 // `c` belongs to the LSTM, and is null for a GRU.

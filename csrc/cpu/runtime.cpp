@@ -11,7 +11,7 @@
 namespace fastrnn::cpu {
 namespace {
 
-constexpr std::align_val_t kCacheLine{64};
+constexpr std::align_val_t kAlignment{kCacheLine * sizeof(float)};
 
 OpenMp omp{};
 
@@ -72,10 +72,10 @@ void expect_first_write([[maybe_unused]] void* data, [[maybe_unused]] Index floa
 }
 
 Buffer::Buffer(Index floats)
-    : data(static_cast<float*>(::operator new(floats * sizeof(float), kCacheLine))) {
+    : data(static_cast<float*>(::operator new(floats * sizeof(float), kAlignment))) {
   expect_first_write(data, floats);
 }
 
-Buffer::~Buffer() { ::operator delete(data, kCacheLine); }
+Buffer::~Buffer() { ::operator delete(data, kAlignment); }
 
 }  // namespace fastrnn::cpu

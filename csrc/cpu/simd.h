@@ -1,5 +1,11 @@
-// Vectors of floats in GCC's portable notation, and the activations on them.
+// Vectors of floats in GCC's portable notation, and what that notation cannot say.
 #pragma once
+
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #include "cells.h"
 #include "cpu/problem.h"
@@ -8,8 +14,8 @@ namespace fastrnn::cpu {
 namespace {
 
 // A matrix product keeps kTileRows x kTileVectors sums in registers, and needs a few more for
-// its operands. FASTRNN_WIDE gives any processor the geometry of AVX-512, to test it.
-#if defined(__AVX512F__) || defined(FASTRNN_WIDE)
+// its operands.
+#if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileRows = 8, kTileVectors = 2;  // of 32 registers
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;  // of 16
@@ -19,65 +25,103 @@ constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 4;  // of 32
 constexpr int kLanes = 4, kTileRows = 5, kTileVectors = 2;  // of 16, with no fused multiply-add
 #endif
 
+#define FASTRNN_INLINE_LAMBDA __attribute__((always_inline))
 #define FASTRNN_UNROLL _Pragma("GCC unroll 16")
 
 using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
 using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
-
-template <class V = Vec>
-FASTRNN_INLINE V load(const float* from) {
-  V v;
-  __builtin_memcpy(&v, from, sizeof v);
-  return v;
-}
-
-template <class V>
-FASTRNN_INLINE void store(float* to, V v) {
-  __builtin_memcpy(to, &v, sizeof v);
-}
+// Not memcpy, which GCC takes for a copy of integers and sends through the stack.
+typedef float Unaligned __attribute__((vector_size(sizeof(Vec)), aligned(1), may_alias));
 
 FASTRNN_INLINE Vec splat(float x) { return x - Vec{}; }
 
-using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+FASTRNN_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
 
-FASTRNN_INLINE float sum_lanes(Vec v) {
-  Quad sum = {v[0], v[1], v[2], v[3]};
-  FASTRNN_UNROLL for (int i = 4; i < kLanes; i += 4) sum +=
-      Quad{v[i], v[i + 1], v[i + 2], v[i + 3]};
-  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+FASTRNN_INLINE void store(float* to, Vec v) { *reinterpret_cast<Unaligned*>(to) = v; }
+
+// The first `count` lanes, from 1 to all of them. The others load as zero, and touch no memory.
+#if defined(__AVX512F__)
+FASTRNN_INLINE __mmask16 first_lanes(Index count) { return (1u << count) - 1; }
+
+FASTRNN_INLINE Vec load(const float* from, Index count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
 }
 
-// e^x - 1, to a few units in the last place for small x too. NaN stays NaN.
-FASTRNN_INLINE Vec expm1(Vec x) {
-  constexpr float kLimit = 87.0f;        // e^87 and its reciprocal are still normal floats
-  constexpr float kRound = 12582912.0f;  // 1.5 * 2^23: a sum with it rounds to an integer
-  constexpr float kLog2E = 1.44269504f;  // 1 / ln 2
-  constexpr float kLn2High = 0.6875f;    // ln 2 in two parts, so that n * kLn2High is exact
-  constexpr float kLn2Low = 5.64718056e-3f;
-  x = splat(kLimit) < x ? splat(kLimit) : x;
-  x = splat(-kLimit) > x ? splat(-kLimit) : x;
-
-  // x = n ln 2 + r with |r| <= ln 2 / 2, where Taylor's series to r^7 is exact in float32.
-  const Vec shifted = x * kLog2E + kRound;
-  const Vec n = shifted - kRound;
-  const Vec r = x - n * kLn2High - n * kLn2Low;
-  const Vec r2 = r * r;
-  const Vec tail = (r * (1.0f / 5040) + 1.0f / 720) * r2 + (r * (1.0f / 120) + 1.0f / 24);
-  const Vec series = (tail * r2 + (r * (1.0f / 6) + 0.5f)) * r2 + r;
-  const Vec scale = (Vec)(((Bits)shifted << 23) + (Bits)splat(1.0f));  // 2^n
-  return scale * series + (scale - 1.0f);
+FASTRNN_INLINE void store(float* to, Vec v, Index count) {
+  _mm512_mask_storeu_ps(to, first_lanes(count), v);
+}
+#elif defined(__AVX2__)
+FASTRNN_INLINE __m256i first_lanes(Index count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
 
-struct Math {
-  using Value = Vec;
+FASTRNN_INLINE Vec load(const float* from, Index count) {
+  return _mm256_maskload_ps(from, first_lanes(count));
+}
 
-  static FASTRNN_INLINE Vec sigmoid(Vec x) { return 1.0f / (expm1(-x) + 2.0f); }
+FASTRNN_INLINE void store(float* to, Vec v, Index count) {
+  count == kLanes ? store(to, v) : _mm256_maskstore_ps(to, first_lanes(count), v);  // slow on AMD
+}
+#else
+FASTRNN_INLINE Vec load(const float* from, Index count) {
+  if (count == kLanes) return load(from);
+  Vec v{};
+  for (Index i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
 
-  static FASTRNN_INLINE Vec tanh(Vec x) {
-    const Vec e = expm1(x + x);
-    return e / (e + 2.0f);
+FASTRNN_INLINE void store(float* to, Vec v, Index count) {
+  if (count == kLanes) return store(to, v);
+  for (Index i = 0; i < count; ++i) to[i] = v[i];
+}
+#endif
+
+// Fused in every loop or in none, so that all products round alike. Left to itself, GCC may unfuse
+// a lone chain of them.
+FASTRNN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// To within `limit` of zero. NaN stays NaN.
+FASTRNN_INLINE Vec clamp(Vec x, float limit) {
+  // GCC would compare and blend, which takes twice as long.
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(-1, splat(-limit), _mm512_maskz_min_ps(-1, splat(limit), x));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(splat(-limit), _mm256_min_ps(splat(limit), x));
+#else
+  x = splat(limit) < x ? splat(limit) : x;
+  return splat(-limit) > x ? splat(-limit) : x;
+#endif
+}
+
+// Trades the odd runs of `kRun` lanes in `a` for the even runs in `b`.
+template <int kRun, int... kLane>
+FASTRNN_INLINE void trade_runs(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+  const Vec x = a, y = b;
+  a = Vec{(kLane & kRun ? y[kLane ^ kRun] : x[kLane])...};
+  b = Vec{(kLane & kRun ? y[kLane] : x[kLane ^ kRun])...};
+}
+
+// Calls `use(i, column)` with each column of `square` in turn, as soon as it is ready.
+template <int kRun = kLanes / 2, int kFirst = 0, class Use>
+FASTRNN_INLINE void transpose(Vec (&square)[kLanes], const Use& use) {
+  if constexpr (kRun == 0) {
+    use(kFirst, square[kFirst]);
+  } else {
+    FASTRNN_UNROLL for (int i = kFirst; i < kFirst + kRun; ++i) {
+      trade_runs<kRun>(square[i], square[i + kRun], std::make_integer_sequence<int, kLanes>());
+    }
+    transpose<kRun / 2, kFirst>(square, use);
+    transpose<kRun / 2, kFirst + kRun>(square, use);
   }
-};
+}
 
 }  // namespace
 }  // namespace fastrnn::cpu

@@ -12,7 +12,6 @@ from fastrnn._backends.contract import Call, Gradients, Results, Sizes, addresse
 
 # As in csrc/cpu/problem.h.
 _CELLS = {"lstm": 0, "gru": 1}
-_PADDING = 16
 
 INSTRUCTION_SETS = _native.instruction_sets()
 instruction_set = 0  # the fastest; tests run the others
@@ -44,8 +43,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def saved_layout(call: Call, sizes: Sizes) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    padded = (sizes.hidden + _PADDING - 1) // _PADDING * _PADDING
-    return [((sizes.steps, sizes.rows, 5 if call.c is None else 6, padded), torch.float32)]
+    return [((sizes.steps, sizes.rows, 5 if call.c is None else 6, sizes.hidden), torch.float32)]
 
 
 def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:

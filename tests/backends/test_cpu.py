@@ -39,6 +39,7 @@ def test_any_size(cell, sizes, threads, batch_first, strided):
         pytest.param((60, 2, 70, 130), id="one team, several chunks"),
         pytest.param((2, 101, 3, 450), id="one team for large weights, several blocks"),
         pytest.param((2, 2, 300, 300), id="weights not packed"),
+        pytest.param((2, 3, 900, 530), id="longer chunks for huge weights"),
     ],
 )
 def test_each_plan_on_any_number_of_threads(cell, sizes):
@@ -49,6 +50,21 @@ def test_each_plan_on_any_number_of_threads(cell, sizes):
         found = problem.solve("cpu")
         assert_close(found, expected)
         assert_close(problem.solve("cpu"), found, tolerance=0)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize(("inputs", "hidden"), [(3, 20), (300, 275)])
+def test_a_rollout_of_any_rows_equals_the_training_pass_bit_for_bit(cell, inputs, hidden):
+    layer = getattr(fastrnn, cell.upper())(inputs, hidden, backend="cpu")
+    x = torch.randn(4, 70, inputs)
+    trained, _ = layer(x)
+    for rows, threads in ((1, 1), (1, 2), (3, 3), (11, 1), (16, 2), (70, 1)):
+        torch.set_num_threads(threads)
+        state = None
+        for step in range(len(x)):
+            with torch.no_grad():
+                out, state = layer(x[step, None, :rows], state)
+            assert torch.equal(out[0], trained[step, :rows])
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
