@@ -70,25 +70,8 @@ def test_an_example_learns(name, least, tmp_path, monkeypatch):
     assert score >= least
 
 
-CONFIGURATIONS = ROOT / "examples" / "isaac_lab"
-
-
-def lab_example(name, env, timesteps):
-    cfg = Runner.load_cfg_from_yaml(CONFIGURATIONS / f"{name}.yaml")
-    runner = Runner(env, lab.quiet(cfg, timesteps))
-    runner.run()
-    return runner
-
-
-@pytest.mark.parametrize(("name", "timesteps"), [("ant", 16), ("camera", 64), ("sac", 65)])
-def test_an_isaac_lab_configuration_trains(name, timesteps):
-    env = lab.lab(2, observations=lab.CAMERA if name == "camera" else None)
-    agent = lab_example(name, env, timesteps).agent
-    assert (agent.policy_optimizer if name == "sac" else agent.optimizer).state
-
-
 def test_the_isaac_lab_page_quotes_its_configurations():
-    files = "".join(path.read_text() for path in CONFIGURATIONS.iterdir())
+    files = "".join(path.read_text() for path in lab.EXAMPLES.iterdir())
     for block in blocks("docs/isaac-lab.md", "yaml"):
         assert block in files
 
@@ -96,7 +79,8 @@ def test_the_isaac_lab_page_quotes_its_configurations():
 def test_the_control_loop_acts_as_the_agent_does(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = lab.lab(1)
-    runner = lab_example("ant", env, 16)
+    runner = Runner(env, lab.example("ant", 16))
+    runner.run()
     observations, actions, _, done = (x[:, 0].numpy() for x in lab.play(runner, env, 20))
     robot = mock.Mock()
     robot.is_running.side_effect = [True] * 20 + [False]

@@ -42,6 +42,8 @@ def read(runner: Any, env: Any, cfg: Mapping[str, Any]) -> Configuration:
     keywords: dict[str, Any] = {"cuda_graph": "auto"}
     if kind == "SAC":
         keywords["time_limit_bootstrap"] = api.SAC_BOOTSTRAPS_AT_TIME_LIMITS
+    if agent.get("rewards_shaper_scale", 1) is None:
+        del agent["rewards_shaper_scale"]
     extra = {"class": None, "sequence_length": None, "rewards_shaper_scale": 1.0}
     allowed: dict[str, Any] = defaults(kind) | keywords | extra
     agent = options("agent", rename_old_keys(runner, agent | {"class": kind}), allowed)
@@ -54,7 +56,7 @@ def read(runner: Any, env: Any, cfg: Mapping[str, Any]) -> Configuration:
     found |= {"agent": agent, "models": _models(found.get("models"), kind, env)}
     if "memory" in found:
         found["memory"] = _memory(found["memory"], rollouts)
-    allowed = defaults("SequentialTrainer") | {"class": None}
+    allowed = defaults("SequentialTrainer") | {"class": None, "disable_progressbar": None}
     found["trainer"] = options("trainer", found.get("trainer"), allowed)
     return Configuration(found, length, keywords)
 
@@ -91,12 +93,12 @@ def _model(where: str, model: Any) -> dict[str, Any]:
     if kind == _generated.SQUASHED:
         allowed["action_limit"] = _generated.ACTION_LIMIT
     model = options(where, model, allowed)
-    if not isinstance(output := model.get("output"), str):
-        raise refusal(f"{where}.output", "an expression such as ACTIONS or ONE", output)
     if not model.get("action_limit", 1) > 0:
         raise refusal(f"{where}.action_limit", "a number above 0", model["action_limit"])
     network = _networks.read(f"{where}.network", model.get("network"))
-    return {**model, "class": kind, "network": network, "output": output.strip()}
+    names = [container["name"] for container in network]
+    output = _networks.expression(f"{where}.output", model.get("output"), names)
+    return {**model, "class": kind, "network": network, "output": output}
 
 
 def _share(policy: dict[str, Any], value: dict[str, Any]) -> None:

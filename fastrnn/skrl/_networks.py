@@ -1,5 +1,6 @@
 """Checks a model's `network`, and spells out its layers with one activation for each."""
 
+import ast
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +22,11 @@ _CELL_OPTIONS: dict[str, Any] = {
 }
 _LAYERS = ("linear", "conv2d", "flatten", *CELLS)
 _WIDTHS = ("out_features", "out_channels", "features")
+# skrl's, and the variables that it turns them into.
+_TOKEN = re.compile(
+    r"(OBSERVATIONS|STATES)(_ACTIONS)?|ACTIONS|ONE|(OBSERVATION|STATE|ACTION)_SPACE"
+    r"|observations|states|taken_actions|inputs"
+)
 # skrl's. It would silently leave out any other.
 _ACTIVATIONS = (
     *("elu", "leaky_relu", "relu", "selu", "sigmoid"),
@@ -41,30 +47,42 @@ def read(where: str, network: Any) -> Network:
     """Each layer comes out as `{kind: arguments}`, and a recurrent one's are its keywords."""
     if not isinstance(network, list) or not network:
         raise refusal(where, "a list of containers", network)
-    containers = [_container(f"{where}[{i}]", container) for i, container in enumerate(network)]
-    names = [container["name"] for container in containers]
-    if len(set(names)) < len(names):
-        raise refusal(where, "a different name for each container", names)
+    containers: Network = []
+    for i, container in enumerate(network):
+        containers.append(_container(f"{where}[{i}]", container, [c["name"] for c in containers]))
     return containers
 
 
-def _container(where: str, container: Any) -> dict[str, Any]:
+def expression(where: str, source: Any, names: list[str]) -> str:
+    """An input or an output, which may read skrl's tokens and the containers in `names`."""
+    expected = f"an expression of OBSERVATIONS, STATES, ACTIONS, ONE or the containers {names}"
+    try:
+        nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
+    except (AttributeError, SyntaxError):
+        raise refusal(where, expected, source) from None
+    # Functions, modules and the variables of comprehensions are Python's business.
+    others = [node.func for node in nodes if isinstance(node, ast.Call)]
+    others += [node.value for node in nodes if isinstance(node, ast.Attribute)]
+    used = [node for node in nodes if isinstance(node, ast.Name) and node not in others]
+    known = names + [node.id for node in used if isinstance(node.ctx, ast.Store)]
+    for node in used:
+        if node.id not in known and not _TOKEN.fullmatch(node.id):
+            raise refusal(where, expected, node.id)
+    return str(source.strip())
+
+
+def _container(where: str, container: Any, earlier: list[str]) -> dict[str, Any]:
     _options.section(where, container, ("name", "input", "layers", "activations"))
-    name, source, layers = (container.get(key) for key in ("name", "input", "layers"))
-    if not (isinstance(name, str) and name.strip().isidentifier()):
-        raise refusal(f"{where}.name", "a Python identifier", name)
-    if not isinstance(source, str):
-        raise refusal(f"{where}.input", "an expression such as OBSERVATIONS", source)
+    name, layers = container.get("name"), container.get("layers")
+    taken = [*earlier, "inputs", "self"]
+    if not (isinstance(name, str) and name.isidentifier()) or name in taken:
+        raise refusal(f"{where}.name", f"a Python identifier other than {taken}", name)
+    source = expression(f"{where}.input", container.get("input"), earlier)
     if not isinstance(layers, list):
         raise refusal(f"{where}.layers", "a list such as [256, lstm: 128]", layers)
     layers = [_layer(f"{where}.layers[{i}]", layer) for i, layer in enumerate(layers)]
     activations = _activations(f"{where}.activations", container.get("activations"), layers)
-    return {
-        "name": name.strip(),
-        "input": source.strip(),
-        "layers": layers,
-        "activations": activations,
-    }
+    return {"name": name, "input": source, "layers": layers, "activations": activations}
 
 
 def _layer(where: str, layer: Any) -> dict[str, Any]:

@@ -7,8 +7,11 @@ import yaml
 from gymnasium import spaces
 from skrl.envs.wrappers.torch import wrap_env
 
+from tests.processes import ROOT
+from tests.skrl.setups import weights
 from tests.skrl.versions import V1, configuration
 
+EXAMPLES = ROOT / "examples" / "isaac_lab"
 LONGEST = 6  # steps in an episode
 
 
@@ -93,6 +96,16 @@ def play(runner, env, steps):
     return [torch.stack(column) for column in zip(*log, strict=True)]
 
 
+def trains_every_weight(runner):
+    before = {role: weights(model) for role, model in runner.agent.models.items()}
+    runner.run()
+    return not any(
+        weight.equal(before[role][name]) or weight.isnan().any()
+        for role, model in runner.agent.models.items()
+        for name, weight in model.named_parameters()
+    )
+
+
 def network(layers, source="OBSERVATIONS", activations="elu", name="net"):
     layers = yaml.safe_load(layers)
     return [{"name": name, "input": source, "layers": layers, "activations": activations}]
@@ -104,6 +117,10 @@ def quiet(cfg, timesteps):
     off = {"disable_progressbar": True, "close_environment_at_exit": False}
     cfg["trainer"] |= {"timesteps": timesteps, **off}
     return cfg
+
+
+def example(name, timesteps):
+    return quiet(yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text()), timesteps)
 
 
 def assemble(models, memory_size, agent, timesteps):

@@ -6,7 +6,7 @@ import yaml
 from skrl.utils.runner.torch import Runner as StockRunner
 
 from fastrnn.skrl import Runner
-from tests.skrl.lab import lab, quiet, sac
+from tests.skrl.lab import CAMERA, example, lab, quiet, sac, trains_every_weight
 from tests.skrl.setups import weights
 from tests.skrl.versions import needs_v2
 
@@ -44,6 +44,12 @@ agent:
 trainer:
   class: SequentialTrainer
 """
+# As in Isaac Lab's own configurations.
+IDLE = """random_timesteps: 0
+  learning_starts: 0
+  state_preprocessor: null
+  state_preprocessor_kwargs: null
+  rewards_shaper_scale: null"""
 
 
 def runner_of(old="", new=""):
@@ -83,6 +89,8 @@ def expected():
         ("elu", "[elu, null, elu]"),
         ("elu", "[elu, none, elu]"),
         ("PPO", "ppo_rnn"),
+        ("OBSERVATIONS", "'torch.cat([x for x in OBSERVATIONS.split(1, 1)], 1)'"),
+        ("rollouts: 4", f"rollouts: 4\n  {IDLE}"),
         ("GaussianMixin", "gaussianmixin"),
         ("memory_size: -1", "memory_size: 4"),
         ("*trunk", "[{name: net, input: OBSERVATIONS, layers: [6, 5]}]"),
@@ -131,6 +139,11 @@ OTHER = "[{name: net, input: OBSERVATIONS, layers: [gru: 4]}]"
         ("elu", "gelu", ["network[0].activations", "'gelu'", "'tanh'"]),
         ("elu", "[elu, elu]", ["network[0].activations", "or 3"]),
         ("activations", "activation", ["network[0]", "'activation'", "'activations'"]),
+        ("OBSERVATIONS", "OBSERVATION", ["network[0].input", "'OBSERVATION'", "OBSERVATIONS"]),
+        ("OBSERVATIONS", "OBSERVATIONS.", ["network[0].input", "an expression"]),
+        ("OBSERVATIONS", "net", ["network[0].input", "found 'net'"]),
+        ("name: net", "name: my net", ["network[0].name", "identifier"]),
+        ("output: ACTIONS", "output: actions", ["models.policy.output", "ACTIONS"]),
         ("clip_log_std", "clip_std", ["models.policy", "'clip_std'", "'clip_log_std'"]),
         ("GaussianMixin", "Gaussian", ["models.policy.class", "'CategoricalMixin'"]),
         ("GaussianMixin", "SquashedGaussianMixin", ["models.policy.class", "models.separate"]),
@@ -183,3 +196,11 @@ def test_without_a_recurrent_layer_the_errors_are_skrls():
             kind(lab(), cfg)
         errors.append(str(error.value))
     assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "timesteps"), [("ant", 16), ("camera", 64), pytest.param("sac", 65, marks=needs_v2)]
+)
+def test_an_example_trains(name, timesteps):
+    env = lab(2, observations=CAMERA if name == "camera" else None)
+    assert trains_every_weight(Runner(env, example(name, timesteps)))

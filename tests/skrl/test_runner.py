@@ -16,7 +16,7 @@ import fastrnn
 from fastrnn.skrl import PPO_RNN, SAC_RNN, Runner, _models, wrap_env
 from tests.oracle import by_episode
 from tests.skrl.environments import Corridor
-from tests.skrl.lab import CAMERA, lab, network, play, ppo, sac
+from tests.skrl.lab import CAMERA, lab, network, play, ppo, sac, trains_every_weight
 from tests.skrl.setups import weights
 from tests.skrl.versions import OBSERVATIONS, act, evaluating, needs_v2
 
@@ -29,20 +29,9 @@ LEARNERS = {
 }
 
 
-def score(runner, env, steps=60):
-    """The mean reward of the steps that pay."""
-    rewards = play(runner, env, steps)[2]
+def score(rewards):
+    """The mean of the steps that pay."""
     return rewards[rewards != 0].mean().item()
-
-
-def trains_every_weight(runner):
-    before = {role: weights(model) for role, model in runner.agent.models.items()}
-    runner.run()
-    return not any(
-        weight.equal(before[role][name]) or weight.isnan().any()
-        for role, model in runner.agent.models.items()
-        for name, weight in model.named_parameters()
-    )
 
 
 @pytest.mark.parametrize("name", LEARNERS)
@@ -56,8 +45,7 @@ def test_learns_to_remember_and_plays_the_same_from_its_checkpoint(name, tmp_pat
         loaded = Runner(env, LEARNERS[name]())
         loaded.agent.load(str(tmp_path / "agent.pt"))
         observations, actions, rewards, done = play(loaded, env, 60)
-        print(name, rewards[rewards != 0].mean())
-        assert rewards[rewards != 0].mean() > 0.7
+        assert score(rewards) > 0.7
 
         for step in range(60):  # the agent that trained, told of each episode's end
             assert act(trained.agent, observations[step])[1]["mean_actions"].equal(actions[step])
@@ -68,7 +56,7 @@ def test_the_task_needs_memory():
     env = lab(64)
     runner = Runner(env, ppo(network("[8, 8]"), **PPO))
     runner.run()
-    assert score(runner, env) < 0.1
+    assert score(play(runner, env, 60)[2]) < 0.1
 
 
 def test_a_checkpoint_of_4096_environments_plays_on_fewer(tmp_path):
