@@ -30,7 +30,7 @@ class Shared(RecurrentMixin, CategoricalMixin, DeterministicMixin, Model):
         CategoricalMixin.__init__(self)
         DeterministicMixin.__init__(self)
         RecurrentMixin.__init__(self, num_envs=env.num_envs, sequence_length=16)
-        self.lstm = fastrnn.LSTM(self.num_observations, 64)
+        self.lstm = fastrnn.LSTM(self.num_observations, 64, batch_first=True)
         self.heads = nn.ModuleDict({"policy": nn.Linear(64, 2), "value": nn.Linear(64, 1)})
 
     def act(self, inputs: dict, role: str = "") -> tuple[torch.Tensor, dict]:
@@ -38,8 +38,10 @@ class Shared(RecurrentMixin, CategoricalMixin, DeterministicMixin, Model):
         return mixin.act(self, inputs, role=role)
 
     def compute(self, inputs: dict, role: str = "") -> tuple[torch.Tensor, dict]:
-        features, outputs = self.recur(self.lstm, inputs["observations"], inputs)
-        return self.heads[role](features), outputs
+        if role == "policy":  # the agent asks for the value next, with the same inputs
+            self.trunk = self.recur(self.lstm, inputs["observations"], inputs)
+        features, outputs = self.trunk
+        return self.heads[role](features), dict(outputs)
 
 
 cfg = {

@@ -1,25 +1,29 @@
 """What `PPO_RNN` and `SAC_RNN` share: acting, recording, and the states in between."""
 
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from skrl import config
 from torch import Tensor
 
-from fastrnn.skrl import _models, _settings
+from fastrnn.skrl import _models, _ranks, _scalers, _settings
 from fastrnn.skrl._checkpoints import Checkpoints
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Inputs, Outcome, Result, Seen
+from fastrnn.skrl._descent import Descent
+from fastrnn.skrl._graphs import CudaGraph, Graphs
+from fastrnn.skrl._graphs.conditions import Conditions
 from fastrnn.skrl._states import States
+from fastrnn.skrl._statistics import Statistics
 
-CudaGraph = Literal["auto"] | bool
+Report = TypeVar("Report")
 
 
-class RecurrentAgent(Checkpoints, api.Adapter):
+class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
     """Comes before skrl's agent among the bases, whose constructor makes the optimisers."""
 
     _ACTING: tuple[str, ...]  # the roles whose states advance at each step
+    _OPTIMIZERS: tuple[str, ...]  # the attributes that may hold one
     _states: States | None = None
 
     def __init__(self, *args: Any, cuda_graph: CudaGraph = "auto", **kwargs: Any) -> None:
@@ -27,9 +31,8 @@ class RecurrentAgent(Checkpoints, api.Adapter):
             raise ValueError(
                 f"expected cuda_graph to be 'auto', True or False, found {cuda_graph!r}"
             )
-        if cuda_graph is True:
-            raise RuntimeError("this release captures no CUDA graphs: use cuda_graph='auto'")
         super().__init__(*args, **kwargs)
+        self._graphs, self._descent = Graphs(cuda_graph, self.device), Descent()
         self._add_extras_to_checkpoints()
 
     def reset_states(self, done: Tensor | None = None) -> None:
@@ -85,7 +88,7 @@ class RecurrentAgent(Checkpoints, api.Adapter):
         """A change between training and evaluation ends every episode."""
         if self._states is not None:
             self._acted = None
-            self._cumulative_rewards = self._cumulative_timesteps = None  # skrl's, for TensorBoard
+            self._abandon_episodes()
             self.reset_states()
 
     def _before_step(self, timestep: int) -> None:
@@ -101,25 +104,38 @@ class RecurrentAgent(Checkpoints, api.Adapter):
             states.restart(rows)
         # An agent of skrl 1.4 is in training until told otherwise, even one that can only play.
         training = self.training and not self._obstacle_to_training(rows)
-        inputs = self._scaled(seen)
         chosen = {}
         # Loops that play give 0 of 0 timesteps.
         if training and timesteps and timestep < self._common.random_timesteps:
             # The policy still runs, so that its state is right when it takes over.
-            chosen["taken_actions"] = self.policy.random_act(inputs, role="policy")[0]
+            chosen["taken_actions"] = self.policy.random_act(self._scaled(seen), role="policy")[0]
+        actions, outputs, also, after = self._graphs.run(
+            "acting", self._acting_conditions, self._step, seen, chosen, states.own(), training
+        )
+        if training:
+            # Copies, since an environment may overwrite its observations when it steps.
+            kept = {name: tensor.clone() for name, tensor in seen.items()}
+            self._acted = kept | states.to_store() | also
+        states.take(after)
+        return chosen.get("taken_actions", actions), outputs
+
+    def _step(
+        self, seen: Seen, chosen: Inputs, before: dict[str, list[Tensor]], training: bool
+    ) -> tuple[Tensor, Inputs, dict[str, Tensor], dict[str, list[Tensor]]]:
+        """The policy's results, what else to store, and the new states. It changes nothing."""
+        states, inputs = self._started().holding(before), self._scaled(seen)
         with self._autocast():
             actions, outputs = _models.act(
                 self.policy, inputs | chosen | states.inputs("policy"), "policy"
             )
         acted = {"policy": outputs}
-        if training:
-            # Copies, since an environment may overwrite its observations when it steps.
-            kept = {name: tensor.clone() for name, tensor in seen.items()}
-            self._acted = kept | states.to_store() | self._also_to_store(inputs, acted)
+        also = self._also_to_store(inputs, states, acted) if training else {}
         states.advance(acted)
-        return chosen.get("taken_actions", actions), outputs
+        return actions, outputs, also, states.own()
 
     def _record(self, outcome: Outcome) -> None:
+        done = outcome.terminated.logical_or(outcome.truncated)
+        self._track_step(outcome.rewards, done)
         if self.training:
             if self._acted is None:
                 obstacle = self._obstacle_to_training(len(outcome.rewards))
@@ -133,12 +149,19 @@ class RecurrentAgent(Checkpoints, api.Adapter):
             self._before_storing(sample, outcome)
             for memory in (self.memory, *getattr(self, "secondary_memories", ())):
                 memory.add_samples(**sample)
-        self._started().reset(outcome.terminated.logical_or(outcome.truncated))
+        self._started().reset(done)
+
+    def _learn(self) -> None:
+        self._update_weights()
+        _ranks.pool(self._scalers())
+
+    def _update_weights(self) -> None:
+        raise NotImplementedError
 
     def _obstacle_to_training(self, rows: int) -> str | None:
         raise NotImplementedError
 
-    def _also_to_store(self, inputs: Inputs, acted: dict[str, Inputs]) -> dict[str, Tensor]:
+    def _also_to_store(self, inputs: Inputs, states: States, acted: dict[str, Inputs]) -> Inputs:
         """Runs straight after the policy. It adds the outputs of any other role to `acted`."""
         return {}
 
@@ -149,39 +172,48 @@ class RecurrentAgent(Checkpoints, api.Adapter):
     def _common(self) -> _settings.Settings:
         return _settings.read(_settings.Settings, self.cfg)
 
-    def _stored(self, name: str, positions: Tensor) -> Tensor:
+    def _stored(self, name: str, positions: Tensor | slice) -> Tensor:
         """The transitions at `positions` of the flat memory."""
         flat: Tensor = self.memory.tensors_view[name]
-        return flat.index_select(0, positions)
+        return flat[positions] if isinstance(positions, slice) else flat.index_select(0, positions)
 
-    def _stored_seen(self, positions: Tensor) -> Seen:
+    def _stored_seen(self, positions: Tensor | slice) -> Seen:
         names = [name for name in api.SEEN if name in self.memory.tensors]
         return {name: self._stored(name, positions) for name in names}
 
     def _scaled(self, seen: Seen, train: bool = False) -> Inputs:
         """A model's inputs. With `train`, the scalers first take these rows into account."""
-        extra = {"train": True} if train else {}
-        return {name: getattr(self, f"_{api.SEEN[name][1]}")(seen[name], **extra) for name in seen}
+        scalers = {name: getattr(self, f"_{api.SEEN[name][1]}") for name in seen}
+        if train:
+            return {name: _scalers.learn(scalers[name], seen[name]) for name in seen}
+        return {name: scalers[name](seen[name]) for name in seen}
+
+    def _scalers(self) -> list[Any]:
+        names = (*(scaler for _, scaler in api.SEEN.values()), "value_preprocessor")
+        return [getattr(self, f"_{name}", None) for name in names]
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device_type, enabled=self._common.mixed_precision)
+        # A graph has to cast the weights again at each replay.
+        return torch.autocast(self._device_type, None, self._common.mixed_precision, False)
 
-    def _descend(
-        self, optimizer: torch.optim.Optimizer, loss: Tensor, models: Iterable[Any]
-    ) -> None:
-        """One step for `models`. Backward visits nothing that only other models' weights need."""
-        weights = [
-            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
-        ]
-        if not weights:  # all frozen
-            return
-        optimizer.zero_grad()
-        self.scaler.scale(loss).backward(inputs=weights)
-        distinct = dict.fromkeys(models)
-        if config.torch.is_distributed:
-            for model in distinct:
-                model.reduce_parameters()
-        if distinct and (limit := self._common.grad_norm_clip) > 0:
-            self.scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(weights, limit)
-        self.scaler.step(optimizer)
+    def _descend(self, step: Callable[..., Report], *arguments: Any) -> Report:
+        """One gradient step, `step(self, *arguments)`."""
+        found = (getattr(self, name, None) for name in self._OPTIMIZERS)
+        optimizers = [optimizer for optimizer in found if optimizer is not None]
+
+        def conditions() -> Conditions:
+            held = self._conditions(*self.models)
+            held.add_tensors("the memory", self.memory.tensors_view.values())
+            self._descent.add_conditions(held, optimizers)
+            return held
+
+        self._descent.prepare(optimizers)
+        return self._graphs.run("the update", conditions, step, self, *arguments)
+
+    def _acting_conditions(self) -> Conditions:
+        return self._conditions(*self._ACTING)
+
+    def _conditions(self, *roles: str) -> Conditions:
+        held = Conditions([("mixed_precision", self._common.mixed_precision)])
+        held.add_modules([*map(self.models.get, roles), *self._scalers()])
+        return held

@@ -17,6 +17,7 @@ import torch
 from skrl.agents.torch import Agent
 from torch import nn
 
+from fastrnn.skrl import _descent
 from fastrnn.skrl._compat import api
 
 _EXTRAS, _FORMAT = "fastrnn", 1
@@ -75,6 +76,11 @@ class Checkpoints(Agent):
             warnings.warn(f"{path} holds {unused}, which this agent lacks", stacklevel=2)
         if absent := [name for name in wanted if name not in stored and name != _EXTRAS]:
             warnings.warn(f"{path} lacks {absent}, which stay as they were", stacklevel=2)
+
+    def _get_internal_value(self, part: Any) -> Any:
+        """What skrl saves of each part."""
+        _descent.read_rates(getattr(self, "scheduler", None))
+        return super()._get_internal_value(part)
 
     def _add_extras_to_checkpoints(self) -> None:
         self.checkpoint_modules[_EXTRAS] = _Extras(self)

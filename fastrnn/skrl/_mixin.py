@@ -15,10 +15,18 @@ from fastrnn.modules import GRU, LSTM
 from fastrnn.skrl import _models
 from fastrnn.skrl._compat import api
 
-# The key under which an agent gives the steps in a sequence, where they are not `sequence_length`.
-STEPS = "fastrnn_steps"
-
 _warned_agents: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+class Starts(list[Tensor]):
+    """`inputs["rnn"]` as our agents give it in training: a row for each sequence of `steps` steps.
+
+    skrl's give a row for each step, of which a model reads one in `sequence_length`.
+    """
+
+    def __init__(self, states: Sequence[Tensor], steps: int) -> None:
+        super().__init__(states)
+        self.steps = steps
 
 
 class _Use(NamedTuple):
@@ -97,7 +105,8 @@ class RecurrentMixin:
         if x.dim() not in (2, 3):
             raise ValueError(f"expected features [rows, F] or [rows, W, F], found {list(x.shape)}")
         uses = self._uses()
-        given = self._given_states(inputs, uses, len(x))
+        starts = inputs["rnn"] if isinstance(inputs.get("rnn"), Starts) else None
+        given = self._given_states(inputs, uses, len(x) // starts.steps if starts else len(x))
         # A state that no call has advanced yet is still the very tensor that came in.
         states = list(outputs["rnn"] if outputs and "rnn" in outputs else given)
         where = _next_use(layer, uses, given, states).where
@@ -105,10 +114,11 @@ class RecurrentMixin:
         steps, substeps = 1, x.shape[1] if x.dim() == 3 else 1
         hx, done = given[where], None
         if inputs.get("terminated") is not None:
-            _warn_of_stock_agent()
-            steps = inputs.get(STEPS, self.sequence_length)
+            steps = starts.steps if starts else self.sequence_length
             done = _episode_ends(inputs, len(x), steps, substeps)
-            hx = [state[:, ::steps] for state in hx]  # each sequence starts from its first step's
+            if not starts:
+                _warn_of_stock_agent()
+                hx = [state[:, ::steps] for state in hx]
 
         sequences = x.reshape(len(x) // steps, steps * substeps, x.shape[-1])
         if not layer.batch_first:
@@ -218,7 +228,7 @@ def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) 
         if flag.shape not in ((rows,), (rows, 1)):
             raise ValueError(f"expected {name} of shape {[rows, 1]}, found {list(flag.shape)}")
     done, *others = (flag.reshape(rows, 1) for flag in flags.values())
-    if others:
+    if others and not isinstance(inputs["rnn"], Starts):  # ours put both in `terminated`
         done = done.logical_or(others[0])
     if substeps > 1:
         done = nn.functional.pad(done, (substeps - 1, 0))  # an episode ends with a whole step

@@ -10,6 +10,7 @@ from fastrnn.skrl import _models, _settings
 from fastrnn.skrl._agent import RecurrentAgent
 from fastrnn.skrl._compat.hooks import Inputs, Outcome
 from fastrnn.skrl._ppo_update import update
+from fastrnn.skrl._states import States
 from fastrnn.skrl._windows import Windows
 
 
@@ -23,6 +24,7 @@ class PPO_RNN(RecurrentAgent, ppo.PPO_RNN):
     """
 
     _ACTING = ("policy", "value")
+    _OPTIMIZERS = ("optimizer",)
 
     @property
     def _settings(self) -> _settings.PpoSettings:
@@ -38,13 +40,12 @@ class PPO_RNN(RecurrentAgent, ppo.PPO_RNN):
             self._allocate(torch.float32, log_prob=1, values=1, returns=1, advantages=1, **states)
             self.memory.reset()
 
-    def _also_to_store(self, inputs: Inputs, acted: dict[str, Inputs]) -> dict[str, Tensor]:
-        values, acted["value"] = self._values(inputs)
+    def _also_to_store(self, inputs: Inputs, states: States, acted: dict[str, Inputs]) -> Inputs:
+        values, acted["value"] = self._values(inputs, states)
         return {"log_prob": acted["policy"]["log_prob"], "values": values}
 
-    def _values(self, inputs: Inputs) -> tuple[Tensor, Inputs]:
+    def _values(self, inputs: Inputs, states: States) -> tuple[Tensor, Inputs]:
         """Straight after the policy: a shared model may keep its trunk between the two calls."""
-        states = self._started()
         with self._autocast():
             values, outputs = _models.act(self.value, inputs | states.inputs("value"), "value")
         if values.shape != (states.rows, 1):
@@ -65,14 +66,14 @@ class PPO_RNN(RecurrentAgent, ppo.PPO_RNN):
                 )
             self._windows = Windows(rollouts, rows, self._length, self.memory.device)
 
-    def _learn(self) -> None:
+    def _update_weights(self) -> None:
         assert self._windows is not None
         states, inputs = self._started(), self._scaled(self._following)
         self.value.eval()
         with torch.no_grad(), self._autocast():
             if self.policy is self.value:
                 _models.act(self.policy, inputs | states.inputs("policy"), "policy")
-            last_values, _ = self._values(inputs)
+            last_values, _ = self._values(inputs, states)
         self.value.train()
         update(self, self._settings, self._windows, last_values)
 

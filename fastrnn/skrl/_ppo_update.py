@@ -1,118 +1,120 @@
 """PPO's update on one rollout."""
 
-from typing import NamedTuple
-
 import torch
-from skrl import config
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 from torch import Tensor
 
-from fastrnn.skrl import _models
+from fastrnn.skrl import _descent, _models, _scalers
 from fastrnn.skrl._agent import RecurrentAgent
+from fastrnn.skrl._graphs import on_host
 from fastrnn.skrl._returns import estimate_advantages
 from fastrnn.skrl._settings import PpoSettings
 from fastrnn.skrl._windows import Minibatch, Windows
 
+# A step's report holds the three losses in this order, and then these two.
+_LOSSES = ("Loss / Policy loss", "Loss / Value loss", "Loss / Entropy loss")
+_DEVIATION, _DIVERGENCE = 3, 4
 
-class _Losses(NamedTuple):
-    policy: Tensor
-    value: Tensor
-    entropy: Tensor
+
+class _Diverged(Exception):
+    """Ends an epoch. Its argument is the report of the step that was not taken."""
 
 
 def update(
     agent: RecurrentAgent, settings: PpoSettings, windows: Windows, last_values: Tensor
 ) -> None:
     scheduler = getattr(agent, "scheduler", None)
-    everything = torch.arange(len(agent.memory), device=agent.memory.device)
-    has_spread = len(everything) > 1  # one transition has no variance to scale by
+    has_spread = len(agent.memory) > 1  # one transition has no variance to scale by
     _write_targets(agent, settings, last_values, has_spread)
-    history, deviation = [], None
+    taken, reports = [], list[Tensor]()
     for _ in range(settings.learning_epochs):
-        divergences = []
-        for batch in windows.shuffled(settings.mini_batches):
-            with agent._autocast():
-                losses, divergence = _losses(agent, settings, batch)
-            divergences.append(divergence)
-            deviation = batch.mean(agent.policy.distribution(role="policy").stddev.detach())
-            if settings.kl_threshold and _mean_over_ranks(divergence) > settings.kl_threshold:
+        reports = []
+        for chosen in windows.shuffled(settings.mini_batches):
+            try:
+                reports.append(agent._descend(_step, settings, windows, chosen))
+            except _Diverged as stop:
+                reports.append(stop.args[0])
                 break
-            loss = losses.policy + losses.value + losses.entropy
-            agent._descend(agent.optimizer, loss, (agent.policy, agent.value))
-            agent.scaler.update()
-            history.append(torch.stack(losses).detach())
+            taken.append(reports[-1])
         if isinstance(scheduler, KLAdaptiveLR):
-            scheduler.step(_mean_over_ranks(torch.stack(divergences).mean()))
+            agent._descent.adapt(scheduler, torch.stack(reports)[:, _DIVERGENCE].mean())
         elif scheduler:
             scheduler.step()
-    # Only now: the stored states and log-probabilities hold for the scalers as they were.
-    agent._scaled(agent._stored_seen(everything), train=has_spread)
+    if has_spread:  # only now: the stored states and log-probabilities hold for the old scalers
+        agent._scaled(agent._stored_seen(slice(len(agent.memory))), train=True)
 
-    if history:
-        policy, value, entropy = torch.stack(history).mean(0).tolist()
-        agent.track_data("Loss / Policy loss", policy)
-        agent.track_data("Loss / Value loss", value)
-        if settings.entropy_loss_scale:
-            agent.track_data("Loss / Entropy loss", entropy)
-    if deviation is not None:
-        agent.track_data("Policy / Standard deviation", deviation.item())
+    if taken:
+        tags = _LOSSES[: 3 if settings.entropy_loss_scale else 2]
+        agent._track(tags, torch.stack(taken).mean(0)[: len(tags)])
+    if reports:
+        agent._track(("Policy / Standard deviation",), reports[-1][_DEVIATION, None])
     if scheduler:
-        agent.track_data("Learning / Learning rate", scheduler.get_last_lr()[0])
+        rate = last_values.new_empty(1, dtype=torch.float64).fill_(scheduler.get_last_lr()[0])
+        agent._track(("Learning / Learning rate",), rate)
 
 
 @torch.no_grad()
 def _write_targets(
     agent: RecurrentAgent, settings: PpoSettings, last_values: Tensor, has_spread: bool
 ) -> None:
-    memory = agent.memory
+    memory, scaler = agent.memory, agent._value_preprocessor
     names = ("rewards", "values", "terminated", "truncated")
     rewards, values, terminated, truncated = map(memory.get_tensor_by_name, names)
     advantages = estimate_advantages(rewards, values, last_values, terminated, truncated, settings)
-    returns = advantages + values
-    memory.set_tensor_by_name("values", agent._value_preprocessor(values, train=has_spread))
-    memory.set_tensor_by_name("returns", agent._value_preprocessor(returns, train=has_spread))
+    for name, raw in (("values", values), ("returns", advantages + values)):
+        memory.set_tensor_by_name(name, _scalers.learn(scaler, raw) if has_spread else scaler(raw))
     if has_spread:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
     memory.set_tensor_by_name("advantages", advantages)
 
 
-def _losses(
-    agent: RecurrentAgent, settings: PpoSettings, batch: Minibatch
-) -> tuple[_Losses, Tensor]:
-    """The three losses, and an estimate of the KL divergence from the rollout's policy."""
+@torch.enable_grad()
+def _step(agent: RecurrentAgent, settings: PpoSettings, windows: Windows, chosen: Tensor) -> Tensor:
+    with agent._autocast():
+        loss, report = _loss(agent, settings, windows.minibatch(chosen))
+    # The divergence goes with the gradients, so every process makes the same decisions.
+    _descent.differentiate(agent.scaler.scale(loss), [agent.optimizer], report[_DIVERGENCE])
+
+    def stop_if_diverged() -> None:
+        if report[_DIVERGENCE].item() > settings.kl_threshold:
+            raise _Diverged(report.clone())
+
+    if settings.kl_threshold:
+        on_host(stop_if_diverged)
+    agent._descent.step(agent.optimizer, agent.scaler, settings.grad_norm_clip)
+    agent.scaler.update()
+    return report
+
+
+def _loss(agent: RecurrentAgent, settings: PpoSettings, batch: Minibatch) -> tuple[Tensor, Tensor]:
+    """With its report, whose divergence is an estimate of KL from the rollout's policy."""
 
     def stored(name: str) -> Tensor:
         return agent._stored(name, batch.positions)
 
     inputs = agent._scaled(agent._stored_seen(batch.positions))
     flags = _models.flags(stored("terminated"), stored("truncated"))
-    replay = agent._started().stored_inputs(stored, flags)
+    replay = agent._started().stored_inputs(agent._stored, batch.positions, agent._length, flags)
 
     taken = {"taken_actions": stored("actions")}
     _, outputs = _models.act(agent.policy, inputs | taken | replay["policy"], "policy")
-    # A padded row's ratio means nothing, and might overflow.
-    log_ratio = torch.where(batch.weight > 0, outputs["log_prob"] - stored("log_prob"), 0)
+    log_ratio = batch.without_padding(outputs["log_prob"] - stored("log_prob"))  # it might overflow
     ratio, advantages = log_ratio.exp(), stored("advantages")
     clipped = ratio.clamp(1 - settings.ratio_clip, 1 + settings.ratio_clip)
     policy_loss = -batch.mean(torch.min(advantages * ratio, advantages * clipped))
-    divergence = batch.mean((ratio - 1 - log_ratio).detach())
-
-    entropy_loss = torch.zeros_like(policy_loss)
-    if settings.entropy_loss_scale:
-        entropy = agent.policy.get_entropy(role="policy")
-        entropy_loss = -settings.entropy_loss_scale * batch.mean(entropy)
 
     values, _ = _models.act(agent.value, inputs | replay["value"], "value")
     if settings.value_clip is not None:
         before = stored("values")
         values = before + (values - before).clamp(-settings.value_clip, settings.value_clip)
     value_loss = settings.value_loss_scale * batch.mean((values - stored("returns")).square())
-    return _Losses(policy_loss, value_loss, entropy_loss), divergence
 
-
-def _mean_over_ranks(value: Tensor) -> float:
-    """Every process must make the same decision, or one would wait for the others for ever."""
-    if config.torch.is_distributed:
-        value = value / config.torch.world_size
-        torch.distributed.all_reduce(value)
-    return float(value)
+    loss = entropy_loss = policy_loss + value_loss  # unless there is one, nobody reads the latter
+    if settings.entropy_loss_scale:
+        entropy = agent.policy.get_entropy(role="policy")
+        entropy_loss = -settings.entropy_loss_scale * batch.mean(entropy)
+        loss = loss + entropy_loss
+    with torch.no_grad():
+        deviation = batch.mean(agent.policy.distribution(role="policy").stddev)
+        divergence = batch.mean(ratio - 1 - log_ratio)
+        return loss, torch.stack([policy_loss, value_loss, entropy_loss, deviation, divergence])

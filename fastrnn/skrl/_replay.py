@@ -38,25 +38,33 @@ class Replay:
         oldest = max(self.recorded - self.memory.memory_size, 0)
         return range(-(-oldest // self.length), (self.recorded - 1) // self.length)
 
-    def sample(self, count: int) -> Sample:
-        """Windows of L + 1 steps, drawn with replacement, at the same cost for any memory."""
-        windows, device = self.available(), self.memory.device
-        window = torch.randint(windows.start, windows.stop, (count,), device=device)
-        environment = torch.randint(self.memory.num_envs, (count,), device=device)
-        return self._gather(window, environment, self.length + 1)
+    def draw(self, batches: int, count: int) -> Tensor:
+        """`[batches, count]` windows, with replacement, at the same cost for any memory.
+
+        Environment e's window w has the number `w * environments + e`.
+        """
+        windows, rows = self.available(), self.memory.num_envs
+        bounds = windows.start * rows, windows.stop * rows
+        return torch.randint(*bounds, (batches, count), device=self.memory.device)
+
+    def windows(self, numbers: Tensor) -> Sample:
+        """Each with the step after it."""
+        return self._gather(numbers, self.length + 1)
 
     def just_finished(self) -> Sample:
         """Every environment's last L steps."""
-        environment = torch.arange(self.memory.num_envs, device=self.memory.device)
-        window = torch.full_like(environment, self.recorded // self.length - 1)
-        return self._gather(window, environment, self.length)
+        rows = self.memory.num_envs
+        stop = self.recorded // self.length * rows
+        return self._gather(torch.arange(stop - rows, stop, device=self.memory.device), self.length)
 
-    def _gather(self, window: Tensor, environment: Tensor, steps: int) -> Sample:
-        step = window[:, None] * self.length + torch.arange(steps, device=window.device)
-        positions = step % self.memory.memory_size * self.memory.num_envs + environment[:, None]
-        slot = window % self._capacity
+    def _gather(self, numbers: Tensor, steps: int) -> Sample:
+        rows = self.memory.num_envs
+        first = numbers.add(numbers // rows, alpha=(self.length - 1) * rows)
+        later = torch.arange(0, steps * rows, rows, device=numbers.device)
+        positions = (first[:, None] + later) % (self.memory.memory_size * rows)
+        slot = numbers % (self._capacity * rows)
         states = {
-            role: [ring[slot, environment].transpose(0, 1) for ring in rings]
+            role: [ring.flatten(0, 1).index_select(0, slot).transpose(0, 1) for ring in rings]
             for role, rings in self._starts.items()
         }
         return Sample(positions, states)

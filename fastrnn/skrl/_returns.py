@@ -28,6 +28,9 @@ def estimate_advantages(
     later = successor_values(values, later, terminated, truncated, settings.time_limit_bootstrap)
     advantages = rewards + settings.discount_factor * later - values
     decay = ~(terminated | truncated) * (settings.discount_factor * settings.gae_lambda)
-    for step in reversed(range(len(advantages) - 1)):
-        advantages[step].addcmul_(decay[step], advantages[step + 1])
+    # Each round doubles the steps that an advantage has summed, so there are log2(steps) rounds.
+    span, decay = 1, decay[:-1]
+    while len(decay):
+        advantages[:-span] = advantages[:-span].addcmul(decay, advantages[span:])
+        span, decay = 2 * span, decay[:-span] * decay[span:]
     return advantages

@@ -7,9 +7,10 @@ from skrl.agents.torch import sac
 from torch import Tensor
 
 from fastrnn.skrl import _models, _sac_checks, _sac_update, _sequences, _settings
-from fastrnn.skrl._agent import CudaGraph, RecurrentAgent
+from fastrnn.skrl._agent import RecurrentAgent
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Outcome
+from fastrnn.skrl._graphs import CudaGraph
 from fastrnn.skrl._replay import Replay
 from fastrnn.skrl._sac_update import CRITICS, TARGETS
 
@@ -27,6 +28,7 @@ class SAC_RNN(RecurrentAgent, sac.SAC_RNN):
     """
 
     _ACTING = ("policy",)
+    _OPTIMIZERS = ("policy_optimizer", "critic_optimizer", "entropy_optimizer")
     _replay: Replay | None = None
 
     def __init__(
@@ -78,13 +80,13 @@ class SAC_RNN(RecurrentAgent, sac.SAC_RNN):
         positions, states = replay.just_finished()
         if roles := [role for role in CRITICS if states[role]]:
             inputs = _sac_update.gather(self, positions, train=False)
+            inputs |= _models.flags(inputs["terminated"], inputs["truncated"])
         for role in roles:
             with _models.in_training(self.models[role]) as critic, self._autocast():
                 done = _sequences.run(critic, role, inputs, states[role], self._length, final=True)
             replay.keep_start(role, [state.transpose(0, 1) for state in done.states])
 
-    def _learn(self) -> None:
+    def _update_weights(self) -> None:
         settings = _settings.read(_settings.SacSettings, self.cfg)
         if self._replay is not None and self._replay.available():
-            for _ in range(settings.gradient_steps):
-                _sac_update.step(self, settings, self._replay.sample(settings.batch_size))
+            _sac_update.update(self, settings, self._replay)

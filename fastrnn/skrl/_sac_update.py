@@ -1,27 +1,68 @@
-"""One gradient step of SAC, on windows of L + 1 steps."""
+"""SAC's gradient steps, on windows of L + 1 steps."""
+
+from typing import Any
 
 import torch
+from skrl.models.torch import Model
 from torch import Tensor
 
-from fastrnn.skrl import _models, _sequences
+from fastrnn.skrl import _descent, _models, _sequences
 from fastrnn.skrl._agent import RecurrentAgent
-from fastrnn.skrl._replay import Sample
+from fastrnn.skrl._replay import Replay
 from fastrnn.skrl._returns import successor_values
 from fastrnn.skrl._sequences import Sequences
 from fastrnn.skrl._settings import SacSettings
+from fastrnn.skrl._statistics import spread, spread_tags
 
 CRITICS = ("critic_1", "critic_2")
 TARGETS = ("target_critic_1", "target_critic_2")
 
+_TAGS = (
+    "Loss / Policy loss",
+    "Loss / Critic loss",
+    *spread_tags("Q-network / Q1", "Q-network / Q2", "Target / Target"),
+)
+_ENTROPY_TAGS = ("Loss / Entropy loss", "Coefficient / Entropy coefficient")
 
-def step(agent: RecurrentAgent, settings: SacSettings, sample: Sample) -> None:
-    length, states, alpha = agent._length, sample.states, agent._entropy_coefficient
-    inputs = gather(agent, sample.positions, train=True)
-    taken = inputs.pop("taken_actions")
+
+def update(agent: RecurrentAgent, settings: SacSettings, replay: Replay) -> None:
+    reporting = agent.write_interval > 0
+    # A coefficient that is learnt is a weight, and one that is not goes with the target.
+    entropy = agent._target_entropy if settings.learn_entropy else agent._entropy_coefficient
+    fixed = settings, replay, entropy, agent._time_limit_bootstrap, reporting
+    for drawn in replay.draw(settings.gradient_steps, settings.batch_size):
+        report = agent._descend(_step, *fixed, drawn)
+        if report is not None:
+            agent._track(_TAGS + _ENTROPY_TAGS * settings.learn_entropy, report)
+        for name in ("policy", "critic"):
+            if scheduler := getattr(agent, f"{name}_scheduler", None):
+                scheduler.step()
+                if reporting:
+                    tag = f"Learning / {name.title()} learning rate"
+                    agent.track_data(tag, scheduler.get_last_lr()[0])
+    if settings.learn_entropy:
+        agent._entropy_coefficient = agent.log_entropy_coefficient.detach().exp()
+
+
+@torch.enable_grad()
+def _step(
+    agent: RecurrentAgent,
+    settings: SacSettings,
+    replay: Replay,
+    entropy: float | Tensor,
+    bootstrap: bool,
+    reporting: bool,
+    drawn: Tensor,
+) -> Tensor | None:
+    length, (positions, states) = agent._length, replay.windows(drawn)
+    alpha = agent.log_entropy_coefficient.detach().exp() if settings.learn_entropy else entropy
+    inputs = gather(agent, positions, train=True)
+    taken, terminated = inputs.pop("taken_actions"), inputs.pop("terminated")
+    inputs |= _models.flags(terminated, inputs["truncated"])
     trained = _sequences.first_steps(inputs, length)
 
     def values(roles: tuple[str, str], inputs: Sequences, actions: Tensor) -> list[Tensor]:
-        inputs = inputs | {"taken_actions": actions}
+        inputs = inputs | {"taken_actions": actions.contiguous()}
         # After skrl's examples a target reads a second slot of states, which one step lacks.
         names = CRITICS if length == 1 and states[CRITICS[0]] else roles
         return [
@@ -30,81 +71,64 @@ def step(agent: RecurrentAgent, settings: SacSettings, sample: Sample) -> None:
         ]
 
     def act(inputs: Sequences) -> tuple[Tensor, Tensor]:
-        return _sequences.run(agent.policy, "policy", inputs, states["policy"], length)[:2]
+        return _sequences.run_policy(agent.policy, inputs, states["policy"], length)
 
     with agent._autocast():
         # One pass of the policy serves the targets, and then its own loss.
         actions, log_prob = act(inputs)
         with torch.no_grad():
             soft = torch.min(*values(TARGETS, inputs, actions)) - alpha * log_prob
-            targets = _targets(agent, settings, sample.positions[:, :length], soft)
+            ended = terminated[:, :length], trained["truncated"]
+            following = successor_values(soft[:, :-1], soft[:, 1:], *ended, bootstrap)
+            rewards = agent.memory.tensors_view["rewards"][positions[:, :length]]
+            targets = rewards + settings.discount_factor * following
         q1, q2 = values(CRITICS, trained, taken[:, :length])
-        critic_loss = ((q1 - targets).square().mean() + (q2 - targets).square().mean()) / 2
-    agent._descend(agent.critic_optimizer, critic_loss, (agent.critic_1, agent.critic_2))
+        critic_loss = (torch.stack([q1, q2]) - targets).square().mean()
+    _descent.differentiate(agent.scaler.scale(critic_loss), [agent.critic_optimizer])
+    agent._descent.step(agent.critic_optimizer, agent.scaler, settings.grad_norm_clip)
 
-    with agent._autocast():
-        if _share_weights(agent.policy_optimizer, agent.critic_optimizer):
+    critics, optimizers = _descent.weights_of(agent.critic_optimizer), [agent.policy_optimizer]
+    shared = set(critics) & set(_descent.weights_of(*optimizers))
+    with agent._autocast(), _descent.frozen([p for p in critics if p not in shared]):
+        if shared:
             actions, log_prob = act(trained)  # the critics' step has changed the policy too
         log_prob = log_prob[:, :length]
         q1, q2 = values(CRITICS, trained, actions[:, :length])
-        policy_loss = (alpha * log_prob - torch.min(q1, q2)).mean()
-    agent._descend(agent.policy_optimizer, policy_loss, (agent.policy,))
-
-    tracked = {"Loss / Policy loss": policy_loss, "Loss / Critic loss": critic_loss}
+        loss = policy_loss = (alpha * log_prob - torch.min(q1, q2)).mean()
+    if settings.learn_entropy:  # the two losses share no weight, so one backward serves both
+        entropy_loss = -agent.log_entropy_coefficient[0] * (log_prob.detach().mean() + entropy)
+        loss = loss + entropy_loss
+        optimizers.append(agent.entropy_optimizer)
+    _descent.differentiate(agent.scaler.scale(loss), optimizers)
+    agent._descent.step(agent.policy_optimizer, agent.scaler, settings.grad_norm_clip)
     if settings.learn_entropy:
-        excess = log_prob.detach() + agent._target_entropy
-        entropy_loss = -(agent.log_entropy_coefficient * excess).mean()
-        agent._descend(agent.entropy_optimizer, entropy_loss, models=())
-        agent._entropy_coefficient = agent.log_entropy_coefficient.detach().exp()
-        tracked["Loss / Entropy loss"] = entropy_loss
-        tracked["Coefficient / Entropy coefficient"] = agent._entropy_coefficient[0]
+        agent._descent.step(agent.entropy_optimizer, agent.scaler)
     agent.scaler.update()
 
-    for target, critic in zip(TARGETS, CRITICS, strict=True):
-        agent.models[target].update_parameters(agent.models[critic], polyak=settings.polyak)
-    for name in ("policy", "critic"):
-        if scheduler := getattr(agent, f"{name}_scheduler", None):
-            scheduler.step()
-            if agent.write_interval > 0:
-                tag = f"Learning / {name.title()} learning rate"
-                agent.track_data(tag, scheduler.get_last_lr()[0])
-    if agent.write_interval > 0:
-        spreads = {"Q-network / Q1": q1, "Q-network / Q2": q2, "Target / Target": targets}
-        _track(agent, tracked, spreads)
+    with torch.no_grad():
+        _follow(agent.models, settings.polyak)
+        if not reporting:
+            return None
+        report = [policy_loss, critic_loss, *spread(q1), *spread(q2), *spread(targets)]
+        if settings.learn_entropy:
+            report += [entropy_loss, agent.log_entropy_coefficient[0].exp()]
+        return torch.stack([value.float() for value in report])
 
 
 def gather(agent: RecurrentAgent, positions: Tensor, train: bool) -> Sequences:
-    """What a critic is given of the transitions at `positions`."""
+    """The transitions at `positions` as a critic takes them, but with the flags as stored."""
     flat = positions.flatten()
     inputs = agent._scaled(agent._stored_seen(flat), train)
-    inputs |= _models.flags(agent._stored("terminated", flat), agent._stored("truncated", flat))
+    inputs |= {name: agent._stored(name, flat) for name in ("terminated", "truncated")}
     inputs["taken_actions"] = agent._stored("actions", flat)
     return {name: x.unflatten(0, positions.shape) for name, x in inputs.items()}
 
 
-def _share_weights(*optimizers: torch.optim.Optimizer) -> bool:
-    first, second = ({p for group in o.param_groups for p in group["params"]} for o in optimizers)
-    return not first.isdisjoint(second)
-
-
-def _targets(
-    agent: RecurrentAgent, settings: SacSettings, positions: Tensor, soft: Tensor
-) -> Tensor:
-    """For L steps, from the soft values of L + 1."""
-    names = ("rewards", "terminated", "truncated")
-    rewards, terminated, truncated = (agent.memory.tensors_view[name][positions] for name in names)
-    following = successor_values(
-        soft[:, :-1], soft[:, 1:], terminated, truncated, agent._time_limit_bootstrap
-    )
-    targets: Tensor = rewards + settings.discount_factor * following
-    return targets
-
-
-@torch.no_grad()
-def _track(agent: RecurrentAgent, scalars: dict[str, Tensor], spreads: dict[str, Tensor]) -> None:
-    """Under skrl's tags, with one read from the device."""
-    for tag, values in spreads.items():
-        scalars |= {f"{tag} ({name})": getattr(values, name)() for name in ("max", "min", "mean")}
-    numbers = torch.stack([value.float() for value in scalars.values()]).tolist()
-    for tag, number in zip(scalars, numbers, strict=True):
-        agent.track_data(tag, number)
+def _follow(models: dict[str, Any], polyak: float) -> None:
+    """Moves the targets towards their critics: in a launch each, unless they have their own way."""
+    for roles in zip(TARGETS, CRITICS, strict=True):
+        target, critic = (models[role] for role in roles)
+        if type(target).update_parameters is Model.update_parameters:
+            torch._foreach_lerp_(list(target.parameters()), list(critic.parameters()), polyak)
+        else:
+            target.update_parameters(critic, polyak=polyak)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastrnn.skrl import _models
-from fastrnn.skrl._mixin import STEPS, RecurrentMixin
+from fastrnn.skrl._mixin import RecurrentMixin, Starts
 from fastrnn.skrl._states import new_states
 
 Sequences = dict[str, Tensor]  # a model's inputs, each [sequences, steps, ...]
@@ -14,7 +14,7 @@ Sequences = dict[str, Tensor]  # a model's inputs, each [sequences, steps, ...]
 
 class Pass(NamedTuple):
     result: Tensor  # [sequences, steps, ...]
-    log_prob: Tensor  # [sequences, steps, 1], of a policy
+    log_prob: Tensor | None  # [sequences, steps, 1], of a policy
     states: list[Tensor]  # after the last step and its reset, if they were asked for
 
 
@@ -30,28 +30,36 @@ def run(
     last = {name: x[:, -1:].repeat_interleave(length, dim=1) for name, x in inputs.items()}
     last |= dict.fromkeys(("terminated", "truncated"), torch.zeros_like(last["terminated"]))
     tail = _call(model, role, last, head.states, final=False)
-    result, log_prob = (
-        torch.cat([a, b[:, :1]], 1) for a, b in zip(head[:2], tail[:2], strict=True)
-    )
-    return Pass(result, log_prob, [])
+    result = torch.cat([head.result, tail.result[:, :1]], 1)
+    if head.log_prob is None or tail.log_prob is None:
+        return Pass(result, None, [])
+    return Pass(result, torch.cat([head.log_prob, tail.log_prob[:, :1]], 1), [])
+
+
+def run_policy(
+    model: Any, inputs: Sequences, states: list[Tensor], length: int
+) -> tuple[Tensor, Tensor]:
+    """Actions and their log-probabilities, which are 0 for a policy that draws nothing."""
+    actions, log_prob, _ = run(model, "policy", inputs, states, length)
+    return actions, actions.new_zeros(*actions.shape[:2], 1) if log_prob is None else log_prob
 
 
 def first_steps(inputs: Sequences, steps: int) -> Sequences:
-    return {name: x[:, :steps] for name, x in inputs.items()}
+    return {name: x[:, :steps].contiguous() for name, x in inputs.items()}
 
 
 def _call(model: Any, role: str, inputs: Sequences, states: list[Tensor], final: bool) -> Pass:
     shape = inputs["terminated"].shape[:2]
     # Contiguous, since hand-written models take views.
     flat: dict[str, Any] = {name: x.flatten(0, 1).contiguous() for name, x in inputs.items()}
-    # In every step's slot: after skrl's examples, a target critic reads the second.
-    given = [state.repeat_interleave(shape[1], dim=1) for state in states]
-    if states:
-        flat |= {"rnn": given, STEPS: shape[1]}
+    if states and isinstance(model, RecurrentMixin):
+        flat["rnn"] = Starts(states, shape[1])
+    elif states:  # in every step's slot: after skrl's examples, a target critic reads the second
+        flat["rnn"] = [state.repeat_interleave(shape[1], dim=1) for state in states]
     result, outputs = _models.act(model, flat, role)
     if final and states:
         done = inputs["terminated"][None, :, -1]
-        after = new_states(model, role, given, [outputs], rows=shape[0])
+        after = new_states(model, role, flat["rnn"], [outputs], rows=shape[0])
         states = [torch.where(done, 0, state.float()) for state in after]
-    log_prob = outputs.get("log_prob", result.new_zeros(len(result), 1))
-    return Pass(result.unflatten(0, shape), log_prob.unflatten(0, shape), states if final else [])
+    log_prob = outputs["log_prob"].unflatten(0, shape) if "log_prob" in outputs else None
+    return Pass(result.unflatten(0, shape), log_prob, states if final else [])

@@ -1,5 +1,6 @@
 """The recurrent states of an agent's models, as they live through their episodes."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fastrnn.skrl import _models
 from fastrnn.skrl._compat.hooks import Inputs
-from fastrnn.skrl._mixin import check_states_advanced
+from fastrnn.skrl._mixin import RecurrentMixin, Starts, check_states_advanced
 
 
 class States:
@@ -28,6 +29,21 @@ class States:
     @property
     def rows(self) -> int:
         return self.live[self.owners[0]][0].shape[1] if self.owners else self._rows
+
+    def own(self) -> dict[str, list[Tensor]]:
+        """Each model's states once, under its first role."""
+        return {role: self.live[role] for role in self.owners}
+
+    def take(self, own: dict[str, list[Tensor]]) -> None:
+        for role, states in own.items():
+            self._set(role, states)
+
+    def holding(self, own: dict[str, list[Tensor]]) -> "States":
+        """A copy that has other tensors, such as a graph's."""
+        other = copy.copy(self)
+        other.live = dict(self.live)
+        other.take(own)
+        return other
 
     def restart(self, rows: int) -> None:
         self._rows = rows
@@ -49,7 +65,7 @@ class States:
             if own := [outputs[role] for role in outputs if self.owner[role] == owner]:
                 model, before = self.models[owner], self.live[owner]
                 after = new_states(model, owner, before, own, self.rows, complete)
-                self._set(owner, [state.detach().float() for state in after])
+                self._set(owner, [state.float() for state in after])
 
     def to_store(self) -> dict[str, Tensor]:
         """The current states as `[rows, layers, H]`, under their names in skrl's memory."""
@@ -59,12 +75,17 @@ class States:
             for i, state in enumerate(self.live[role])
         }
 
-    def stored_inputs(self, stored: Callable[[str], Tensor], flags: Inputs) -> dict[str, Inputs]:
-        """For each role, what a recurrent model needs to replay what `stored` reads by name."""
+    def stored_inputs(
+        self, stored: Callable[[str, Tensor], Tensor], positions: Tensor, steps: int, flags: Inputs
+    ) -> dict[str, Inputs]:
+        """For each role, what it needs to replay the sequences of `steps` at `positions`."""
         inputs: dict[str, Inputs] = {}
         for role in self.owners:
+            mixin = isinstance(self.models[role], RecurrentMixin)
+            where = positions[::steps] if mixin else positions
             names = [f"rnn_{role}_{i}" for i in range(len(self.live[role]))]
-            inputs[role] = {"rnn": [stored(name).transpose(0, 1) for name in names], **flags}
+            states = [stored(name, where).transpose(0, 1) for name in names]
+            inputs[role] = {"rnn": Starts(states, steps) if mixin else states, **flags}
         return {role: inputs.get(owner, {}) for role, owner in self.owner.items()}
 
     def _set(self, owner: str, states: list[Tensor]) -> None:

@@ -84,7 +84,6 @@ class Adapter(Hooks, Agent):
         timesteps: int,
     ) -> None:
         ended, time = (terminated, truncated), (timestep, timesteps)
-        Agent.record_transition(self, states, actions, rewards, next_states, *ended, infos, *time)
         self._record(Outcome({"states": next_states}, actions, rewards, *ended, *time))
 
     def post_interaction(self, timestep: int, timesteps: int) -> None:

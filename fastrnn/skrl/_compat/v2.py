@@ -76,7 +76,6 @@ class Adapter(Hooks, Agent):
         return self._act(_seen(observations, states), timestep, timesteps)
 
     def record_transition(self, **transition: Any) -> None:
-        Agent.record_transition(self, **transition)  # the statistics of episodes
         following = _seen(transition["next_observations"], transition["next_states"])
         self._record(Outcome(following, *(transition[name] for name in Outcome._fields[1:])))
 

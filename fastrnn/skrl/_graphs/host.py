@@ -1,0 +1,32 @@
+"""The way out of a graph, for the few things that only the host can do."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+
+Action = Callable[[], object]
+
+_handler: contextvars.ContextVar[Callable[[Action], object]] = contextvars.ContextVar(
+    "handler", default=lambda action: action()
+)
+
+
+class Obstacle(Exception):
+    """Why a function cannot be a graph."""
+
+
+def on_host(action: Action) -> None:
+    """Ends one graph and starts the next; each replay calls `action` between the two.
+
+    It may read tensors or change them in place, and raise to leave out the rest.
+    """
+    _handler.get()(action)
+
+
+@contextlib.contextmanager
+def handled_by(handler: Callable[[Action], object]) -> Iterator[None]:
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
