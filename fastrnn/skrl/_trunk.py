@@ -30,7 +30,7 @@ class SharedTrunk:
     def compute(self, inputs: Inputs, role: str = "") -> tuple[Any, ...]:
         trunk, self._trunk = self._trunk, None
         sources = _sources(self, inputs)
-        signature = _signature(self, inputs, sources)
+        signature = _signature(self, sources)
         if role == "policy" or (trunk and trunk.signature != signature):
             trunk = None
         self._shared_output = trunk.features if trunk else None  # skrl's
@@ -49,7 +49,7 @@ def _sources(model: Any, inputs: Inputs) -> list[Tensor]:
     return [*given, *(inputs.get("rnn") or ()), *model.parameters()]
 
 
-def _signature(model: Any, inputs: Inputs, sources: list[Tensor]) -> list[Any] | None:
+def _signature(model: Any, sources: list[Tensor]) -> list[Any] | None:
     """Differs once anything has changed. None where a tensor does not count its changes."""
     if any(nn.parameter.is_lazy(tensor) or tensor.is_inference() for tensor in sources):
         return None
@@ -59,7 +59,6 @@ def _signature(model: Any, inputs: Inputs, sources: list[Tensor]) -> list[Any] |
         torch.is_autocast_enabled(model.device.type),
         gpu.is_capturing(model.device),
         _optimizer_steps().total(),
-        *(value for value in inputs.values() if isinstance(value, int)),
         *((id(tensor), tensor._version) for tensor in sources),
     ]
 

@@ -1,5 +1,7 @@
 """Exported policies act as their agents do, in a process without fastrnn."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -186,3 +188,9 @@ def test_bad_arguments(tmp_path):
         export_policy(runner.agent, tmp_path / "policy.pth")
     with pytest.raises(TypeError, match=r"runner\.agent, found Runner"):
         export_policy(runner, tmp_path / "policy.pt")
+
+
+def test_without_onnx_the_error_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(ImportError, match=r"\[onnx\] extra"):
+        export_policy(Runner(lab.lab(), lab.ppo()).agent, tmp_path / "policy.onnx")
