@@ -73,7 +73,7 @@ def soak(name: str, options: argparse.Namespace, folder: str) -> dict[str, Any]:
     for _ in range(10):
         session.iterate(options.soak // 10)
         if options.device.type == "cuda":
-            used.append(torch.cuda.memory_allocated(options.device))
+            used.append(torch.cuda.memory_reserved(options.device))
         else:
             status = Path("/proc/self/status").read_text()
             used.append(1024 * int(status.partition("VmRSS:")[2].split()[0]))

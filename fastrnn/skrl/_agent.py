@@ -10,7 +10,7 @@ from fastrnn.skrl import _models, _ranks, _scalers, _settings
 from fastrnn.skrl._checkpoints import Checkpoints
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Inputs, Outcome, Result, Seen
-from fastrnn.skrl._descent import Descent
+from fastrnn.skrl._descent import Descent, updating
 from fastrnn.skrl._graphs import CudaGraph, Graphs
 from fastrnn.skrl._graphs.conditions import Conditions
 from fastrnn.skrl._states import States
@@ -198,8 +198,7 @@ class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
 
     def _descend(self, step: Callable[..., Report], *arguments: Any) -> Report:
         """One gradient step, `step(self, *arguments)`."""
-        found = (getattr(self, name, None) for name in self._OPTIMIZERS)
-        optimizers = [optimizer for optimizer in found if optimizer is not None]
+        optimizers = list(filter(None, map(vars(self).get, self._OPTIMIZERS)))
 
         def conditions() -> Conditions:
             held = self._conditions(*self.models)
@@ -207,8 +206,12 @@ class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
             self._descent.add_conditions(held, optimizers)
             return held
 
+        def whole_step(*arguments: Any) -> Report:
+            with torch.enable_grad(), updating(self.scaler):
+                return step(self, *arguments)
+
         self._descent.prepare(optimizers)
-        return self._graphs.run("the update", conditions, step, self, *arguments)
+        return self._graphs.run("the update", conditions, whole_step, *arguments)
 
     def _acting_conditions(self) -> Conditions:
         return self._conditions(*self._ACTING)

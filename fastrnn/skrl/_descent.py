@@ -120,6 +120,36 @@ def frozen(weights: list[Tensor]) -> Iterator[None]:
             weight.requires_grad_(True)
 
 
+@contextlib.contextmanager
+def updating(scaler: Any) -> Iterator[None]:
+    """Around a step in mixed precision. One that is cut short leaves the scaler ready again."""
+    try:
+        yield
+    except BaseException:
+        getattr(scaler, "_per_optimizer_states", {}).clear()
+        raise
+    scaler.update()
+
+
+class ReadsRates:
+    """An agent's attribute. Whoever looks at it finds numbers for learning rates, as with skrl.
+
+    The update itself goes through `vars(agent)`, and reads nothing.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, agent: object, value: object) -> None:
+        vars(agent)[self._name] = value
+
+    def __get__(self, agent: object, owner: type) -> Any:
+        if agent is None or self._name not in vars(agent):
+            raise AttributeError(f"this {owner.__name__} has no {self._name}")
+        read_rates(vars(agent).get("scheduler"))
+        return vars(agent)[self._name]
+
+
 def read_rates(scheduler: Any) -> None:
     """Makes the rates that `adapt` left on the device numbers again, as checkpoints have them."""
     if isinstance(scheduler, KLAdaptiveLR):

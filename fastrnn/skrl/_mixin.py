@@ -104,9 +104,9 @@ class RecurrentMixin:
         """
         if x.dim() not in (2, 3):
             raise ValueError(f"expected features [rows, F] or [rows, W, F], found {list(x.shape)}")
-        uses = self._uses()
+        uses, rows = self._uses(), x.shape[0]  # `len` would be a constant in a trace
         starts = inputs["rnn"] if isinstance(inputs.get("rnn"), Starts) else None
-        given = self._given_states(inputs, uses, len(x) // starts.steps if starts else len(x))
+        given = self._given_states(inputs, uses, rows // starts.steps if starts else rows)
         # A state that no call has advanced yet is still the very tensor that came in.
         states = list(outputs["rnn"] if outputs and "rnn" in outputs else given)
         where = _next_use(layer, uses, given, states).where
@@ -115,12 +115,12 @@ class RecurrentMixin:
         hx, done = given[where], None
         if inputs.get("terminated") is not None:
             steps = starts.steps if starts else self.sequence_length
-            done = _episode_ends(inputs, len(x), steps, substeps)
+            done = _episode_ends(inputs, rows, steps, substeps)
             if not starts:
                 _warn_of_stock_agent()
                 hx = [state[:, ::steps] for state in hx]
 
-        sequences = x.reshape(len(x) // steps, steps * substeps, x.shape[-1])
+        sequences = x.reshape(rows // steps, steps * substeps, x.shape[-1])
         if not layer.batch_first:
             sequences, done = sequences.transpose(0, 1), None if done is None else done.T
         y, final = layer(sequences, tuple(hx) if isinstance(layer, LSTM) else hx[0], done=done)

@@ -23,7 +23,7 @@ class _Diverged(Exception):
 def update(
     agent: RecurrentAgent, settings: PpoSettings, windows: Windows, last_values: Tensor
 ) -> None:
-    scheduler = getattr(agent, "scheduler", None)
+    scheduler = vars(agent).get("scheduler")
     has_spread = len(agent.memory) > 1  # one transition has no variance to scale by
     _write_targets(agent, settings, last_values, has_spread)
     taken, reports = [], list[Tensor]()
@@ -68,12 +68,12 @@ def _write_targets(
     memory.set_tensor_by_name("advantages", advantages)
 
 
-@torch.enable_grad()
 def _step(agent: RecurrentAgent, settings: PpoSettings, windows: Windows, chosen: Tensor) -> Tensor:
+    optimizer = vars(agent)["optimizer"]
     with agent._autocast():
         loss, report = _loss(agent, settings, windows.minibatch(chosen))
     # The divergence goes with the gradients, so every process makes the same decisions.
-    _descent.differentiate(agent.scaler.scale(loss), [agent.optimizer], report[_DIVERGENCE])
+    _descent.differentiate(agent.scaler.scale(loss), [optimizer], report[_DIVERGENCE])
 
     def stop_if_diverged() -> None:
         if report[_DIVERGENCE].item() > settings.kl_threshold:
@@ -81,8 +81,7 @@ def _step(agent: RecurrentAgent, settings: PpoSettings, windows: Windows, chosen
 
     if settings.kl_threshold:
         on_host(stop_if_diverged)
-    agent._descent.step(agent.optimizer, agent.scaler, settings.grad_norm_clip)
-    agent.scaler.update()
+    agent._descent.step(optimizer, agent.scaler, settings.grad_norm_clip)
     return report
 
 

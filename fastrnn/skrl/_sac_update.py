@@ -44,7 +44,6 @@ def update(agent: RecurrentAgent, settings: SacSettings, replay: Replay) -> None
         agent._entropy_coefficient = agent.log_entropy_coefficient.detach().exp()
 
 
-@torch.enable_grad()
 def _step(
     agent: RecurrentAgent,
     settings: SacSettings,
@@ -103,7 +102,6 @@ def _step(
     agent._descent.step(agent.policy_optimizer, agent.scaler, settings.grad_norm_clip)
     if settings.learn_entropy:
         agent._descent.step(agent.entropy_optimizer, agent.scaler)
-    agent.scaler.update()
 
     with torch.no_grad():
         _follow(agent.models, settings.polyak)

@@ -75,7 +75,7 @@ def installed():
     nothing = {name: lambda *_: contextlib.nullcontext() for name in ("aside", "never_waiting")}
     theirs = {"CUDAGraph": Tape, "graph_pool_handle": object, "synchronize": lambda device: None}
     with (
-        mock.patch.multiple(cuda, serves=lambda device: True, gc=mock.Mock(), **nothing),
+        mock.patch.multiple(cuda, serves=lambda device: True, **nothing),
         mock.patch.multiple(torch.cuda, **theirs),
     ):
         yield

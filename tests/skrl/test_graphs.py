@@ -11,9 +11,10 @@ import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 
 from fastrnn._cli import recipe, tasks
-from fastrnn.skrl import PPO_RNN, SAC_RNN
+from fastrnn.skrl import PPO_RNN, SAC_RNN, _graphs
 from fastrnn.skrl._graphs import Graphs, recording
 from fastrnn.skrl._graphs.conditions import Conditions
+from fastrnn.skrl._graphs.watch import Watch
 from tests.oracle import GPU
 from tests.skrl import tape
 from tests.skrl.environments import Logged, Noise
@@ -146,7 +147,9 @@ CHANGES = set_rate, update_scaler, change_setting, change_model, replace_weight,
 
 
 @each_agent
-def test_changes_reach_the_replay(tmp_path, name):
+def test_changes_reach_the_replay(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(_graphs, "_CALLS_TO_PAY", 0)  # or such short lives would stay eager
+
     def story(run):
         run.train()
         again = run.train.__self__
@@ -275,6 +278,43 @@ def test_what_cannot_be_captured_runs_eagerly_after_one_warning(replays, method,
     torch.testing.assert_close(found, live_through(method, False), rtol=0, atol=0)
     with pytest.raises(RuntimeError, match=cause):
         live_through(method, True)
+
+
+@pytest.mark.parametrize(
+    "work", [lambda: torch.rand(()), torch.zeros(()).neg_], ids=["draws", "keeps"]
+)
+def test_the_hosts_own_work_is_an_obstacle(work):
+    watch = Watch(torch.device("cuda"))
+    watch.run(lambda: torch.ones(()) * 2)  # a constant is the same in every replay
+    assert watch.obstacle is None
+    watch.run(work)
+    assert "not on cuda" in watch.obstacle
+
+
+def test_captures_stop_while_a_setting_keeps_changing(replays):
+    graphs, x = Graphs(True, DEVICE), torch.ones(2, device=DEVICE)
+    for factor in range(8):
+        replays.clear()
+        for _ in range(10):
+            assert graphs.run("it", Conditions, torch.mul, x, factor)[0] == factor
+    assert not replays
+    for _ in range(20):
+        graphs.run("it", Conditions, torch.mul, x, factor)
+    assert replays
+
+
+def test_a_capture_that_fails_between_two_optimisers_leaves_mixed_precision_whole(tmp_path):
+    def run_out(*_):
+        if capturing():
+            raise torch.OutOfMemoryError("no room")
+
+    runs = []
+    for mode in ("auto", False):
+        runs.append(Run("sac", tmp_path, mode, mixed_precision=True))
+        runs[-1].optimizer.register_step_post_hook(run_out)
+        with pytest.warns(match="no room") if mode else contextlib.nullcontext():
+            runs[-1].train()
+    torch.testing.assert_close(*(run.agent.policy.state_dict() for run in runs))
 
 
 @pytest.mark.skipif(GPU, reason="the hand-written models are on the CPU")

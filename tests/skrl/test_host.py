@@ -124,12 +124,22 @@ def test_checkpoints_hold_skrls_plain_optimiser(tmp_path):
         ppo(Noise(), kind=stock("ppo")),
     )
     trainer(Noise(), agent, 8).train()
-    rate = float(agent.scheduler.get_last_lr()[0])
     agent.save(tmp_path / "agent.pt")
+    rate = agent.scheduler.get_last_lr()[0]
     (group,) = torch.load(tmp_path / "agent.pt", weights_only=False)["optimizer"]["param_groups"]
     assert type(group["lr"]) is float
     assert group.pop("initial_lr") != rate
     assert group == theirs.optimizer.state_dict()["param_groups"][0] | {"lr": rate}
+
+
+def test_an_adapted_rate_is_a_number_to_whoever_looks():
+    agent = ppo(Noise(), learning_rate_scheduler=KLAdaptiveLR, learning_epochs=1)
+    for look in (
+        lambda: agent.optimizer.param_groups[0]["lr"],
+        lambda: agent.scheduler.get_last_lr()[0],
+    ):
+        trainer(Noise(), agent, 8).train()
+        assert type(look()) is float
 
 
 def test_an_optimiser_of_the_users_own_steps_and_adapts():

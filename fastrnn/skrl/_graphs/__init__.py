@@ -28,6 +28,7 @@ CudaGraph = Literal["auto"] | bool
 Returned = TypeVar("Returned")
 
 _WATCHED_CALLS = 2
+_CALLS_TO_PAY = 50  # an estimate of what watching, a trial and a capture cost, in eager calls
 _MOST_LIVES = 8  # each graph keeps its memory. An agent needs five at most, for one number of rows
 
 
@@ -67,7 +68,8 @@ class Graphs:
         with torch.inference_mode(False), torch.no_grad():
             life, now = self._lives.pop(key, None), conditions()
             if life is None or (life.fixed, life.conditions) != (fixed, now):
-                life = _Life(self._device, function, arguments, fixed, now)
+                patience = life.heirs_patience() if life else 1
+                life = _Life(self._device, function, arguments, fixed, now, patience)
             self._lives[key] = life
             if len(self._lives) > _MOST_LIVES:
                 del self._lives[next(iter(self._lives))]
@@ -95,15 +97,22 @@ class _Life:
         arguments: tuple[Any, ...],
         fixed: list[Any],
         conditions: Conditions,
+        patience: int,
     ) -> None:
         own = pytree.tree_map_only(Tensor, torch.empty_like, arguments)
         self.inputs = [leaf for leaf in pytree.tree_leaves(own) if isinstance(leaf, Tensor)]
         self.fixed, self.conditions = fixed, conditions
         self.obstacle: str | None = None
         self._device, self._eager = device, functools.partial(function, *own)
-        self._warm = False
+        self.calls, self.patience = 0, patience  # the second: calls before it is watched
         self._watches: list[Watch] = []
         self._recording: recording.Recording | None = None
+
+    def heirs_patience(self) -> int:
+        """It doubles while captures do not pay, as when a setting is annealed at each update."""
+        if self.calls >= self.patience + _CALLS_TO_PAY:
+            return 1
+        return 2 * self.patience if self.calls > self.patience else self.patience
 
     def call(self, conditions: Callable[[], Conditions]) -> Any:
         if len(self._watches) == _WATCHED_CALLS:
@@ -116,13 +125,14 @@ class _Life:
             finally:
                 self._watches.clear()
         if self._recording:
+            self.calls += 1
             return self._recording.replay()
 
         before = self.conditions
         with cuda.aside(self._device):
-            watch = Watch() if self._warm else None
+            watch = Watch(self._device) if self.calls >= self.patience else None
             returned = watch.run(self._eager) if watch else self._eager()
-        self._warm, self.conditions = True, conditions()
+        self.calls, self.conditions = self.calls + 1, conditions()
         if watch:
             self._watches.append(watch)
             self.obstacle = (

@@ -64,36 +64,53 @@ class Capture:
         self._device = device
 
     def __enter__(self) -> "Capture":
-        # Freeing an old graph would spoil the capture, so none may be collected during it.
-        self._collecting = gc.isenabled()
-        gc.collect()
+        # From torch 2.14, dropping a graph frees the cuBLAS workspace of its stream, whoever else
+        # holds its address. So drop one now, and ours makes a workspace in its own memory.
+        _capture_nothing(self._device)
         torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()  # of warm-up and of dead graphs: a capture cannot reclaim either
         self._pool = torch.cuda.graph_pool_handle()
-        self._begin()
-        gc.disable()
+        self.graphs.append(_begin(self._pool))
+        self._collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph would spoil the capture
         return self
 
     def cut(self) -> None:
         self.graphs[-1].capture_end()
-        self._begin()
+        self.graphs.append(_begin(self._pool))
 
     def __exit__(self, *failure: object) -> None:
         try:
             self.graphs[-1].capture_end()
         except RuntimeError:
-            # The random generator is left waiting for the end of a capture: give it one.
-            with contextlib.suppress(RuntimeError):
-                self._pool = torch.cuda.graph_pool_handle()
-                self._begin()
-                torch.zeros(1, device=self._device)
-                self.graphs[-1].capture_end()
+            self._recover()
             if failure[0] is None:
                 raise
         finally:
             if self._collecting:
                 gc.enable()
 
-    def _begin(self) -> None:
-        self.graphs.append(torch.cuda.CUDAGraph())
-        # Other threads, such as a simulator's, may go on using the GPU.
-        self.graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+    def _recover(self) -> None:
+        """torch can leave its allocator and its random generator waiting for the capture's end."""
+        names = "_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"  # new, and old
+        with contextlib.suppress(RuntimeError, StopIteration):
+            end = next(getattr(torch._C, name) for name in names if hasattr(torch._C, name))
+            end(torch.cuda.current_device(), self._pool)  # raises if there is no need
+            torch._C._cuda_releasePool(torch.cuda.current_device(), self._pool)
+        with contextlib.suppress(RuntimeError):
+            _capture_nothing(self._device)
+
+
+def _begin(pool: Any) -> Any:
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as a simulator's, may go on using the GPU.
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    return graph
+
+
+def _capture_nothing(device: torch.device) -> None:
+    graph = _begin(torch.cuda.graph_pool_handle())
+    try:
+        torch.zeros(1, device=device)  # torch warns of a graph with no op at all
+    finally:
+        graph.capture_end()

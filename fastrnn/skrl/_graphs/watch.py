@@ -17,14 +17,14 @@ _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 class Watch(TorchDispatchMode):
     """Lists a call's ops, with their numbers and the addresses of the tensors that predate it."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.obstacle: str | None = None
         self.written: list[Tensor] = []  # those that predate the call
         self._ops: list[tuple[str, list[Any], str]] = []
         self._made: set[int] = set()
         self._given: dict[int, Tensor] = {}  # kept, so that no later tensor takes their address
-        self._paused = False
+        self._device, self._paused = device, False
 
     def run(self, function: Callable[[], Any]) -> Any:
         with self, host.handled_by(self._unwatched):
@@ -54,13 +54,19 @@ class Watch(TorchDispatchMode):
             return op(*args)
         if self.obstacle is None and (fault := _fault(op, args, kwargs)):
             self.obstacle = f"{op} at {where} {fault}"
-        described = [self._describe(leaf) for leaf in pytree.tree_leaves((args, kwargs))]
-        self._ops.append((str(op), described, where))
+        leaves = pytree.tree_leaves((args, kwargs))
+        self._ops.append((str(op), list(map(self._describe, leaves)), where))
         self.written += [t for t in _written(op, args, kwargs) if _storage(t) in self._given]
 
         returned = op(*args, **kwargs)
         results = [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, Tensor)]
         self._made.update(set(map(_storage, results)) - self._given.keys())
+        # The host's part runs during a capture, so the trial would pass, and then never again.
+        sources = [t for t in leaves if isinstance(t, Tensor) and _storage(t) in self._given]
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            sources += results[:1]
+        if self.obstacle is None and any(t.device.type != self._device.type for t in sources):
+            self.obstacle = f"{op} at {where} works on a tensor that is not on {self._device}"
         return returned
 
     def _describe(self, leaf: object) -> object:
