@@ -1,7 +1,6 @@
 """`export_policy`: one step of a policy, in a file that runs without fastrnn or skrl."""
 
 import copy
-import functools
 import importlib.util
 import io
 import os
@@ -17,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from fastrnn.modules import GRU, LSTM
 from fastrnn.skrl import _models
 from fastrnn.skrl._compat import api
-from fastrnn.skrl._compat.hooks import Inputs
 from fastrnn.skrl._mixin import RecurrentMixin
 
 _OPSET = 17  # of 2022, for the older runtimes that robots have
@@ -54,6 +52,7 @@ def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
         # `_trace` finds out what the tracer can only warn of.
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         warnings.filterwarnings("ignore", ".*(torch.jit|legacy TorchScript|will be removed)")
+        warnings.filterwarnings("ignore", ".*batch_size other than 1")  # our states are inputs
         step = _Step(agent)
         traced = _trace(step)
         if suffix == ".pt":
@@ -80,14 +79,8 @@ class _Step(nn.Module):
                 module.device = torch.device("cpu")  # type: ignore[assignment]
 
     def forward(self, observations: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
-        policy = self.policy
-        if torch.jit.is_tracing() and isinstance(policy, RecurrentMixin):
-            vars(policy)["recur"] = functools.partial(_recur, list(policy._uses()))
         inputs = {api.OBSERVATIONS: self.scaler(observations), "rnn": list(states)}
-        try:
-            actions, outputs = _models.act(policy, inputs, "policy")
-        finally:
-            vars(policy).pop("recur", None)
+        actions, outputs = _models.act(self.policy, inputs, "policy")
         # The trace drops the sampling, on which nothing here depends.
         if "mean_actions" in outputs:
             actions = outputs["mean_actions"]
@@ -108,20 +101,6 @@ class _CopyToCpu(TorchFunctionMode):
         if func is Tensor.__deepcopy__:
             return args[0].detach().to("cpu", copy=True)
         return func(*args, **kwargs or {})
-
-
-def _recur(
-    unused: list[Any], layer: LSTM | GRU, x: Tensor, inputs: Inputs, outputs: Inputs | None = None
-) -> tuple[Tensor, Inputs]:
-    """`RecurrentMixin.recur` for one step, which never turns the number of rows into a constant."""
-    where = unused.pop([use.layer for use in unused].index(layer)).where
-    states = list((inputs | (outputs or {}))["rnn"])
-    window = x if x.dim() == 3 else x.unsqueeze(1)
-    hx = tuple(states[where]) if isinstance(layer, LSTM) else states[where][0]
-    y, final = layer(window if layer.batch_first else window.transpose(0, 1), hx)
-    y = y if layer.batch_first else y.transpose(0, 1)
-    states[where] = final if isinstance(layer, LSTM) else [final]
-    return y if x.dim() == 3 else y[:, 0], {**(outputs or {}), "rnn": states}
 
 
 def _likeliest(scores: Tensor, space: Any) -> Tensor:
