@@ -33,6 +33,7 @@ def describe(device: str, package_paths: list[str]) -> dict[str, object]:
         "cores": os.cpu_count(),
         "instruction_set": torch.backends.cpu.get_cpu_capability(),
         "python": platform.python_version(),
+        "environment": {k: v for k, v in os.environ.items() if k.startswith(("OMP_", "MALLOC_"))},
     }
     for package in ("torch", "triton", "torchrl", "skrl"):
         installed = importlib.metadata.distributions(name=package, path=package_paths)

@@ -13,81 +13,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from benchmarks import machine, report
 from benchmarks.arms import ARMS
-from benchmarks.workloads import WORKLOADS
-
-ROOT = Path(__file__).resolve().parents[1]
-WHEELS = ROOT / ".wheels"  # filled by `make wheels`
-SITE = ROOT / "build" / "site"
-STAGES = ("install", "tests", "sanitizer", "benchmarks")
-OUR_KERNELS = "^(persistent|fused|library|resident|streamed)_|^project|^reduce_positions"
-PYTHON = sys.executable
-PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-
-
-class Job(NamedTuple):
-    name: str
-    seconds: float
-    command: list[str]
-
-
-def jobs(stage: str, options: argparse.Namespace) -> Iterator[Job]:
-    gpu = options.device == "cuda"
-    hurried = gpu and "benchmarks" in options.stages  # half of the time is kept for them
-    if stage == "install":
-        pip = [PYTHON, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile"]
-        # Apart, since compiled wheels may be for another Python, and only TorchRL needs them.
-        for kind in ("plain", "compiled"):
-            wheels = [
-                str(w) for w in WHEELS.glob("*.whl") if w.match("*-any.whl") == (kind == "plain")
-            ]
-            if wheels:
-                command = [*pip, "--upgrade", "--target", str(SITE), *wheels]
-                yield Job(f"install {kind} wheels", 60, command)
-        yield Job("build", 90, [PYTHON, "setup.py", "-q", "build_ext", "--inplace"])
-    elif stage == "tests":
-        workers = ["-n", str(min(os.cpu_count() or 1, 12))]
-        command = [*PYTEST, *workers, "-m", "device and not slow", "--dist", "worksteal"]
-        yield Job("tests", 170 if hurried else options.limit, command)
-    elif stage == "benchmarks":
-        for threads in options.threads or ([1] if gpu else [1, 2]):
-            for name in options.workloads:
-                if gpu or not WORKLOADS[name].gpu_only:
-                    arms = [
-                        f"benchmarks/test_layers.py::test_layer[{name}-{arm}]"
-                        for arm in options.arms
-                    ]
-                    flags = ["--device", options.device, "--threads", str(threads)]
-                    flags += ["--benchmark-max-time", str(options.seconds_per_arm)]
-                    yield Job(
-                        f"benchmark {name}, {threads} thread(s)",
-                        options.shape_limit,
-                        [*PYTEST, *arms, *flags],
-                    )
-    elif gpu:
-        for backend, tool in itertools.product(("cuda", "triton"), ("memcheck", "racecheck")):
-            # torch's allocator would hide an overrun inside its own blocks.
-            command = [
-                "env",
-                "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
-                "compute-sanitizer",
-                "--tool",
-                tool,
-            ]
-            command += ["--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}", *PYTEST]
-            command += [
-                "tests/backends/test_gpu.py",
-                "-k",
-                f"rounded_operands and tf32 and {backend}",
-            ]
-            yield Job(f"sanitizer {tool}, {backend}", 30 if hurried else 130, command)
+from benchmarks.calls import PRECISIONS
+from benchmarks.jobs import PARTS, ROOT, SHARES, SITE, Job, jobs
+from benchmarks.workloads import ODD, TINY, WORKLOADS, named
 
 
 def execute(job: Job, seconds: float, log: Path, environment: dict[str, str]) -> str:
@@ -117,30 +52,57 @@ def execute(job: Job, seconds: float, log: Path, environment: dict[str, str]) ->
     return f"failed with status {code}" if code else "ok"
 
 
-def read_timings(path: Path) -> list[dict[str, Any]]:
-    """One JSON line for each arm that finished, even if a later one hung."""
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+def read_rows(path: Path) -> dict[str, list[dict[str, Any]]]:
+    """By part, every result that a job finished writing, even if it hung later."""
+    parts: dict[str, list[dict[str, Any]]] = {"timings": []}
+    for line in path.read_text().split("\n")[:-1] if path.exists() else []:
+        row = json.loads(line)
+        parts.setdefault(row.pop("part"), []).append(row)
+    return parts
+
+
+def workload(name: str) -> str:
+    try:
+        named(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from error
+    return name
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses without a GPU")
-    add("--stages", nargs="+", choices=STAGES, default=STAGES)
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--stages", nargs="+", choices=SHARES, default=list(SHARES))
+    add("--workloads", nargs="+", type=workload, help="such as sac, or LSTM,B=64,T=16,I=32,H=128")
+    add("--parts", nargs="+", choices=PARTS, help="default: all, or timings with --workloads")
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    add("--precisions", nargs="+", choices=PRECISIONS, help="default: all on a GPU, else float32")
     add("--threads", nargs="+", type=int, help="default: 1 and 2 on the CPU")
-    add(
-        "--seconds-per-arm", type=float, default=1.0, help="to time each for, at five calls or more"
-    )
+    add("--seconds-per-arm", type=float, help="to time each for: 0.2, or 0.5 on the CPU")
     add("--shape-limit", type=float, help="seconds for one shape: 90, or 300 on the CPU")
     add("--limit", type=float, help="seconds for everything: 570, or 3600 on the CPU")
     add("--out", type=Path, default=ROOT / "runs" / time.strftime("benchmark-%Y%m%d-%H%M%S"))
-    if parser.parse_args(arguments).device == "cuda":
-        parser.set_defaults(shape_limit=90, limit=570)
+    given = parser.parse_args(arguments)
+    parser.set_defaults(
+        workloads=[*WORKLOADS, *ODD, *TINY], parts=["timings"] if given.workloads else PARTS
+    )
+    if given.device == "cuda":
+        parser.set_defaults(shape_limit=90, limit=570, seconds_per_arm=0.2)
+        parser.set_defaults(threads=[1], precisions=list(PRECISIONS))
     else:
-        parser.set_defaults(shape_limit=300, limit=3600)
+        parser.set_defaults(shape_limit=300, limit=3600, seconds_per_arm=0.5)
+        parser.set_defaults(threads=[1, 2], precisions=["float32"])
+        if set(given.precisions or ()) - {"float32"}:
+            parser.error("the CPU is measured in float32 alone")
     return parser.parse_args(arguments)
+
+
+def deadlines(stages: list[str], limit: float) -> dict[str, float]:
+    """When each stage must have ended, so that a slow one leaves the later ones their share."""
+    shares = {stage: share for stage, share in SHARES.items() if stage in stages}
+    ends = itertools.accumulate(shares.values())
+    return {s: limit * end / sum(shares.values()) for s, end in zip(shares, ends, strict=True)}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -151,30 +113,24 @@ def main(arguments: list[str] | None = None) -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")]), str(SITE)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-    environment.pop("PYTEST_XDIST_WORKER", None)  # pytest-benchmark would time nothing
     if options.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     results: dict[str, Any] = {"machine": None, "jobs": {}, "timings": []}
 
     with tempfile.TemporaryDirectory() as folder:
-        timings = Path(folder, "timings.jsonl")
-        environment["FASTRNN_TIMINGS"] = str(timings)
-        for job in (
-            job for stage in STAGES if stage in options.stages for job in jobs(stage, options)
-        ):
-            began = time.monotonic()
-            seconds = min(job.seconds, start + options.limit - began)
-            outcome = results["jobs"][job.name] = execute(
-                job, seconds, options.out / "log.txt", environment
-            )
-            print(f"{job.name}: {outcome} ({time.monotonic() - began:.0f} s)", flush=True)
-            results |= {
-                "machine": machine.describe(options.device, [*paths, *sys.path]),
-                "timings": read_timings(timings),
-            }
-            (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-            (options.out / "table.md").write_text(report.table(results["timings"]) + "\n")
-    print(f"\n{report.table(results['timings'])}\n\nresults and log in {options.out}")
+        options.rows = Path(folder, "rows.jsonl")
+        for stage, deadline in deadlines(options.stages, options.limit).items():
+            for job in jobs(stage, options):
+                began = time.monotonic()
+                seconds = min(job.seconds, start + deadline - began)
+                outcome = execute(job, seconds, options.out / "log.txt", environment)
+                print(f"{job.name}: {outcome} ({time.monotonic() - began:.0f} s)", flush=True)
+                results["jobs"][job.name] = outcome
+                results["machine"] = machine.describe(options.device, [*paths, *sys.path])
+                results |= read_rows(options.rows)
+                (options.out / "results.json").write_text(report.dumps(results))
+                (options.out / "table.md").write_text(report.summary(results) + "\n")
+    print(f"\n{report.summary(results)}\n\nresults and log in {options.out}")
     return int(any(outcome != "ok" for outcome in results["jobs"].values()))
 
 

@@ -1,0 +1,144 @@
+"""Tables of the results of `benchmarks.run`, in Markdown. A table with no results is empty."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from benchmarks.workloads import WORKLOADS, named
+
+Row = dict[str, Any]
+Results = dict[str, Any]
+
+
+def markdown(header: list[str], lines: list[list[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines)) if lines else ""
+
+
+def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], dict[str, Row]]:
+    """Each group's rows by arm. Groups without fastrnn's have nothing to compare with."""
+    groups: dict[tuple[Any, ...], dict[str, Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(key) for key in keys), {})[row["arm"]] = row
+    return {key: arms for key, arms in groups.items() if "fastrnn" in arms}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def over_floor(results: Results, row: Row, key: str = "median_ms") -> float | None:
+    """A time over the least that the measured peak or bandwidth allows."""
+    alike = [
+        ceiling
+        for ceiling in results.get("ceilings", [])
+        if all(ceiling[field] == row.get(field) for field in ("threads", "precision"))
+    ]
+    if not alike:
+        return None
+    workload, size = named(row["workload"]), 2 if row["precision"] == "bfloat16" else 4
+    arithmetic = workload.operations / max(ceiling["gflops"] for ceiling in alike)
+    traffic = workload.elements * size / max(ceiling["gb_a_second"] for ceiling in alike)
+    return float(row[key] * 1e6 / max(arithmetic, traffic))
+
+
+def times(results: Results, rows: list[Row], key: str = "median_ms") -> str:
+    """Our time, and each baseline's over it. Where fastrnn is slower, that is in bold."""
+    rows = [row for row in rows if row.get(key)]
+    gpu = "gpu" in (results.get("machine") or {})
+    setting, baselines = "precision" if gpu else "threads", _baselines(rows)
+    lines = []
+    for (name, value), arms in grouped(rows, "workload", setting).items():
+        ours, floor = arms["fastrnn"][key], over_floor(results, arms["fastrnn"], key)
+        rate = named(name).operations / ours / 1e6
+        line = [
+            name,
+            str(value),
+            number(ours),
+            f"{rate:,.0f}",
+            f"{number(floor)}x" if floor else "-",
+        ]
+        lines.append(line + [_ratio(arms, arm, key) for arm in baselines])
+    header = ["workload", setting, "fastrnn, ms", "GFLOP/s", "over floor"]
+    return markdown(header + [label(arm) for arm in baselines], lines)
+
+
+def memory(rows: list[Row]) -> str:
+    """As `times`, on the most threads. Below a megabyte, pages are too coarse to compare."""
+    rows = [row for row in rows if row.get("peak_mib") and row["precision"] == rows[0]["precision"]]
+    rows, baselines = sorted(rows, key=lambda row: row["threads"]), _baselines(rows)
+    lines = [
+        [name, number(arms["fastrnn"]["peak_mib"])]
+        + [_ratio(arms, arm, "peak_mib") for arm in baselines]
+        for (name,), arms in grouped(rows, "workload").items()
+        if arms["fastrnn"]["peak_mib"] >= 1
+    ]
+    return markdown(["workload", "fastrnn, MiB", *map(label, baselines)], lines)
+
+
+def growth(results: Results) -> dict[str, dict[str, float]]:
+    """By workload, its variants' time and memory over its own, for the same amount of work."""
+    rows = {(row["of"], row["axis"]): row for row in results.get("scaling", [])}
+    found: dict[str, dict[str, float]] = {}
+    for (name, axis), row in rows.items():
+        base = rows.get((name, "base"))
+        if base and axis == "done":
+            found.setdefault(name, {})["time, half done"] = row["median_ms"] / base["median_ms"]
+        elif base and axis != "base":
+            for what, key in (("time", "median_ms"), ("memory", "peak_mib")):
+                if base[key]:
+                    found.setdefault(name, {})[f"{what}, 10 {axis}"] = row[key] / base[key] / 10
+    return found
+
+
+def scaling(results: Results) -> str:
+    found = growth(results)
+    columns = list(dict.fromkeys(key for row in found.values() for key in row))
+    lines = [
+        [name, *(f"{row[key]:.2f}" if key in row else "-" for key in columns)]
+        for name, row in found.items()
+    ]
+    return markdown(["workload", *columns], lines)
+
+
+def first_calls(results: Results) -> str:
+    lines = [
+        [label(row["arm"]), row["workload"], row["cache"], f"{row['seconds']:.3f}"]
+        for row in results.get("first_calls", [])
+    ]
+    return markdown(["arm", "workload", "kernel cache", "extra seconds"], lines)
+
+
+def ceilings(results: Results) -> str:
+    groups: dict[tuple[str, int], list[Row]] = {}
+    for row in results.get("ceilings", []):
+        groups.setdefault((row["precision"], row["threads"]), []).append(row)
+    lines = [
+        [precision, str(threads)]
+        + [number(max(row[key] for row in rows)) for key in ("gflops", "gb_a_second")]
+        for (precision, threads), rows in groups.items()
+    ]
+    return markdown(["precision", "threads", "peak, GFLOP/s", "copy, GB/s"], lines)
+
+
+def eager(results: Results, names: Iterable[str] = WORKLOADS) -> list[Row]:
+    names = set(names)
+    return [r for r in results["timings"] if r["workload"] in names and not r.get("graphed")]
+
+
+def on(threads: int) -> str:
+    return f"{threads} thread{'s' * (threads > 1)}"
+
+
+def label(arm: str) -> str:
+    return arm.replace("_", " ")
+
+
+def _baselines(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(row["arm"] for row in rows if row["arm"] != "fastrnn"))
+
+
+def _ratio(arms: dict[str, Row], arm: str, key: str) -> str:
+    if arm not in arms:
+        return "-"
+    ratio = arms[arm][key] / arms["fastrnn"][key]
+    return f"**{ratio:.2f}x**" if ratio < 1 else f"{ratio:.2f}x"

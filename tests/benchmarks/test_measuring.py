@@ -1,0 +1,69 @@
+import itertools
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import arms, layers, meters, race, workloads
+from benchmarks.workloads import Workload, named
+
+SMALL = "GRU,B=3,T=4,I=2,H=5,done=0.5"
+
+
+def measure(folder, part, *arm_names):
+    path = folder / "rows.jsonl"
+    flags = f"--device cpu --precision float32 --threads 1 --seconds 0 --out {path}".split()
+    status = layers.main([part, "--workloads", SMALL, "--arms", *arm_names, *flags])
+    return status, [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_names():
+    assert named("lstm, B=2, T=3, I=4, H=5") == Workload("LSTM", 2, 3, 4, 5)
+    assert named("sac,LSTM,layers=2,done=0.5,forward") == Workload(
+        "LSTM", 64, 16, 32, 128, layers=2, backward=False, done=0.5
+    )
+
+
+def test_operations_are_those_that_torch_counts():
+    with FlopCounterMode(display=False) as counter:
+        torch.nn.GRU(2, 5, num_layers=2)(torch.zeros(4, 3, 2))
+    assert named(f"{SMALL},layers=2,forward").operations == counter.get_total_flops()
+
+
+def test_scaling_varies_one_thing_at_a_time(tmp_path):
+    status, rows = measure(tmp_path, "scaling", "fastrnn")
+    shapes = [(w.rows, w.steps, w.done) for w in (named(row["workload"]) for row in rows)]
+    assert (status, shapes) == (0, [(3, 4, 0), (3, 4, 0.5), (30, 4, 0), (3, 40, 0)])
+
+
+def test_a_wrong_arm_is_not_timed_and_the_others_are(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(layers, "SWEEPS", {"H": (3,)})
+    monkeypatch.setitem(arms.ARMS, "split_and_pad", arms.plain)
+    status, rows = measure(tmp_path, "sweeps", "split_and_pad", "segment_loop")
+    assert (status, [row["arm"] for row in rows]) == (1, ["segment_loop"])
+    assert "split_and_pad differs from fastrnn" in capsys.readouterr().out
+
+
+def test_every_swept_size_reaches_ten_times_its_workload():
+    sac = named("sac")
+    for axis in "BTH":
+        assert max(workloads.SWEEPS[axis]) == 10 * getattr(sac, workloads.SIZES[axis])
+
+
+@pytest.mark.parametrize(("seconds", "calls", "timed"), [(0.1, 12, 10), (2, 5, 3), (15, 1, 1)])
+def test_a_slow_call_is_repeated_less(seconds, calls, timed, monkeypatch):
+    monkeypatch.setattr(meters, "wall_seconds", lambda function, _: (function(), seconds)[1])
+    count = itertools.count()
+    runner = race.Runner(lambda: next(count), "cpu")
+    runner.warm_up()
+    race.race([runner], 0.99)
+    summary = runner.summary()
+    assert (next(count), summary["calls"], summary["median_ms"]) == (calls, timed, 1e3 * seconds)
+
+
+def test_peak_memory_sees_what_was_freed_again():
+    torch.ones(1 << 22).sum()  # leaves the allocator with memory to reuse
+    with meters.peak_memory("cpu") as peak:
+        torch.ones(1 << 22).sum()
+    assert peak[0] == pytest.approx(4 << 22, rel=0.15)

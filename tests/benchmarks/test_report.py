@@ -1,0 +1,66 @@
+import shutil
+
+import pytest
+
+from benchmarks import report, tables, targets
+
+
+def timing(arm, ms, **fields):
+    row = {"workload": "sac", "arm": arm, "threads": 1, "precision": "tf32"}
+    return row | {"median_ms": ms, "peak_mib": 10 * ms} | fields
+
+
+@pytest.fixture
+def results():
+    """As a GPU might give them. sac has 377,487,360 operations, which at this peak take 1 ms."""
+    machine = {"gpu": "Some GPU", "cpu_family_and_model": [0, 0], "torch": "2", "commit": "abc"}
+    ceiling = {"threads": 1, "precision": "tf32", "gflops": 377.48736, "gb_a_second": 1000}
+    timings = [timing("fastrnn", 4, device_ms=2), timing("plain", 3, device_ms=5)]
+    timings += [timing("segment_loop", 48, device_ms=None), timing("fastrnn", 2.5, graphed=True)]
+    return {"machine": machine, "jobs": {"a": "ok"}, "timings": timings, "ceilings": [ceiling]}
+
+
+def test_the_docs_say_what_the_kept_results_say():
+    for page, text in report.pages().items():
+        assert page.read_text("utf-8") == text, "run `python -m benchmarks.report`"
+
+
+def test_a_loss_is_marked(results):
+    row = tables.times(results, tables.eager(results)).splitlines()[-1]
+    assert row == "| sac | tf32 | 4.00 | 94 | 4.00x | **0.75x** | 12.00x |"
+
+
+def test_the_floor_is_the_bytes_where_they_take_longer(results):
+    elements = 2 * (64 * 16 * (32 + 128) + 3 * 128 * (32 + 128))
+    results["ceilings"][0]["gb_a_second"] = 4 * elements / 2e-3 / 1e9
+    assert tables.over_floor(results, results["timings"][0]) == pytest.approx(2)
+
+
+def test_targets_are_judged(results):
+    assert targets.table(results).splitlines()[2:] == [
+        "| device speed over plain | ≥ 1.8 | 2.50 (sac) | yes |",
+        "| speed over the segment loop | ≥ 10 | 12.00 (sac) | yes |",
+        "| memory over plain | ≤ 1.1 | 1.33 (sac) | **no** |",
+    ]
+
+
+def test_publishing_a_gpu_replaces_the_notice_and_keeps_the_cpu(results, tmp_path):
+    shutil.copytree(report.ROOT / report.KEPT, tmp_path / report.KEPT)
+    shutil.copytree(report.ROOT / "docs", tmp_path / "docs")
+    shutil.copy(report.ROOT / "README.md", tmp_path)
+    page = tmp_path / "docs" / "benchmarks.md"
+    before, _ = page.read_text("utf-8").split("### On a GPU")
+    report.publish(results, tmp_path)
+    cpu, gpu = page.read_text("utf-8").split("### On a GPU")
+    assert cpu == before
+    assert "no GPU figures" not in gpu
+    assert all(text in gpu for text in ("Some GPU", "Device time", "| 2.50 |", "gpu-headline.png"))
+    assert (tmp_path / report.KEPT / "gpu-headline.png").stat().st_size
+
+
+def test_results_from_before_precisions_and_memory_still_open():
+    old = [
+        {"workload": "sac", "arm": arm, "threads": 1, "median_ms": 2} for arm in ("fastrnn", "a")
+    ]
+    assert report.table(old) in report.summary({"machine": {}, "jobs": {}, "timings": old})
+    assert report.table(old).endswith("| 1.00x |")
