@@ -1,9 +1,13 @@
 # Each target creates the virtual environment and installs what it needs. For other versions:
-#   make test VENV=.venv-old PYTHON=python3.10 PINS=torch==2.5.1
+#   make suite VENV=.venv-2.7 PYTHON=python3.12 PINS=torch==2.7.1
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 PINS ?=
 ARGS ?=
+
+# The installs build into one checkout.
+.NOTPARALLEL:
 
 BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
@@ -12,18 +16,29 @@ OLD_SKRL := $(VENV)/skrl-1.4.3
 # Workers share the cores, so an idle thread must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full lint format benchmark wheels
+.PHONY: demo test test-full suite slow oldest middle lint format benchmark wheels
 
 demo: $(VENV)/skrl.installed
 	$(BIN)/fastrnn train $(ARGS)
 
-test: lint $(OLD_SKRL)
+test: lint suite
+
+test-full: test slow oldest middle
+
+suite: $(VENV)/dev.installed $(OLD_SKRL)
 	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) tests/skrl tests/cli
 	$(PYTEST) $(ARGS)
 
 # In one process: these tests start their own, and a training run takes every core.
-test-full: test
+slow: $(VENV)/dev.installed
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Triton 3.1, which comes with this torch, has an interpreter that needs NumPy 1.
+oldest:
+	$(MAKE) suite slow VENV=.venv-2.5 PYTHON=$(OLDEST_PYTHON) PINS="torch==2.5.1 'numpy<2'"
+
+middle:
+	$(MAKE) suite slow VENV=.venv-2.11 PINS=torch==2.11.0
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

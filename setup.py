@@ -34,10 +34,11 @@ FLAGS = [
 ]
 
 
-def instruction_sets() -> dict[str, list[str]]:
+def instruction_sets(compiler: list[str]) -> dict[str, list[str]]:
     """The builds of the CPU kernels; `csrc/cpu/dispatch.cpp` picks among them at run time."""
     sets: dict[str, list[str]] = {"baseline": []}  # SSE2 on x86-64, NEON on 64-bit Arm
-    if os.uname().machine in ("x86_64", "amd64"):
+    target = subprocess.check_output([*compiler, "-dumpmachine"], text=True)
+    if target.startswith(("x86_64", "amd64")):
         sets["avx2"] = ["-mavx2", "-mfma"]
         sets["avx512"] = ["-mavx512f", "-mfma"]
     return sets
@@ -49,18 +50,18 @@ def from_environment(name: str, default: str = "") -> list[str]:
 
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        import ninja
-
         if sys.platform == "win32":
             raise CompileError("the CPU kernels use GCC's vector extensions, which MSVC lacks")
         folder = Path(self.build_temp).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        with open(folder / "build.ninja", "w") as file:
-            self.describe(ninja.Writer(file))
         try:
+            import ninja
+
+            with open(folder / "build.ninja", "w") as file:
+                self.describe(ninja.Writer(file))
             subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
-        except subprocess.CalledProcessError as error:
-            raise CompileError("ninja could not compile the extension") from error
+        except (ImportError, OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(f"could not compile the extension: {error}") from error
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         self.copy_file(str(folder / "native.so"), str(target))
@@ -77,7 +78,7 @@ class NinjaBuild(build_ext):
         writer.rule("link", f"$cxx $in {shlex.join(link)} -o $out")
 
         objects = {f"{source}.o": (source, []) for source in SOURCES}
-        for name, flags in instruction_sets().items():
+        for name, flags in instruction_sets(compiler).items():
             objects[f"{name}.o"] = ("cpu/kernels.cpp", [*flags, f"-DFASTRNN_ISA={name}"])
         for name, (source, flags) in objects.items():
             writer.build(name, "compile", str(CSRC / source), variables={"flags": flags})

@@ -11,7 +11,7 @@ from torch._jit_internal import _overload_method
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn import _backends
-from fastrnn._backends import segments
+from fastrnn._backends import segments, watchers
 from fastrnn._backends.contract import Call
 from fastrnn._boundaries import closed_boundaries
 from fastrnn._checks import check_tensor, unpack_state
@@ -115,7 +115,9 @@ class _Resettable(nn.RNNBase):
 
     def _check(self, x: Tensor, state: list[Tensor], sizes: Tensor | None) -> None:
         """Torch's own checks, for torch's own errors."""
-        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips only a whole `if`
+        if not torch.jit.is_scripting():
+            if torch.compiler.is_dynamo_compiling() and watchers.active() == watchers.EXPORT:
+                return  # torch 2.5's strict export cannot follow them
             if x.dtype != getattr(self._flat_weights[0], "dtype", None):
                 self._update_flat_weights()  # which those checks read, and which may be stale
         self.check_forward_args(x, self._as_hx(state), sizes)

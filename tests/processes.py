@@ -20,3 +20,12 @@ def python(*arguments, cwd=ROOT, status=0, executable=sys.executable, **environm
     )
     assert process.returncode == status, process.stdout[-4000:] + process.stderr[-4000:]
     return process
+
+
+def preloading(sanitizer):
+    """`LD_PRELOAD` for one of g++'s sanitizers, which must find the C++ library there already."""
+    paths = (
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in (sanitizer, "libstdc++.so")
+    )
+    return " ".join(paths)

@@ -1,35 +1,92 @@
-"""Builds that the development install does not make."""
+"""Installs as users make them, and installs that lack something. Torch is the environment's."""
+
+import zipfile
 
 import pytest
 
-from tests.processes import python
+from tests.processes import ROOT, python
 
-pytestmark = pytest.mark.slow
+TRAIN = "train", "--timesteps", 8, "--device", "cpu"
 
 
 @pytest.fixture(scope="module")
-def sdist(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sdist")
-    python("-m", "build", "--sdist", "--outdir", folder)
-    return next(folder.iterdir())
+def dist(tmp_path_factory):
+    """The sdist, and a wheel built from it, under build isolation."""
+    folder = tmp_path_factory.mktemp("dist")
+    python("-m", "build", "--outdir", folder)
+    return {path.suffix: path for path in folder.iterdir()}
 
 
-def install(sdist, folder, **environment):
-    """Under build isolation. `python -m` in `folder` then finds this copy first."""
-    flags = "--no-deps", "--no-cache-dir", "--target", folder
-    python("-m", "pip", "install", *flags, sdist, **environment)
+def install(source, folder, **environment):
+    """Returns what runs Python with this copy, and not with the checkout."""
+    site = folder / "site"
+    flags = "--no-deps", "--no-cache-dir", "--target", site
+    python("-m", "pip", "install", *flags, source, **environment)
+
+    def run(*arguments):
+        return python(*arguments, cwd=folder, PYTHONPATH=site)
+
+    assert run("-c", "import fastrnn; print(fastrnn.__file__)").stdout.startswith(str(site))
+    return run
 
 
-def test_the_sdist_installs_and_trains_outside_the_checkout(sdist, tmp_path):
-    install(sdist, tmp_path)
-    assert {"py.typed", "_native.abi3.so"} <= {p.name for p in (tmp_path / "fastrnn").iterdir()}
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_trains_outside_the_checkout(request, source, tmp_path):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    where = f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("dist")[".whl"]
+    output = install(where, tmp_path)("site/bin/fastrnn", *TRAIN).stdout
+    assert "backend: cpu" in output
+    assert output.splitlines()[-1].startswith("return: ")
+
+
+@pytest.mark.slow
+def test_the_wheel_serves_any_python_and_holds_the_cuda_sources(dist, tmp_path):
+    assert "-cp310-abi3-" in dist[".whl"].name
+    names = zipfile.ZipFile(dist[".whl"]).namelist()
+    assert {"fastrnn/py.typed", "fastrnn/_native.abi3.so"} <= set(names)
+    assert all(name.startswith("fastrnn") for name in names)
     code = "from fastrnn._backends.cuda.programs import sources; print(sources())"
-    assert python("-c", code, cwd=tmp_path).stdout == python("-c", code).stdout
-    flags = "--timesteps", 8, "--device", "cpu"
-    assert "backend: cpu" in python("-m", "fastrnn", "train", *flags, cwd=tmp_path).stdout
+    assert install(dist[".whl"], tmp_path)("-c", code).stdout == python("-c", code).stdout
 
 
-def test_installs_without_a_compiler(sdist, tmp_path):
-    install(sdist, tmp_path, CXX="no-such-compiler")
-    assert (tmp_path / "fastrnn" / "modules.py").exists()
-    assert not list(tmp_path.rglob("*.so"))
+@pytest.mark.slow
+def test_without_a_compiler_it_installs_trains_and_says_so_once(dist, tmp_path):
+    run = install(dist[".gz"], tmp_path, CXX="no-such-compiler")
+    # An editable install would lend this copy its extension.
+    code = """if True:
+        import sys
+        sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in each.__module__]
+        from fastrnn._cli import main
+        sys.exit(main())
+        """
+    process = run("-Walways", "-c", code, *TRAIN)
+    assert process.stdout.splitlines()[-1].startswith("return: ")
+    assert process.stderr.count("the C++ extension did not load") == 1
+
+
+BARE = """
+import os, sys, torch
+sys.modules.update(triton=None, skrl=None, gymnasium=None)
+del os.uname, os.fork, os.register_at_fork  # as on Windows
+before = set(sys.modules)
+events = set()
+sys.addaudithook(lambda event, arguments: events.add(event))
+import fastrnn
+added = set(sys.modules) - before
+assert not events & {"subprocess.Popen", "ctypes.dlopen"}
+assert not (torch.cuda.is_initialized() or "fastrnn._native" in added)
+assert not [name for name in added if name.startswith(("torch._dynamo", "sympy"))]
+
+layer, x = fastrnn.GRU(4, 6), torch.randn(5, 3, 4)
+torch.testing.assert_close(layer(x), torch.nn.GRU.forward(layer, x))
+from fastrnn._cli import main
+main(["check"])
+"""
+
+
+def test_import_starts_nothing_and_the_layers_need_only_torch():
+    process = python("-Walways", "-c", BARE)
+    assert process.stdout.count("Triton did not load") == 1
+    assert "fastrnn" not in process.stderr

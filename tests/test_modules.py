@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import fastrnn
-from tests.oracle import CELLS, GPU, Problem, assert_close, by_episode, pair, parts, state
+from tests.oracle import CELLS, GPU, Problem, as_hx, assert_close, by_episode, pair, parts, state
 
 pytestmark = pytest.mark.parametrize("cell", CELLS)
 
@@ -33,11 +33,21 @@ def test_is_torchs_class_with_torchs_parameters(cell):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_loads_torchs_weights(cell, layer, x, assign):
+def test_weights_load_both_ways(cell, layer, x, assign):
     theirs = getattr(nn, cell.upper())(4, 6)
     layer.load_state_dict(theirs.state_dict(), assign=assign)
     layer.flatten_parameters()
     torch.testing.assert_close(layer(x), theirs(x))
+    layer.reset_parameters()
+    theirs.load_state_dict(layer.state_dict(), assign=assign)
+    torch.testing.assert_close(layer(x), theirs(x))
+
+
+def test_a_transposed_row_and_a_sliced_state(cell):
+    ours, theirs = pair(cell, num_layers=2)
+    x, done = torch.randn(1, 4, 5).permute(2, 0, 1), torch.tensor([[0, 0, 1, 0, 0]]).T
+    hx = as_hx([part[:, 2:3] for part in parts(state(cell, 2, 4, 6))])
+    torch.testing.assert_close(ours(x, hx, done), by_episode(theirs, x, hx, done))
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -110,8 +120,9 @@ def test_projection(cell):
 
 def test_packed_sequence(cell):
     ours, theirs = pair(cell)
-    packed = pack_sequence([torch.randn(5, 4), torch.randn(2, 4)])
-    (found, found_state), (expected, expected_state) = ours(packed), theirs(packed)
+    packed = pack_sequence([torch.randn(steps, 4) for steps in (2, 5, 3)], enforce_sorted=False)
+    hx = state(cell, 1, 3, 6)
+    (found, found_state), (expected, expected_state) = ours(packed, hx), theirs(packed, hx)
     torch.testing.assert_close((found.data, found_state), (expected.data, expected_state))
     with pytest.raises(ValueError, match="PackedSequence"):
         ours(packed, done=torch.zeros(5, 2))
@@ -125,7 +136,7 @@ def test_autocast_gives_float32_gradients(cell, x):
     device = "cuda" if GPU else "cpu"
     grads = []
     for enabled in (False, True):
-        layer, encoder = pair(cell)[0].to(device), nn.Linear(4, 4).to(device)
+        layer, encoder = pair(cell)[0].to(device), nn.Conv1d(3, 3, 1).to(device)
         with torch.autocast(device, torch.bfloat16, enabled=enabled):
             out, _ = layer(encoder(x.to(device)), done=x[..., 0].to(device) > 1)
         out.float().sum().backward()
@@ -143,6 +154,13 @@ def test_copies_keep_the_backend_and_own_their_weights(cell, x):
     for twin in copies:
         assert "backend='cpu'" in repr(twin)
         torch.testing.assert_close(twin(x), expected)
+
+
+def test_a_pickle_holds_nothing_of_ours_but_the_backend(cell):
+    """So those of every release load. Anything more needs a default on the class."""
+    ours, theirs = pair(cell)
+    assert ours.__getstate__().keys() - theirs.__getstate__().keys() == {"backend"}
+    assert type(ours).__module__ == "fastrnn.modules"
 
 
 def test_meta_device(cell, x):

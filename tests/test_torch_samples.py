@@ -30,15 +30,18 @@ def build(kind, sample):
 
 def solve(layer, sample):
     def leaf(tensor):
-        floating = tensor.is_floating_point()
-        return tensor.detach().to(layer.weight_hh_l0).requires_grad_() if floating else tensor
+        return tensor.detach().to(layer.weight_hh_l0).requires_grad_()
 
-    arguments = tree_map_only(torch.Tensor, leaf, sample.forward_input.args)
-    out, state = layer(*arguments, **sample.forward_input.kwargs)
-    results = [out.data if isinstance(out, PackedSequence) else out, *parts(state)]
-    leaves = [t for t in tree_leaves(arguments) if t is not None and t.requires_grad]
+    x, *hx = sample.forward_input.args
+    packed = isinstance(x, PackedSequence)
+    data, *hx = tree_map_only(torch.Tensor, leaf, [x.data if packed else x, *hx])
+    out, state = layer(
+        x._replace(data=data) if packed else data, *hx, **sample.forward_input.kwargs
+    )
+    results = [out.data if packed else out, *parts(state)]
+    leaves = [data, *tree_leaves(hx), *layer.parameters()]
     loss = sum(result.square().sum() for result in results)
-    return dict(enumerate([*results, *torch.autograd.grad(loss, [*leaves, *layer.parameters()])]))
+    return dict(enumerate([*results, *torch.autograd.grad(loss, leaves)]))
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

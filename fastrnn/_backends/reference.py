@@ -26,7 +26,8 @@ def run(call: Call) -> tuple[Tensor, State]:
         if call.closed is None:
             return state
         # Selected, not multiplied: a NaN stays in its own episode.
-        return [torch.where(call.closed[boundary, :, None], 0, part) for part in state]
+        closed = call.closed[boundary].unsqueeze(1)
+        return [torch.where(closed, 0, part) for part in state]
 
     cell = lstm_cell if call.cell == "lstm" else gru_cell
     step_axis = int(call.batch_first)

@@ -97,18 +97,19 @@ def _run_piece(stack: Stack, x: Tensor, state: list[Tensor]) -> tuple[Tensor, li
 
 def _explain_second_derivatives(h: Tensor) -> None:
     """Where torch would refuse to differentiate a gradient, says first what can."""
-
-    def refuse(grad: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "backend='auto' handed this call to torch's own layer, which has no second "
-            "derivatives on this device: use backend='reference'"
-        )
-
-    def watch(grads: tuple[Tensor | None, ...], incoming: object) -> None:
-        for grad in grads:
-            if grad is not None and grad.requires_grad:
-                grad.register_hook(refuse)
-
     node = None if torch.compiler.is_compiling() else h.grad_fn
     if node is not None and node.name().startswith(_FIRST_ORDER):
-        node.register_hook(watch)
+        node.register_hook(_watch_gradients)
+
+
+def _watch_gradients(grads: tuple[Tensor | None, ...], incoming: object) -> None:
+    for grad in grads:
+        if grad is not None and grad.requires_grad:
+            grad.register_hook(_refuse)
+
+
+def _refuse(grad: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "backend='auto' handed this call to torch's own layer, which has no second derivatives on "
+        "this device: use backend='reference'"
+    )

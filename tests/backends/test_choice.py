@@ -263,11 +263,56 @@ def test_without_the_extension_auto_says_so_once():
     assert python("-Walways", "-c", code).stderr.count("the C++ extension did not load") == 1
 
 
-def test_import_needs_only_torch():
-    code = """if True:
-        import sys, torch
-        before = set(sys.modules)
-        import fastrnn
-        print(*{name.split(".")[0] for name in set(sys.modules) - before})
-        """
-    assert not {"triton", "skrl", "gymnasium", "sympy"} & set(python("-c", code).stdout.split())
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("backend", ["auto", "cpu"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bits_on_the_cpu_take_the_kernels(monkeypatch, cell, backend, dtype):
+    monkeypatch.setattr("tests.oracle.GPU", False)
+    problem = Problem(cell, steps=20, done=0.05)
+    with mock.patch.object(ops, "forward", wraps=ops.forward) as forward:
+        found = problem.solve(backend, dtype)
+    assert forward.call_args.args[0] == "cpu"
+    assert_close(found, problem.solve(None, dtype), torch.finfo(dtype).eps / 2)  # one rounding
+
+
+def test_a_call_asks_once_a_layer_and_describes_no_trial_on_the_cpu():
+    with (
+        mock.patch.object(choice, "choose", wraps=choice.choose) as choose,
+        mock.patch.object(trial, "describe") as describe,
+    ):
+        fastrnn.GRU(4, 6, num_layers=3)(torch.zeros(5, 3, 4))
+    assert (choose.call_count, describe.call_count) == (3, 0)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_without_a_mask_the_last_resort_is_one_call_for_both_directions(monkeypatch, cell):
+    monkeypatch.setattr("tests.oracle.GPU", False)
+    problem = Problem(cell, options={"num_layers": 2, "bidirectional": True}, done=None)
+    with mock.patch.object(torch, cell, wraps=getattr(torch, cell)) as torchs:
+        found = problem.solve("auto", torch.float64)
+    assert torchs.call_count == 1
+    assert_close(found, problem.solve(None, torch.float64), 1e-12)
+
+
+class CudnnRnn(torch.autograd.Function):
+    """Has the name of cuDNN's node, and like it no second derivative."""
+
+    @staticmethod
+    def forward(ctx, x, h):
+        return 2 * x, 2 * h
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, grad_out, grad_h):
+        return 2 * grad_out, 2 * grad_h
+
+
+@pytest.mark.device
+def test_second_derivatives_through_cudnn_name_the_reference(monkeypatch):
+    if not GPU:
+        monkeypatch.setattr(torch, "gru", lambda x, h, *rest: CudnnRnn.apply(x, h))
+    where = {"device": CUDA if GPU else CPU, "dtype": torch.float64}
+    layer, x = fastrnn.GRU(4, 4, **where), torch.randn(5, 3, 4, **where, requires_grad=True)
+    (slope,) = torch.autograd.grad(layer(x)[0].square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"no second derivatives.*backend='reference'"):
+        slope.square().sum().backward()

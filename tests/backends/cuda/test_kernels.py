@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import subprocess
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import torch
 from fastrnn._backends.cuda import programs
 from tests import emulator
 from tests.oracle import CELLS, Problem, assert_close, tf32
-from tests.processes import python
+from tests.processes import preloading, python
 
 BARRIER = "__syncthreads();"
 BARRIERS = [
@@ -68,14 +67,9 @@ def test_every_barrier_is_met(cell):
 @functools.cache
 def sanitized(sanitizer):
     """The environment of a process that runs the kernels under a sanitizer."""
-    library = f"-print-file-name=lib{sanitizer[0]}san.so"
-    preload = [
-        subprocess.check_output(["g++", flag], text=True).strip()
-        for flag in (library, "-print-file-name=libstdc++.so")
-    ]
     return {
         "FASTRNN_SANITIZER": sanitizer,
-        "LD_PRELOAD": " ".join(preload),
+        "LD_PRELOAD": preloading(f"lib{sanitizer[0]}san.so"),
         "CUDA_VISIBLE_DEVICES": "",
         "ASAN_OPTIONS": "detect_leaks=0:exitcode=66",
         # Only the kernels are instrumented, so only their accesses mean anything.
