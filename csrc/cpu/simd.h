@@ -40,7 +40,8 @@ FASTRNN_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unal
 FASTRNN_INLINE void store(float* to, Vec v) { *reinterpret_cast<Unaligned*>(to) = v; }
 
 // The first `count` lanes, from 1 to all of them. The others load as zero, and touch no memory.
-#if defined(__AVX512F__)
+// GCC's AddressSanitizer cannot see a masked access, so it gets the loops.
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
 FASTRNN_INLINE __mmask16 first_lanes(Index count) { return (1u << count) - 1; }
 
 FASTRNN_INLINE Vec load(const float* from, Index count) {
@@ -50,7 +51,7 @@ FASTRNN_INLINE Vec load(const float* from, Index count) {
 FASTRNN_INLINE void store(float* to, Vec v, Index count) {
   _mm512_mask_storeu_ps(to, first_lanes(count), v);
 }
-#elif defined(__AVX2__)
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
 FASTRNN_INLINE __m256i first_lanes(Index count) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }

@@ -38,19 +38,36 @@ def run(backend: str, call: Call, name: str | None = None) -> tuple[Tensor, list
     return run(backend, call)
 
 
-def serving(backend: str, call: Call) -> str:
-    """The name of the backend that serves a call, or "segments" for torch's own layer."""
+def serving(backend: str, call: Call, stateless: bool = False) -> str:
+    """The name of the backend that serves a call, or "segments" for torch's own layer.
+
+    A `stateless` call was given no state. So it is no part of a rollout, whose steps have to round
+    as a masked training pass does.
+    """
     x, watcher = call.x, watchers.active()
     special = watcher or (None if call.weight_hr is None else "proj_size")
     device, dtype = x.device, _autocast_dtype(call) or x.dtype
     shape = trial.describe(call) if not special and choice.holds_trials(backend, device) else ()
     if name := choice.choose(backend, special, device, dtype, *shape):
-        return name
+        yields = stateless and backend == "auto" and name == "cpu" and _torch_is_faster(call)
+        return "segments" if yields else name
     if watcher:  # without a mask, an export holds torch's own layer, and takes any T
         return "segments" if watcher == watchers.EXPORT and call.closed is None else "reference"
     if torch.compiler.is_compiling() or x.is_meta or not x.numel():
         return "reference"
     return "reference" if call.closed is not None and gpu.is_capturing(device) else "segments"
+
+
+def _torch_is_faster(call: Call) -> bool:
+    """oneDNN's LSTM multiplies in bfloat16 where the processor can, and our kernels cannot."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else call.x.dtype
+    return (
+        (dtype, call.cell) == (torch.bfloat16, "lstm")
+        and call.closed is None
+        and not torch.compiler.is_compiling()
+        and call.x.numel() > 0
+        and torch.cpu._is_avx512_bf16_supported()
+    )
 
 
 def _autocast_dtype(call: Call) -> torch.dtype | None:

@@ -13,7 +13,7 @@ from fastrnn._backends import choice, gpu, ops, segments, trial
 from fastrnn._backends import triton as triton_backend
 from fastrnn._backends.cuda import card, nvrtc
 from tests import emulator
-from tests.oracle import CELLS, GPU, Problem, assert_close, tf32
+from tests.oracle import CELLS, GPU, Problem, assert_close, pair, tf32
 from tests.processes import python
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -273,6 +273,22 @@ def test_sixteen_bits_on_the_cpu_take_the_kernels(monkeypatch, cell, backend, dt
         found = problem.solve(backend, dtype)
     assert forward.call_args.args[0] == "cpu"
     assert_close(found, problem.solve(None, dtype), torch.finfo(dtype).eps / 2)  # one rounding
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs bfloat16 instructions")
+@pytest.mark.parametrize("autocast", [False, True])
+def test_torchs_bfloat16_lstm_takes_only_what_cannot_be_part_of_a_rollout(autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    (ours, theirs), x = pair("lstm", dtype=dtype), torch.randn(5, 3, 4, dtype=dtype)
+    with torch.autocast("cpu", enabled=autocast):
+        expected = theirs(x)[0].to(dtype)
+        with mock.patch.object(ops, "forward", wraps=ops.forward) as forward:
+            out, state = ours(x)
+            assert not forward.called
+            ours(x, state), ours(x, done=torch.zeros(5, 3))
+            assert forward.call_count == 2
+    torch.testing.assert_close(out, expected, rtol=0, atol=0)
+    assert state[0].dtype == state[1].dtype == dtype
 
 
 def test_a_call_asks_once_a_layer_and_describes_no_trial_on_the_cpu():

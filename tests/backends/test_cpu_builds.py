@@ -31,7 +31,8 @@ def build(folder, compiler, flags=""):
 
 
 def test_clean_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
-    flags = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    # Optimised, the instrumented kernels take ten times as long to compile.
+    flags = "-O0 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     library = build(tmp_path, "g++", flags)
     environment = {"LD_PRELOAD": preloading("libasan.so"), "ASAN_OPTIONS": "detect_leaks=0"}
     python("-c", TEST_WITH, library, *SUITE, CUDA_VISIBLE_DEVICES="", **environment)
