@@ -198,7 +198,7 @@ class _Resettable(nn.RNNBase):
             weights = self._weights(self._flat_weights_names)
             if weights[0].is_cuda:
                 self._update_flat_weights()  # keeps them in the one buffer that cuDNN wants
-            train = train or torch.is_grad_enabled()  # so that backward works in `eval()`
+            train = train or segments.expects_backward()
         dropout = self.dropout if self.training else 0.0
         return segments.Stack(
             weights,

@@ -141,12 +141,20 @@ def test_every_format_runs_without_fastrnn_on_other_masks(cell, options, tmp_pat
 
 
 def test_without_a_mask_an_export_takes_any_shape_as_torchs_does(cell, tmp_path):
-    ours, theirs = pair(cell, num_layers=2)
+    ours, theirs = (layer.eval() for layer in pair(cell, num_layers=2, dropout=0.5))
     example, x = (torch.randn(5, 1, 4),), torch.randn(7, 2, 4)
     axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "steps", 1: "rows"}}, "dynamo": False}
     save_onnx(ours, example, str(tmp_path / "traced.onnx"), **axes)
     torch.jit.trace(ours, example).save(tmp_path / "trace.pt")
     replay({path.name: ((x,), flat(theirs(x))) for path in list(tmp_path.iterdir())}, tmp_path)
+
+
+@pytest.mark.slow
+def test_without_a_mask_the_newer_onnx_exporter_works_too(cell, tmp_path):
+    ours, theirs = (layer.eval() for layer in pair(cell, batch_first=True, bidirectional=True))
+    x = torch.randn(3, 5, 4)
+    save_onnx(ours, (x,), str(tmp_path / "dynamo.onnx"), dynamo=True)
+    replay({"dynamo.onnx": ((-x,), flat(theirs(-x)))}, tmp_path)
 
 
 @pytest.mark.parametrize("masked", [False, True])

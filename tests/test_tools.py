@@ -94,6 +94,20 @@ def test_torch_func_and_forward_mode(cell, x):
         torch.func.grad(loss)(x)
 
 
+def test_a_batch_of_backward_passes_through_one_forward(cell, x):
+    ours, theirs = pair(cell)
+    done, incoming = torch.rand(5, 3) < 0.3, torch.randn(2, 5, 3, 6)
+    exact = by_episode(theirs, x.requires_grad_(), done=done)[0]
+    expected = torch.stack([torch.autograd.grad(exact, x, g, True)[0] for g in incoming])
+    out = ours(x, done=done)[0]
+    for (found,) in (
+        torch.autograd.grad(out, x, incoming, retain_graph=True, is_grads_batched=True),
+        torch.vmap(lambda grad: torch.autograd.grad(out, x, grad))(incoming),
+    ):
+        torch.testing.assert_close(found, expected)
+        assert not found.requires_grad
+
+
 def test_gradients_for_each_sample_with_its_own_mask(cell, x):
     ours, theirs = pair(cell)
     done = torch.rand(5, 3) < 0.3

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._backends import ops, reference
+from fastrnn._backends import ops, reference, watchers
 from fastrnn._backends.contract import Call
 
 
@@ -44,8 +44,8 @@ class _Layer(torch.autograd.Function):
         kept = ctx.saved_tensors
         call = Call(ctx.cell, ctx.batch_first, *kept[: ctx.inputs])
         needs = ctx.needs_input_grad[3:]
-        if torch.is_grad_enabled():
-            grads = _differentiable_gradients(call, incoming, needs)
+        if torch.is_grad_enabled() or watchers.batches(incoming):
+            grads = _reference_gradients(call, incoming, needs)
         else:
             grads = _kernel_gradients(ctx.backend, call, list(kept[ctx.inputs :]), incoming, needs)
         return None, None, None, *grads
@@ -74,18 +74,19 @@ def _kernel_gradients(
     return [grad if need else None for grad, need in zip(grads, needs, strict=True)]
 
 
-def _differentiable_gradients(
+def _reference_gradients(
     call: Call, incoming: tuple[Tensor | None, ...], needs: tuple[bool, ...]
 ) -> list[Tensor | None]:
-    """For `create_graph=True`, as in TRPO or a gradient penalty: replays the reference."""
-    # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
-    inputs: list[Any] = [None if t is None else t.view_as(t) for t in call[2:-1]]
-    with torch.autocast(call.x.device.type, enabled=False):
+    """Replays the reference, for `vmap` and for `create_graph=True`, as in a gradient penalty."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
+        # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
+        inputs: list[Any] = [None if t is None else t.view_as(t) for t in call[2:-1]]
         out, state = reference.run(Call(call.cell, call.batch_first, *inputs))
     results = (out, *state)
     grads = [
         torch.zeros_like(r) if g is None else g for r, g in zip(results, incoming, strict=True)
     ]
     wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
-    found = iter(torch.autograd.grad(results, wanted, grads, create_graph=True))
+    found = iter(torch.autograd.grad(results, wanted, grads, create_graph=create_graph))
     return [next(found) if need else None for need in needs]

@@ -1,7 +1,7 @@
 """The last resort of "auto": torch's own layer, called once between one reset and the next.
 
 This is the loop that users write by hand, so nobody is slower than they were. It reads the mask
-back to the host. It is also what a scripted module runs, so TorchScript compiles all but `run`.
+back to the host. It is also what a scripted module runs, so TorchScript compiles most of it.
 """
 
 from typing import NamedTuple, NoReturn
@@ -9,6 +9,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from fastrnn._backends import watchers
 from fastrnn._backends.contract import Call
 
 # The autograd nodes of torch's layers that cannot be differentiated.
@@ -27,6 +28,11 @@ class Stack(NamedTuple):
     batch_first: bool
 
 
+def expects_backward() -> bool:
+    """In `eval()` too. A trace must not depend on it, since its check runs without gradients."""
+    return torch.is_grad_enabled() and not watchers.active()
+
+
 def run(call: Call) -> tuple[Tensor, list[Tensor]]:
     weights = [call.weight_ih, call.weight_hh]
     if bias := call.bias_ih is not None or call.bias_hh is not None:
@@ -35,7 +41,7 @@ def run(call: Call) -> tuple[Tensor, list[Tensor]]:
     if call.weight_hr is not None:
         weights.append(call.weight_hr)
     state = [part[None] for part in (call.h, call.c) if part is not None]
-    stack = Stack(weights, bias, 1, 0.0, torch.is_grad_enabled(), False, call.batch_first)
+    stack = Stack(weights, bias, 1, 0.0, expects_backward(), False, call.batch_first)
     out, state = run_stack(stack, call.x, call.closed, state)
     return out, [part[0] for part in state]
 

@@ -1,6 +1,7 @@
 """The tools that watch a call, and have to see plain torch in it."""
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from fastrnn._backends.contract import constant_when_compiled
@@ -15,6 +16,16 @@ def active() -> str | None:
     if torch.jit.is_tracing() or (torch.compiler.is_compiling() and _is_exporting()):
         return EXPORT
     return None
+
+
+def batches(grads: tuple[Tensor | None, ...]) -> bool:
+    """Whether a backward pass alone runs under a `vmap`, as for a vectorised Jacobian."""
+    if torch.compiler.is_compiling():
+        return False
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    return torch._C._are_functorch_transforms_active() or any(
+        grad is not None and is_batched(grad) for grad in grads
+    )
 
 
 @constant_when_compiled
