@@ -1,0 +1,65 @@
+"""Our layers beside torch's where there is no mask: `python -m benchmarks.drop_in`.
+
+Prints our time over torch's as a table. It is one thread's CPU time, which a busy machine
+disturbs least.
+"""
+
+import statistics
+import time
+import warnings
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+import fastrnn
+
+STEPS, ROWS, INPUTS, HIDDEN = 16, 64, 32, 128
+TURNS = 31
+CASES: dict[str, dict[str, Any]] = {
+    "float32": {},
+    "two layers, bidirectional": {"num_layers": 2, "bidirectional": True},
+    "`proj_size=64`": {"proj_size": 64},
+    "`PackedSequence`": {"packed": True},
+    "float64": {"dtype": torch.float64},
+    "float16": {"dtype": torch.float16},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "bfloat16, given a state": {"dtype": torch.bfloat16, "stateful": True},
+}
+
+
+def cpu_seconds(layer: torch.nn.Module, x: Any, hx: Any, backward: bool) -> float:
+    start = time.thread_time()
+    with torch.set_grad_enabled(backward):
+        out = layer(x, hx)[0]
+    if backward:
+        (out if isinstance(out, torch.Tensor) else out.data).sum().backward()
+    return time.thread_time() - start
+
+
+def ratio(
+    cell: str, backward: bool, packed: bool = False, stateful: bool = False, **options: Any
+) -> float:
+    x: Any = torch.randn(STEPS, ROWS, INPUTS, dtype=options.get("dtype"))
+    if packed:
+        x = pack_sequence([x[: STEPS - row // 8, row] for row in range(ROWS)])
+    layers = [getattr(package, cell)(INPUTS, HIDDEN, **options) for package in (fastrnn, torch.nn)]
+    with torch.no_grad():
+        hx = layers[0](x)[1] if stateful else None
+    turns = [[cpu_seconds(layer, x, hx, backward) for layer in layers] for _ in range(TURNS)]
+    return statistics.median(ours / theirs for ours, theirs in turns)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "LSTM with projections")
+    print("| call | LSTM | with backward | GRU | with backward |\n|---|--:|--:|--:|--:|")
+    for name, options in CASES.items():
+        cells = ["LSTM"] if "proj_size" in options else ["LSTM", "GRU"]
+        found = [ratio(cell, back, **options) for cell in cells for back in (False, True)]
+        figures = [f"{figure:.2f}" for figure in found] + [""] * (4 - len(found))
+        print(f"| {' | '.join([name, *figures])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
