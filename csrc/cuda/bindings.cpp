@@ -52,7 +52,7 @@ PyObject* backward(PyObject*, PyObject* tuple) {
   cuda::Backward<void> p{};
   return run(&cuda::Program::backward, tuple, p, p.w_hh_transposed, p.grad_out, p.grad_h_n,
              p.grad_c_n, p.grad_from_x, p.grad_from_h, p.grad_x, p.grad_h0, p.grad_c0,
-             p.grad_weights);
+             p.grad_weights, p.bias_shares);
 }
 
 }  // namespace

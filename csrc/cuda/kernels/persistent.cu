@@ -88,6 +88,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   State grads[kCells];
   Saved saved[kCells];
+  Slots totals[kCells / 2] = {};  // of each unit, over this thread's rows and every step
   FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
     const Place at = place_of(p, i);
     grads[i] = fetch_final_gradient(p, at).cross(at.is_open(p.steps));
@@ -102,6 +103,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
         const float grad = saved[i].slots.values[Cell::hidden_slot(gate)];
         Board::of(step, kGates, gate).put(local_row(i), at.unit, grad);
+      }
+      FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) {
+        totals[i / 2].values[s] += saved[i].slots.values[s];
       }
       if (step) saved[i] = fetch_saved(p, at, step - 1);  // arrives during the product
       open[i] = at.is_open(step);
@@ -124,6 +128,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
     store_initial_gradient(p, place_of(p, i), grads[i]);
+  }
+  FASTRNN_UNROLL for (int i = 0; i < kCells; i += 2) {
+    const Place at = place_of(p, i);
+    const Index share = Index{at.row / 2} * 2 * kGates * p.hidden + at.unit;
+    FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
+      const float* total = totals[i / 2].values;
+      at.put(p.bias_shares, share + gate * p.hidden, total[gate]);
+      at.put(p.bias_shares, share + (kGates + gate) * p.hidden, total[Cell::hidden_slot(gate)]);
+    }
   }
 }
 

@@ -55,6 +55,8 @@ struct Backward : Layer<Stored> {
   Stored* grad_x;                     // [positions, I]
   Stored *grad_h0, *grad_c0;          // [B, H]
   float* grad_weights;                // w_ih and w_hh, end to end
+  // [B / 2, 2, G * H] on the persistent route: each pair of rows' part in both biases' gradients.
+  float* bias_shares;
 };
 
 // A copy of an array, rounded to tf32.

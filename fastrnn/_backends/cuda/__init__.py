@@ -50,21 +50,30 @@ def backward(
     sums = grads.weights
     if sums is not None and sums.dtype != torch.float32:
         sums = torch.empty_like(sums, dtype=torch.float32)
-    arrays = (transposed, *incoming, from_x, from_h, *grads[:3], sums)
+    width, shares = sizes.gates * sizes.hidden, None
+    if sums is not None and launch.route == "persistent":
+        shares = sums.new_empty((sizes.rows + 1) // 2, 2 * width)
+    arrays = (transposed, *incoming, from_x, from_h, *grads[:3], sums, shares)
     carries = launch.floats(1, needed=launch.route != "persistent")
     if saved[0].data_ptr() % 16:  # the kernels read four slots at once
         saved = [saved[0].clone(), *saved[1:]]
     launch.enqueue(_native.cuda_backward, True, saved, carries, arrays)
     if sums is None or grads.weights is None:
         return
-    _, _, bias_ih, bias_hh = sums.split_with_sizes(sizes.weights)
+    if shares is None:
+        _sum_biases(from_x, from_h, *sums.split_with_sizes(sizes.weights)[2:])
+    else:
+        torch.sum(shares, dim=0, out=sums[-2 * width :])
+    if sums is not grads.weights:
+        grads.weights.copy_(sums)
+
+
+def _sum_biases(from_x: Tensor, from_h: Tensor, bias_ih: Tensor, bias_hh: Tensor) -> None:
     torch.sum(from_x, dim=0, dtype=torch.float32, out=bias_ih)
     if from_h is from_x:
         bias_hh.copy_(bias_ih)
     else:
         torch.sum(from_h, dim=0, dtype=torch.float32, out=bias_hh)
-    if sums is not grads.weights:
-        grads.weights.copy_(sums)
 
 
 class _Launch:

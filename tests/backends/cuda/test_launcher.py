@@ -41,6 +41,16 @@ def test_one_launch_a_sequence_up_to_128(cell, dtype, steps, done):
     assert calls == ["persistent_project", "persistent_forward", "persistent_backward", *[GEMM] * 3]
 
 
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_biases_gradients_take_one_sum_that_does_not_grow_with_the_steps(cell):
+    layer = getattr(fastrnn, cell.upper())(4, 6, backend="cuda")
+    out, _ = layer(torch.randn(9, 5, 4))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        out.backward(torch.ones_like(out))
+    summed = [event.input_shapes[0] for event in profile.events() if event.name == "aten::sum"]
+    assert summed == [[3, 2 * len(layer.bias_hh_l0)]]
+
+
 def test_one_launch_a_step_up_to_256():
     calls = enqueued(Problem("lstm", 3, hidden=256))
     assert calls == [*["fused_forward"] * 3, *["fused_backward"] * 4, *[GEMM] * 3]
