@@ -42,7 +42,9 @@ def test_resident_loops_in_true_float32(cell, changes):
     """The plan keeps them for tensor cores, whose rounding would hide a small fault."""
     loop = plan.loop
     with (
-        mock.patch.object(plan, "loop", lambda sizes, x, tf32: loop(sizes, x, True)),
+        mock.patch.object(
+            plan, "loop", lambda sizes, x, tf32, backward: loop(sizes, x, True, backward)
+        ),
         recorded_launches() as launches,
     ):
         Problem(cell, **changes).check("triton")

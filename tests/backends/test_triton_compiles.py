@@ -48,9 +48,11 @@ def test_the_compiled_shapes_reach_every_plan(precision, large):
         found = set()
         for shape in shapes:
             sizes = Sizes(*shape, gates=4)
-            found |= {str(plan.loop(sizes, x, tf32).settings), str(plan.gemm(sizes, x, tf32))}
+            found |= {str(plan.loop(sizes, x, tf32, back).settings) for back in (False, True)}
+            found.add(str(plan.gemm(sizes, x, tf32)))
         return found
 
-    everything = itertools.product((1, 9), (1, 32, 33, 5000), (1, 129), [*range(1, 300), 4096])
+    everything = [*itertools.product((1, 9), (1, 32, 33, 5000), (1, 129), [*range(1, 300), 4096])]
     with mock.patch.object(plan, "has_large_shared_memory", return_value=large):
-        assert plans(everything) == plans(ALIGNED) == plans(RAGGED)
+        assert plans(everything) == plans(RAGGED)
+        assert plans(shape for shape in everything if shape[3] % 16 == 0) == plans(ALIGNED)

@@ -86,7 +86,7 @@ def _run_loop(
 ) -> None:
     """Launches the resident or the streamed one of `kernels`; the latter visits `order`."""
     steps, rows = sizes.steps, sizes.rows
-    loop = plan.loop(sizes, call.x, tf32)
+    loop = plan.loop(sizes, call.x, tf32, backward=order.step < 0)
     closed = call.closed
     if closed is None:
         closed = call.x.new_zeros((steps + 1, rows), dtype=torch.bool)

@@ -38,7 +38,7 @@ def has_large_shared_memory(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.get_device_capability(x.device) in ((8, 0), (9, 0))
 
 
-def loop(sizes: Sizes, x: Tensor, tf32: bool) -> Loop:
+def loop(sizes: Sizes, x: Tensor, tf32: bool, backward: bool = False) -> Loop:
     half = x.dtype != torch.float32
     tensor_cores = half or tf32
     largest_resident = 128 if half and has_large_shared_memory(x) else 64
@@ -49,14 +49,17 @@ def loop(sizes: Sizes, x: Tensor, tf32: bool) -> Loop:
 
     # Triton puts all warps along the rows, 16 to a warp, unless a tile is wider than it is high.
     one_launch = sizes.hidden <= _ONE_LAUNCH_UP_TO and sizes.steps > 1
+    aligned = sizes.hidden % 8 == 0  # narrow loads hold more addresses, so a large tile spills
+    # In 16 bits Triton 3.1 and 3.6 spill at a depth of 32, and 3.1 with 8 warps on backward's tile.
+    deep = 64 if half and (aligned or backward) else 32
     if not tensor_cores:
         rows, units, depth, warps = 16, 32, 16, 8
     elif sizes.rows <= FEW_ROWS and not one_launch:
         rows, units, depth, warps = 16, 32, 32, 4
-    elif one_launch or sizes.hidden % 8:  # narrow loads hold more addresses: a taller tile spills
-        rows, units, depth, warps = 16, 64, 32, 8
+    elif one_launch or not aligned:
+        rows, units, depth, warps = 16, 64, deep, 4 if half and aligned and backward else 8
     else:
-        rows, units, depth, warps = 32, 64, 32, 8
+        rows, units, depth, warps = 32, 64, deep, 8
     settings = {"BLOCK_ROWS": rows, "BLOCK_UNITS": units, "BLOCK_DEPTH": depth, "num_warps": warps}
     settings |= _LOOP
     return Loop(False, 1 if one_launch else -(-sizes.hidden // units), settings)

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from fastrnn._backends.contract import Call, Sizes
 from fastrnn._backends.triton import plan
@@ -31,8 +30,10 @@ def weight_gradients(
     positions, gate_rows = sizes.steps * sizes.rows, sizes.gates * sizes.hidden
     settings = plan.gemm(sizes, call.x, tf32)
     span = plan.split_span(positions, _tiles(gate_rows, sizes.hidden, settings))
-    splits = cdiv(positions, span)
-    partial = call.x.new_empty((splits, len(grad_weights)), dtype=torch.float32)
+    splits = -(-positions // span)
+    direct = splits == 1 and grad_weights.dtype == torch.float32
+    shape = splits, grad_weights.numel()
+    partial = grad_weights.view(shape) if direct else call.x.new_empty(shape, dtype=torch.float32)
     w_ih, w_hh, b_ih, b_hh = partial.split_with_sizes(sizes.weights, dim=1)
     for grad, source, weight, bias in (
         (grad_from_x, call.x, w_ih, b_ih),
@@ -40,14 +41,14 @@ def weight_gradients(
     ):
         columns = source.shape[-1]
         gemm.reduce_positions[(_tiles(gate_rows, columns, settings), splits)](
-            grad, source, weight, bias, positions, span, gate_rows, columns, len(grad_weights),
+            grad, source, weight, bias, positions, span, gate_rows, columns, shape[1],
             tf32, **settings,
         )  # fmt: skip
-    if grad_weights.dtype == torch.float32:
+    if grad_weights.dtype != torch.float32:
+        grad_weights.copy_(partial[0] if splits == 1 else partial.sum(dim=0))
+    elif not direct:
         torch.sum(partial, dim=0, out=grad_weights)
-    else:
-        grad_weights.copy_(partial.sum(dim=0))
 
 
 def _tiles(rows: int, columns: int, settings: dict[str, int]) -> int:
-    return int(cdiv(rows, settings["BLOCK_M"]) * cdiv(columns, settings["BLOCK_N"]))
+    return -(-rows // settings["BLOCK_M"]) * -(-columns // settings["BLOCK_N"])
