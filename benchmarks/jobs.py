@@ -1,6 +1,7 @@
 """The commands of each stage of `benchmarks.run`, the most wanted first."""
 
 import argparse
+import functools
 import itertools
 import math
 import os
@@ -9,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.arms import GPU_ARMS
+from benchmarks.tables import on
 from benchmarks.workloads import SWEPT, WORKLOADS, named
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -59,37 +62,45 @@ def _benchmarks(options: argparse.Namespace) -> Iterator[Job]:
     names = [name for name in options.workloads if gpu or not named(name).gpu_only]
     main = [name for name in names if name in WORKLOADS]
     rest = [name for name in names if name not in WORKLOADS]
-
-    def job(
-        part: str,
-        names: list[str],
-        *flags: str,
-        threads: int = options.threads[-1],
-        precision: str = usual,
-        arms: list[str] = options.arms,
-    ) -> Iterator[Job]:
-        if names and arms and part in options.parts:
-            what = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-            title = f"{part} of {what}, {precision}, {threads} thread(s) {' '.join(flags)}".strip()
-            command = [PYTHON, "-m", "benchmarks.layers", part, "--workloads", *names]
-            command += ["--arms", *arms, "--device", options.device, "--precision", precision]
-            command += ["--threads", str(threads), "--seconds", str(options.seconds_per_arm)]
-            command += ["--out", str(options.rows), *flags]
-            yield Job(title, options.shape_limit * len(names), command)
+    # The arms in Triton compile for every shape, so they wait until the others are measured.
+    quick = [arm for arm in options.arms if arm not in GPU_ARMS]
+    slow = [arm for arm in options.arms if arm in GPU_ARMS and gpu]
+    ours = [arm for arm in quick + slow if arm.startswith("fastrnn")]
+    job = functools.partial(_measure, options, precision=usual, threads=options.threads[-1])
 
     for threads in options.threads:
         # A fault on a GPU ruins its process, so there each workload has its own.
         for group in [[name] for name in main] if gpu else [main]:
-            yield from job("timings", group, threads=threads)
-    ours = [arm for arm in options.arms if arm.startswith("fastrnn") or arm == "plain"]
+            yield from job("timings", group, quick, threads=threads)
+        yield from job("timings", rest, quick, threads=threads)
     for cache in ("empty", "filled") if gpu else ("empty",):
-        yield from job("first_calls", names[:1], "--cache", cache, arms=ours)
-    for threads in options.threads:
-        for precision in others:
-            yield from job("timings", main, threads=threads, precision=precision)
-        yield from job("timings", rest, threads=threads)
-    yield from job("scaling", main or rest)
-    yield from job("sweeps", list(SWEPT))
+        yield from job("first_calls", names[:1], ours, "--cache", cache)
+    for arm in slow:
+        yield from job("timings", main or rest, [arm])
+    for precision in others:
+        yield from job("timings", main or rest, quick, precision=precision)
+    yield from job("scaling", main or rest, ["fastrnn"])
+    yield from job("sweeps", list(SWEPT), quick)
+
+
+def _measure(
+    options: argparse.Namespace,
+    part: str,
+    names: list[str],
+    arms: list[str],
+    *flags: str,
+    precision: str,
+    threads: int,
+) -> Iterator[Job]:
+    if not (names and arms and part in options.parts):
+        return
+    what = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+    setting = [*arms[: len(arms) == 1], precision, on(threads), " ".join(flags)]
+    command = [PYTHON, "-m", "benchmarks.layers", part, "--workloads", *names, "--arms", *arms]
+    command += ["--device", options.device, "--precision", precision, "--threads", str(threads)]
+    command += ["--seconds", str(options.seconds_per_arm), "--out", str(options.rows), *flags]
+    title = f"{part} of {what} ({', '.join(filter(None, setting))})"
+    yield Job(title, options.shape_limit * len(names), command)
 
 
 def _sanitizer() -> Iterator[Job]:

@@ -1,6 +1,7 @@
 """One job of `benchmarks.run`: measures a part of the suite, and appends a JSON line a result."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -12,7 +13,6 @@ from typing import Any
 import torch
 
 from benchmarks import ceilings, meters
-from benchmarks.arms import GPU_ARMS
 from benchmarks.calls import Call
 from benchmarks.race import Runner, entered, race
 from benchmarks.workloads import SWEEPS, named, variants
@@ -26,13 +26,7 @@ class Suite:
     def __init__(self, options: argparse.Namespace) -> None:
         self.device, self.precision = options.device, options.precision
         self.seconds, self.cache = options.seconds, options.cache
-        self.arms = [
-            arm
-            for arm in options.arms
-            if (self.device == "cuda" or arm not in GPU_ARMS)
-            and (arm != "torchrl" or self.precision == "tf32")
-        ]
-        self.failed = False
+        self.arms, self.failed = options.arms, False
 
     def timings(self, name: str) -> Rows:
         runners = self._race([(name, arm) for arm in self.arms], self.seconds)
@@ -44,13 +38,15 @@ class Suite:
             yield row | {"device_ms": seconds and round(seconds * 1e3, 4)}
         # Last, since a capture that fails may leave the process unusable.
         for entry, runner in runners.items():
-            if entry[1] != "segment_loop":  # it reads the mask on the host
+            if entry[1] == "segment_loop":  # it reads the mask on the host
+                continue
+            with self._alone(*entry):
                 replay = Runner(meters.graphed(runner.function), self.device)
                 race([replay], self.seconds / 2)
                 yield next(_rows({entry: replay})) | {"graphed": True}
 
     def sweeps(self, name: str) -> Rows:
-        arms = [arm for arm in self.arms if arm not in ("step_loop", *GPU_ARMS)]
+        arms = [arm for arm in self.arms if arm != "step_loop"]
         for axis, values in SWEEPS.items():
             for value in values:
                 entries = [(f"{name},{axis}={value}", arm) for arm in arms]
@@ -78,13 +74,19 @@ class Suite:
     ) -> dict[tuple[str, str], Runner]:
         runners = {}
         for name, arm in entries:
-            try:
+            with self._alone(name, arm):
                 runners[name, arm] = entered(Call(named(name), arm, self.device, self.precision))
-            except Exception:  # wrong, missing or out of memory: the others go on
-                print(f"{arm} failed on {name}:\n{traceback.format_exc()}")
-                self.failed = True
         race(list(runners.values()), seconds)
         return runners
+
+    @contextlib.contextmanager
+    def _alone(self, name: str, arm: str) -> Iterator[None]:
+        """If an arm is wrong, missing or out of memory, the others go on."""
+        try:
+            yield
+        except Exception:
+            print(f"{arm} failed on {name}:\n{traceback.format_exc()}")
+            self.failed = True
 
 
 def _rows(runners: dict[tuple[str, str], Runner]) -> Rows:
@@ -115,12 +117,12 @@ def main(arguments: list[str] | None = None) -> int:
         torch.backends.cudnn.flags(enabled=True, allow_tf32=options.precision == "tf32"),
         options.out.open("a") as file,
     ):
+        if options.part == "timings":
+            row = ceilings.measure(options.device, options.precision) | {"part": "ceilings"}
+            print(json.dumps(common | row), file=file, flush=True)
         for name in options.workloads:
             for row in getattr(suite, options.part)(name):
                 print(json.dumps(common | row), file=file, flush=True)
-        if options.part == "timings":
-            row = ceilings.measure(options.device, options.precision) | {"part": "ceilings"}
-            print(json.dumps(common | row), file=file)
     return int(suite.failed)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import arms, layers, meters, race, workloads
+from benchmarks.calls import Call
 from benchmarks.workloads import Workload, named
 
 SMALL = "GRU,B=3,T=4,I=2,H=5,done=0.5"
@@ -14,7 +15,7 @@ SMALL = "GRU,B=3,T=4,I=2,H=5,done=0.5"
 def measure(folder, part, *arm_names):
     path = folder / "rows.jsonl"
     flags = f"--device cpu --precision float32 --threads 1 --seconds 0 --out {path}".split()
-    status = layers.main([part, "--workloads", SMALL, "--arms", *arm_names, *flags])
+    status = layers.main([part, "--workloads", SMALL, *flags, "--arms", *arm_names])
     return status, [json.loads(line) for line in path.read_text().splitlines()]
 
 
@@ -43,6 +44,34 @@ def test_a_wrong_arm_is_not_timed_and_the_others_are(tmp_path, monkeypatch, caps
     status, rows = measure(tmp_path, "sweeps", "split_and_pad", "segment_loop")
     assert (status, [row["arm"] for row in rows]) == (1, ["segment_loop"])
     assert "split_and_pad differs from fastrnn" in capsys.readouterr().out
+
+
+def test_a_gpu_gives_device_time_and_replays_what_can_be_captured(tmp_path, monkeypatch):
+    """With the GPU's own meters stood in for, since the suite must not first run there."""
+
+    def graphed(call):
+        if call.arm == "plain":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return call
+
+    monkeypatch.setattr(layers, "Call", lambda *given: Call(*given[:2], "cpu", given[3]))
+    monkeypatch.setattr(layers, "Runner", lambda function, device: race.Runner(function, "cpu"))
+    monkeypatch.setattr(layers.ceilings, "measure", lambda device, precision: {})
+    monkeypatch.setattr(meters, "kernel_seconds", lambda function: 0.002)
+    monkeypatch.setattr(meters, "graphed", graphed)
+    names = ["plain", "segment_loop", "fastrnn"]
+    status, (_, *eager, replay) = measure(tmp_path, "timings", *names, "--device", "cuda")
+    assert [(row["arm"], row["device_ms"]) for row in eager] == [(name, 2) for name in names]
+    assert (status, replay["arm"], replay["graphed"]) == (1, "fastrnn", True)
+
+
+def test_bfloat16_is_checked_against_float16_baselines():
+    call = Call(named(SMALL), "split_and_pad", "cpu", "bfloat16")
+    results = call()
+    call.check(results)
+    assert results[0].dtype == torch.float16
+    with pytest.raises(ValueError, match="differs"):
+        call.check([1.1 * result for result in results])
 
 
 def test_every_swept_size_reaches_ten_times_its_workload():
