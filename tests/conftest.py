@@ -24,14 +24,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def backend_of(item):
-    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+def parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        backend = backend_of(item)
+        backend = parameter(item, "backend")
+        if item.get_closest_marker("slow_for_gru") and parameter(item, "cell") == "gru":
+            item.add_marker("slow")
         if GPU and item.get_closest_marker("emulated"):
             item.add_marker(
                 pytest.mark.skip(reason="one driver to a process: set CUDA_VISIBLE_DEVICES=")
@@ -58,7 +60,7 @@ def _kernels(request, monkeypatch):
     monkeypatch.setattr(choice, "_warned", set())
     if not request.node.get_closest_marker("trials"):
         monkeypatch.setattr(choice, "_try", lambda *trial: None)
-    if backend_of(request.node) == "segments":  # the last resort of "auto" has no public name
+    if parameter(request.node, "backend") == "segments":  # the last resort has no public name
         monkeypatch.setattr(registry, "NAMES", (*registry.NAMES, "segments"))
         monkeypatch.setattr(choice, "choose", lambda *call: None)
     with contextlib.ExitStack() as stack:

@@ -129,6 +129,7 @@ def replay(cases, folder):
 @pytest.mark.parametrize(
     "options", [OPTIONS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in OPTIONS[1:])]
 )
+@pytest.mark.slow_for_gru
 def test_every_format_runs_without_fastrnn_on_other_masks(cell, options, tmp_path):
     ours, theirs = pair(cell, **options)
     x, cases = torch.randn(3, 3, 4), {}
@@ -140,6 +141,7 @@ def test_every_format_runs_without_fastrnn_on_other_masks(cell, options, tmp_pat
     replay(cases, tmp_path)
 
 
+@pytest.mark.slow_for_gru
 def test_without_a_mask_an_export_takes_any_shape_as_torchs_does(cell, tmp_path):
     ours, theirs = (layer.eval() for layer in pair(cell, num_layers=2, dropout=0.5))
     example, x = (torch.randn(5, 1, 4),), torch.randn(7, 2, 4)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 
 import pytest
 import torch
@@ -243,3 +244,20 @@ def test_what_torch_refuses_gets_torchs_error(cell, shape, dtype, state_shape):
     with pytest.raises(expected.type) as found:
         ours(*arguments)
     assert str(found.value) == str(expected.value)
+
+
+@pytest.mark.slow
+def test_more_saved_elements_than_an_int_counts(cell):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20 << 30:
+        pytest.skip("takes 13 GiB, so it needs a machine with 20")
+    ours, theirs = getattr(fastrnn, cell.upper())(1, 16), getattr(nn, cell.upper())(1, 16)
+    theirs.load_state_dict(ours.state_dict())
+    rows = 2**31 // (8 * 16 * (6 if cell == "lstm" else 5)) + 100
+    x, done = torch.randn(8, rows, 1), torch.rand(8, rows) < 0.2
+    out, _ = ours(x, done=done)
+    assert max(t.numel() for t in out.grad_fn.saved_tensors if t is not None) > 2**31
+    found, expected = out[:, -3:], by_episode(theirs, x[:, -3:], done=done[:, -3:])[0]
+    torch.testing.assert_close(
+        (found, torch.autograd.grad(found.sum(), list(ours.parameters()))),
+        (expected, torch.autograd.grad(expected.sum(), list(theirs.parameters()))),
+    )

@@ -1,5 +1,6 @@
 """What torch offers around a module works around ours. Exports have a file of their own."""
 
+import concurrent.futures
 import copy
 
 import pytest
@@ -64,6 +65,15 @@ def test_computed_tied_and_frozen_weights_follow_the_optimiser(cell, x, change):
             torch.optim.SGD(layer.parameters(), lr=0.1).step()
 
 
+def test_threads_share_a_layer_in_both_passes(cell):
+    ours, theirs = pair(cell, num_layers=2)
+    inputs = list(zip(torch.randn(16, 5, 3, 4), torch.rand(16, 5, 3) < 0.3, strict=True))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda i: gradients(ours, ours(i[0], done=i[1])[0]), inputs)
+    for (x, done), found in zip(inputs, results, strict=True):
+        assert_close(found, gradients(theirs, by_episode(theirs, x, done=done)[0]))
+
+
 def test_functional_call_with_weights_of_another_dtype(cell, x):
     ours, theirs = pair(cell)
     other = copy.deepcopy(theirs).double()
@@ -126,6 +136,7 @@ def test_gradients_for_each_sample_with_its_own_mask(cell, x):
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow_for_gru
 def test_a_compiled_model_keeps_the_kernels(cell, allow_rnn, compiler):
     torch.compiler.reset()
     counter = CompileCounterWithBackend(compiler)

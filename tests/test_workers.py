@@ -1,6 +1,26 @@
-"""The layers in processes of their own: forked, distributed, and short of memory."""
+"""The layers in other processes: fresh, forked, distributed, and short of memory."""
+
+import pytest
 
 from tests.processes import python
+
+DIGEST = """
+import hashlib, torch
+from tests.oracle import CELLS, Problem
+torch.set_num_threads(2)
+digest = hashlib.sha256()
+for cell in CELLS:
+    for sizes in ((9, 70, 17, 50), (9, 3, 17, 300)):  # threads share the rows, and the units
+        for result in Problem(cell, *sizes, options={"num_layers": 2}).solve("cpu").values():
+            digest.update(result.detach().numpy().tobytes())
+print(digest.hexdigest())
+"""
+
+
+def test_another_process_gives_the_same_bits(capsys):
+    exec(DIGEST, {})
+    assert python("-c", DIGEST).stdout == capsys.readouterr().out
+
 
 FORK = """
 import multiprocessing, sys, torch, fastrnn
@@ -33,7 +53,7 @@ rank = int(os.fork() == 0)
 dist.init_process_group("gloo", store=dist.FileStore(sys.argv[1], 2), rank=rank, world_size=2)
 for cell in ("lstm", "gru"):
     ours, theirs = pair(cell, num_layers=2)
-    model = torch.nn.parallel.DistributedDataParallel(ours, gradient_as_bucket_view=rank == 0)
+    model = torch.nn.parallel.DistributedDataParallel(ours, gradient_as_bucket_view=cell == "gru")
     for _ in range(3):
         x, done = torch.randn(2, 5, 3, 4), torch.rand(2, 5, 3) < 0.3
         model(x[rank], done=done[rank])[0].square().mean().backward()
@@ -49,6 +69,7 @@ sys.exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel_averages_the_gradients(tmp_path):
     python("-c", DISTRIBUTED, tmp_path / "store", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
 
