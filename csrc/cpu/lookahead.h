@@ -10,7 +10,7 @@ class Lookahead {
  public:
   void clear() { next_ = count_ = 0, column_ = 0; }
 
-  // Queues `rows` rows from `first` on, unless the array is null.
+  // Queues a part of an array, unless that is null.
   void add(ConstMatrix array, Range rows, Range columns) {
     if (!array.data || !rows.size() || !columns.size() || count_ == kCapacity) return;
     queue_[count_++] = {array.at(rows.begin, columns.begin), rows.size(), columns.size()};

@@ -19,7 +19,7 @@ namespace fastrnn::cpu {
 namespace {
 
 // Multiply-adds that pay for waking a thread, and for a wait at the end of a step.
-constexpr Index kWorkPerThread = 1 << 18, kWorkPerWait = 1 << 15;
+constexpr Index kWorkPerThread = 1 << 20, kWorkPerWait = 1 << 15;
 // Above this many weights, a copy of their gradient for each thread costs more than waiting.
 constexpr Index kLargeWeights = 1 << 19;
 // Above this many, they come from main memory, which is worth longer chunks.
