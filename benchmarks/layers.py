@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import ceilings, meters
 from benchmarks.calls import Call
-from benchmarks.race import Runner, entered, race
+from benchmarks.race import PATIENCE, Runner, entered, race
 from benchmarks.workloads import SWEEPS, named, variants
 
 Rows = Iterator[dict[str, Any]]
@@ -50,13 +50,17 @@ class Suite:
         for axis, values in SWEEPS.items():
             for value in values:
                 entries = [(f"{name},{axis}={value}", arm) for arm in arms]
-                for row in _rows(self._race(entries, self.seconds / 4)):
+                for row in _rows(self._race(entries, self.seconds / 4, PATIENCE / 4)):
                     yield row | {"of": name, "axis": axis, "value": value}
 
     def scaling(self, name: str) -> Rows:
         axes = {variant: axis for axis, variant in variants(name).items()}
-        for row in _rows(self._race([(variant, "fastrnn") for variant in axes], 2 * self.seconds)):
-            yield row | {"of": name, "axis": axes[row["workload"]]}
+        base, done, *large = [(variant, "fastrnn") for variant in axes]
+        # A large call runs back to back, as in training. A virtual machine's host takes back what
+        # lies free for seconds, and the call would pay to get it again.
+        for entries in ([base, done], *([entry] for entry in large)):
+            for row in _rows(self._race(entries, 2 * self.seconds)):
+                yield row | {"of": name, "axis": axes[row["workload"]]}
 
     def first_calls(self, name: str) -> Rows:
         """How much longer the first call takes than the second. It needs a process of its own."""
@@ -70,13 +74,13 @@ class Suite:
             yield {"workload": name, "arm": arm, "cache": self.cache, "seconds": extra}
 
     def _race(
-        self, entries: list[tuple[str, str]], seconds: float
+        self, entries: list[tuple[str, str]], seconds: float, patience: float = PATIENCE
     ) -> dict[tuple[str, str], Runner]:
         runners = {}
         for name, arm in entries:
             with self._alone(name, arm):
                 runners[name, arm] = entered(Call(named(name), arm, self.device, self.precision))
-        race(list(runners.values()), seconds)
+        race(list(runners.values()), seconds, patience)
         return runners
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -63,6 +64,18 @@ def peak_memory(device: str) -> Iterator[list[int]]:
     before = _high_water_mark()
     yield found
     found.append(_high_water_mark() - before)
+
+
+@contextlib.contextmanager
+def small_pages() -> Iterator[None]:
+    """On Linux, keeps huge pages from rounding resident memory up by megabytes."""
+    set_thp_disable = 41
+    control = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *arguments: None
+    control(set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    try:
+        yield
+    finally:
+        control(set_thp_disable, *map(ctypes.c_ulong, (0, 0, 0, 0)))
 
 
 def _high_water_mark() -> int:

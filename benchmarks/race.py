@@ -8,8 +8,9 @@ from benchmarks import meters
 from benchmarks.calls import Call
 
 ROUNDS = 5
-# A call is repeated only as often as fits into this many seconds, and a slower one not at all.
-PATIENCE = 6.0
+PATIENCE = 5.0  # seconds: a slow call gets only the rounds that fit into these
+_ONCE_ABOVE = 10.0  # seconds: so long a call gains nothing from a warm-up, and is not repeated
+_REMEASURED_BELOW = 0.5  # seconds: so small a call's memory is blurred by its first use
 
 
 class Runner:
@@ -19,29 +20,32 @@ class Runner:
         self.function, self.device = function, device
         self.times: list[float] = []
         self.peak: list[int] = []
-        self.warm_up_seconds = 0.0
+        self.first_seconds = 0.0
 
-    def warm_up(self, check: Callable[[Any], None] | None = None) -> None:
-        """Also measures the memory: in a second call, when caches are filled, if that is quick."""
+    def warm_up(self) -> Any:
+        """Returns what the function does."""
         results: list[object] = []
-        self._probe(lambda: results.append(self.function()))
-        if check:
-            check(results[0])
-        results.clear()
-        if self.device == "cuda" or self.warm_up_seconds < PATIENCE:  # a GPU's first call compiles
-            self._probe(self.function)
+        with meters.peak_memory(self.device) as self.peak:
+            seconds = meters.wall_seconds(lambda: results.append(self.function()), self.device)
+        self.first_seconds = 0.0 if self.device == "cuda" else seconds  # a GPU's includes compiling
+        return results[0]
 
-    def run(self, turn: int, seconds: float) -> None:
+    def run(self, turn: int, seconds: float, patience: float) -> None:
         """One of the rounds that together take `seconds`."""
-        if (turn + 1) * min(self.times, default=self.warm_up_seconds) > PATIENCE:
+        if self.first_seconds > _ONCE_ABOVE or (turn and (turn + 1) * min(self.times) > patience):
             return
         spent = 0.0
         while not spent or spent < seconds / ROUNDS:
             self.times.append(meters.wall_seconds(self.function, self.device))
             spent += self.times[-1]
 
+    def remeasure_memory(self) -> None:
+        if self.peak and self.times and min(self.times) < _REMEASURED_BELOW:
+            with meters.small_pages(), meters.peak_memory(self.device) as self.peak:
+                self.function()
+
     def summary(self) -> dict[str, Any]:
-        times = self.times or [self.warm_up_seconds]
+        times = self.times or [self.first_seconds]
         low, median, high = statistics.quantiles(times * 2, n=4)  # twice, as it needs two
         seconds = {"median": median, "min": min(times), "iqr": high - low}
         return {
@@ -50,19 +54,19 @@ class Runner:
             "peak_mib": round(self.peak[0] / 2**20, 2) if self.peak else None,
         }
 
-    def _probe(self, function: Callable[[], object]) -> None:
-        with meters.peak_memory(self.device) as self.peak:
-            self.warm_up_seconds = meters.wall_seconds(function, self.device)
-
 
 def entered(call: Call) -> Runner:
     """Warmed up, and checked unless it is the standard itself."""
     runner = Runner(call, call.device)
-    runner.warm_up(None if call.arm == "fastrnn" else call.check)
+    results = runner.warm_up()
+    if call.arm != "fastrnn":
+        call.check(results)
     return runner
 
 
-def race(runners: list[Runner], seconds: float) -> None:
+def race(runners: list[Runner], seconds: float, patience: float = PATIENCE) -> None:
     for turn in range(ROUNDS):
         for runner in runners:
-            runner.run(turn, seconds)
+            runner.run(turn, seconds, patience)
+    for runner in runners:
+        runner.remeasure_memory()

@@ -82,7 +82,7 @@ def growth(results: Results) -> dict[str, dict[str, float]]:
     for (name, axis), row in rows.items():
         base = rows.get((name, "base"))
         if base and axis == "done":
-            found.setdefault(name, {})["time, half done"] = row["median_ms"] / base["median_ms"]
+            found.setdefault(name, {})["time, half done"] = row["min_ms"] / base["min_ms"]
         elif base and axis != "base":
             for what, key in (("time", "median_ms"), ("memory", "peak_mib")):
                 if base[key]:

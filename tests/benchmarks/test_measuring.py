@@ -80,7 +80,9 @@ def test_every_swept_size_reaches_ten_times_its_workload():
         assert max(workloads.SWEEPS[axis]) == 10 * getattr(sac, workloads.SIZES[axis])
 
 
-@pytest.mark.parametrize(("seconds", "calls", "timed"), [(0.1, 12, 10), (2, 5, 3), (15, 1, 1)])
+@pytest.mark.parametrize(
+    ("seconds", "calls", "timed"), [(0.1, 12, 10), (2, 3, 2), (8, 2, 1), (15, 1, 1)]
+)
 def test_a_slow_call_is_repeated_less(seconds, calls, timed, monkeypatch):
     monkeypatch.setattr(meters, "wall_seconds", lambda function, _: (function(), seconds)[1])
     count = itertools.count()
@@ -93,6 +95,6 @@ def test_a_slow_call_is_repeated_less(seconds, calls, timed, monkeypatch):
 
 def test_peak_memory_sees_what_was_freed_again():
     torch.ones(1 << 22).sum()  # leaves the allocator with memory to reuse
-    with meters.peak_memory("cpu") as peak:
+    with meters.small_pages(), meters.peak_memory("cpu") as peak:
         torch.ones(1 << 22).sum()
     assert peak[0] == pytest.approx(4 << 22, rel=0.15)
