@@ -1,7 +1,8 @@
 """Turns saved results into tables: `python -m benchmarks.report RESULTS.json`.
 
 With --publish it keeps them in benchmarks/results, and rewrites the plots there and whatever stands
-between `<!-- cpu NAME -->` and `<!-- end -->` in the docs. With no file, it uses those kept.
+between `<!-- cpu NAME -->` and `<!-- end -->` in the docs. With no file, it uses those kept. It
+takes the training benchmark's results too.
 """
 
 import argparse
@@ -12,11 +13,12 @@ from pathlib import Path
 
 from benchmarks import tables, targets
 from benchmarks.tables import Results, eager
+from benchmarks.training import tables as training
 from benchmarks.workloads import ODD, TINY
 
 ROOT = Path(__file__).resolve().parents[1]
 KEPT = Path("benchmarks", "results")
-PAGES = ("README.md", "docs/benchmarks.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/training.md")
 _NO_GPU = "**There are no GPU figures: nothing has been measured on one.**"
 
 
@@ -26,6 +28,8 @@ def table(timings: list[tables.Row]) -> str:
 
 def summary(results: Results) -> str:
     """Everything that was measured."""
+    if "training" in results:
+        return "\n\n".join(training.of(results).values())
     rows = [row for row in results["timings"] if not row.get("graphed")]
     graphed = [row for row in results["timings"] if row.get("graphed")]
     parts = {
@@ -74,6 +78,11 @@ def blocks(cpu: Results, gpu: Results | None) -> dict[str, str]:
 def pages(root: Path = ROOT) -> dict[Path, str]:
     """What each page should say, by the kept results."""
     found = blocks(_kept(root, "cpu") or {}, _kept(root, "gpu"))
+    if kept := _kept(root, "cpu-training"):
+        found |= {f"cpu {kind}": table for kind, table in training.of(kept).items()}
+        found["cpu trainer"] = _machine(kept)
+    kept = _kept(root, "gpu-training")
+    found["gpu training"] = f"{_machine(kept)}\n\n{summary(kept)}" if kept else _NO_GPU
     marked = re.compile(r"<!-- ([cg]pu \w+) -->\n.*?<!-- end -->", re.S)
 
     def fill(match: re.Match[str]) -> str:
@@ -86,10 +95,11 @@ def publish(results: Results | None, root: Path = ROOT) -> None:
     from benchmarks import plots  # measuring needs no matplotlib
 
     if results:
-        if not (eager(results) and results.get("ceilings")):
+        kind = "-training" if "training" in results else ""
+        if not (kind or (eager(results) and results.get("ceilings"))):
             raise SystemExit("expected the results of a whole run of benchmarks, found only a part")
         device = "gpu" if "gpu" in results["machine"] else "cpu"
-        (root / KEPT / f"{device}.json").write_text(dumps(results))
+        (root / KEPT / f"{device}{kind}.json").write_text(dumps(results))
     for page, text in pages(root).items():
         page.write_text(text, "utf-8")
     for device in ("cpu", "gpu"):
@@ -98,8 +108,8 @@ def publish(results: Results | None, root: Path = ROOT) -> None:
                 getattr(plots, name)(kept, root / KEPT / f"{device}-{name}.png")
 
 
-def _kept(root: Path, device: str) -> Results | None:
-    path = root / KEPT / f"{device}.json"
+def _kept(root: Path, name: str) -> Results | None:
+    path = root / KEPT / f"{name}.json"
     return json.loads(path.read_text()) if path.exists() else None
 
 
@@ -115,7 +125,7 @@ def _machine(results: Results) -> str:
         f"{machine['instruction_set']})"
     )
     text = f"Measured on {hardware}, with torch {machine['torch']}, at commit {machine['commit']}."
-    if failed := [name for name, outcome in results["jobs"].items() if outcome != "ok"]:
+    if failed := [name for name, outcome in results.get("jobs", {}).items() if outcome != "ok"]:
         text += f" These jobs did not finish: {'; '.join(failed)}."
     return textwrap.fill(text, 100)
 

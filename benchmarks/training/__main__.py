@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import json
 import statistics
 import sys
 import tempfile
@@ -14,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import machine
-from benchmarks.training import counting, tables
+from benchmarks import machine, report
+from benchmarks.training import counting
 from benchmarks.training.sessions import ARMS, WORKLOADS, Session, Workload
 
 _WARM_UP_ITERATIONS = 5  # so that acting, and a SAC step, are captured before they are timed
@@ -104,7 +103,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     def keep(kind: str, rows: list[dict[str, Any]]) -> None:
         results.setdefault(kind, []).extend(rows)
-        (options.out / "training.json").write_text(json.dumps(results, indent=1) + "\n")
+        (options.out / "training.json").write_text(report.dumps(results))
         gc.collect()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -114,12 +113,12 @@ def main(arguments: list[str] | None = None) -> None:
         for threads in options.threads or ([1, 2] if on_cpu else [torch.get_num_threads()]):
             torch.set_num_threads(threads)
             for name in options.workloads:
-                keep("timings", race(name, options, folder))
+                keep("training", race(name, options, folder))
         for name in small if on_cpu else ():
             for arm in options.arms:
                 found = count(WORKLOADS[name], arm, folder)
                 keep("counts", [{"workload": name, "arm": arm, **found}])
-    print("\n\n".join(tables.of(results).values()), f"\n\nresults in {options.out}")
+    print(report.summary(results), f"\n\nresults in {options.out}")
 
 
 if __name__ == "__main__":

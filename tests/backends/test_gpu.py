@@ -109,14 +109,17 @@ class NoHostRead(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.seen = set()
+        self.inside, self.seen = None, set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op in (ops.forward, ops.backward):
+            self.inside = op
             with self:
-                return (ops._forward if op is ops.forward else ops._backward)(True, *args)
+                returned = (ops._forward if op is ops.forward else ops._backward)(True, *args)
+            self.inside = None
+            return returned
         assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
-        self.seen.add(op)
+        self.seen.add(self.inside)
         return op(*args, **(kwargs or {}))
 
 
@@ -126,7 +129,7 @@ def test_no_host_read(cell, backend, hidden):
     x = torch.randn(2, 3, 4, device=DEVICE, requires_grad=True)
     with NoHostRead() as mode:
         layer(x, done=x[..., 0] > 0, reset=x[..., 1] > 1)[0].sum().backward()
-    assert torch.ops.aten.sum.IntList_out in mode.seen  # the last line of backward
+    assert mode.seen == {None, ops.forward, ops.backward}  # it saw into both, and around them
 
 
 @needs_gpu

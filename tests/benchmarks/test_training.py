@@ -28,7 +28,7 @@ def test_every_arm_trains_and_is_reported(tmp_path, monkeypatch, capsys, name):
     training.main([*flags.split(), name, "--out", str(tmp_path)])
 
     results = json.loads((tmp_path / "training.json").read_text())
-    assert [row["arm"] for row in results["timings"]] == list(sessions.ARMS)
+    assert [row["arm"] for row in results["training"]] == list(sessions.ARMS)
     reads = {row["arm"]: row["reads"] for row in results["counts"]}
     assert reads.pop("fastrnn") == 0 < min(reads.values())
-    assert capsys.readouterr().out.count(f"| {name} |") == 4 + 4 + 1
+    assert capsys.readouterr().out.count(f"| {name}") == 4 + 4 + 1
