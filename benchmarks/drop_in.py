@@ -24,29 +24,24 @@ CASES: dict[str, dict[str, Any]] = {
     "float64": {"dtype": torch.float64},
     "float16": {"dtype": torch.float16},
     "bfloat16": {"dtype": torch.bfloat16},
-    "bfloat16, given a state": {"dtype": torch.bfloat16, "stateful": True},
 }
 
 
-def cpu_seconds(layer: torch.nn.Module, x: Any, hx: Any, backward: bool) -> float:
+def cpu_seconds(layer: torch.nn.Module, x: Any, backward: bool) -> float:
     start = time.thread_time()
     with torch.set_grad_enabled(backward):
-        out = layer(x, hx)[0]
+        out = layer(x)[0]
     if backward:
         (out if isinstance(out, torch.Tensor) else out.data).sum().backward()
     return time.thread_time() - start
 
 
-def ratio(
-    cell: str, backward: bool, packed: bool = False, stateful: bool = False, **options: Any
-) -> float:
+def ratio(cell: str, backward: bool, packed: bool = False, **options: Any) -> float:
     x: Any = torch.randn(STEPS, ROWS, INPUTS, dtype=options.get("dtype"))
     if packed:
         x = pack_sequence([x[: STEPS - row // 8, row] for row in range(ROWS)])
     layers = [getattr(package, cell)(INPUTS, HIDDEN, **options) for package in (fastrnn, torch.nn)]
-    with torch.no_grad():
-        hx = layers[0](x)[1] if stateful else None
-    turns = [[cpu_seconds(layer, x, hx, backward) for layer in layers] for _ in range(TURNS)]
+    turns = [[cpu_seconds(layer, x, backward) for layer in layers] for _ in range(TURNS)]
     return statistics.median(ours / theirs for ours, theirs in turns)
 
 

@@ -81,7 +81,7 @@ class _Resettable(nn.RNNBase):
         state = self._initial_state(x, given, batched)
         self._check(x, state, None)
 
-        out, state = self._run_layers(x, closed, state, given is None)
+        out, state = self._run_layers(x, closed, state)
         if batched:
             return out, state
         return out.squeeze(row_axis), [part.squeeze(1) for part in state]
@@ -142,7 +142,7 @@ class _Resettable(nn.RNNBase):
         return given if batched else [part.unsqueeze(1) for part in given]
 
     def _run_layers(
-        self, x: Tensor, closed: Tensor | None, state: list[Tensor], stateless: bool
+        self, x: Tensor, closed: Tensor | None, state: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         torch_takes_all = closed is None or not self.bidirectional
         if torch.jit.is_scripting():
@@ -151,12 +151,10 @@ class _Resettable(nn.RNNBase):
             out, final = self._run_layer(0, x, closed, state)
         else:
             call = self._call(0, x, closed, state)
-            name = _backends.serving(self.backend, call, stateless)
-            if torch_takes_all and name == "segments":
-                out, final = segments.run_stack(self._stack(), x, closed, state)
-                if x.is_cpu and out.dtype != call.weight_hh.dtype:  # autocast's: as the kernels do
-                    return out.to(call.weight_hh), [part.to(call.weight_hh) for part in final]
-                return out, final
+            name = _backends.serving(self.backend, call)
+            # Under autocast, torch's layer would choose a dtype of its own.
+            if torch_takes_all and name == "segments" and not _backends.autocast_dtype(call):
+                return segments.run_stack(self._stack(), x, closed, state)
             out, final = _backends.run(self.backend, call, name)
             if len(self._all_weights) == 1:
                 return out, [_with_layer_axis(part) for part in final]
@@ -206,7 +204,7 @@ class _Resettable(nn.RNNBase):
             self.num_layers,
             dropout,
             train,
-            self.bidirectional,
+            bool(self.bidirectional),
             self.batch_first,
         )
 

@@ -10,7 +10,7 @@ from fastrnn._backends import forks as forks  # before any fork
 from fastrnn._backends.contract import HALVES, Call, KernelFailure, measure
 from fastrnn._backends.registry import check_name
 
-__all__ = ["check_name", "run", "serving"]
+__all__ = ["autocast_dtype", "check_name", "run", "serving"]
 
 
 def run(backend: str, call: Call, name: str | None = None) -> tuple[Tensor, list[Tensor]]:
@@ -18,7 +18,7 @@ def run(backend: str, call: Call, name: str | None = None) -> tuple[Tensor, list
 
     `name` is what `serving` said of this call, if the caller has asked already.
     """
-    if dtype := _autocast_dtype(call):
+    if dtype := autocast_dtype(call):
         with torch.autocast(call.x.device.type, enabled=False):
             return run(backend, _cast(call, dtype), name)
 
@@ -38,19 +38,16 @@ def run(backend: str, call: Call, name: str | None = None) -> tuple[Tensor, list
     return run(backend, call)
 
 
-def serving(backend: str, call: Call, stateless: bool = False) -> str:
-    """The name of the backend that serves a call, or "segments" for torch's own layer.
-
-    A `stateless` call was given no state. So it is no part of a rollout, whose steps have to round
-    as a masked training pass does.
-    """
+def serving(backend: str, call: Call) -> str:
+    """The name of the backend that serves a call, or "segments" for torch's own layer."""
     x, watcher = call.x, watchers.active()
     special = watcher or (None if call.weight_hr is None else "proj_size")
-    device, dtype = x.device, _autocast_dtype(call) or x.dtype
+    device, dtype = x.device, autocast_dtype(call) or x.dtype
     shape = trial.describe(call) if not special and choice.holds_trials(backend, device) else ()
     if name := choice.choose(backend, special, device, dtype, *shape):
-        yields = stateless and backend == "auto" and name == "cpu" and _torch_is_faster(call)
-        return "segments" if yields else name
+        return name
+    if x.is_cpu and dtype in HALVES:  # torch's layer would keep its sums and c in 16 bits too
+        return "reference"
     if watcher:  # without a mask, an export holds torch's own layer, and takes any T
         return "segments" if watcher == watchers.EXPORT and call.closed is None else "reference"
     if torch.compiler.is_compiling() or x.is_meta or not x.numel():
@@ -58,19 +55,8 @@ def serving(backend: str, call: Call, stateless: bool = False) -> str:
     return "reference" if call.closed is not None and gpu.is_capturing(device) else "segments"
 
 
-def _torch_is_faster(call: Call) -> bool:
-    """oneDNN's LSTM multiplies in bfloat16 where the processor can, and our kernels cannot."""
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else call.x.dtype
-    return (
-        (dtype, call.cell) == (torch.bfloat16, "lstm")
-        and call.closed is None
-        and not torch.compiler.is_compiling()
-        and call.x.numel() > 0
-        and torch.cpu._is_avx512_bf16_supported()
-    )
-
-
-def _autocast_dtype(call: Call) -> torch.dtype | None:
+def autocast_dtype(call: Call) -> torch.dtype | None:
+    """What `run` casts a call to, or None outside autocast."""
     x = call.x
     kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else None
     if kind is None or not torch.is_autocast_enabled(kind):
@@ -78,7 +64,7 @@ def _autocast_dtype(call: Call) -> torch.dtype | None:
     if x.dtype == torch.float64:
         return torch.float64
     # The CPU kernels are float32, so 16 bits would only add casts.
-    return torch.get_autocast_dtype(kind) if kind == "cuda" else call.weight_hh.dtype
+    return torch.getautocast_dtype(kind) if kind == "cuda" else call.weight_hh.dtype
 
 
 def _cast(call: Call, dtype: torch.dtype) -> Call:

@@ -13,7 +13,7 @@ from fastrnn._backends import choice, gpu, ops, segments, trial
 from fastrnn._backends import triton as triton_backend
 from fastrnn._backends.cuda import card, nvrtc
 from tests import emulator
-from tests.oracle import CELLS, GPU, Problem, assert_close, pair, tf32
+from tests.oracle import CELLS, GPU, Problem, assert_close, tf32
 from tests.processes import python
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -275,20 +275,27 @@ def test_sixteen_bits_on_the_cpu_take_the_kernels(monkeypatch, cell, backend, dt
     assert_close(found, problem.solve(None, dtype), torch.finfo(dtype).eps / 2)  # one rounding
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs bfloat16 instructions")
-@pytest.mark.parametrize("autocast", [False, True])
-def test_torchs_bfloat16_lstm_takes_only_what_cannot_be_part_of_a_rollout(autocast):
-    dtype = torch.float32 if autocast else torch.bfloat16
-    (ours, theirs), x = pair("lstm", dtype=dtype), torch.randn(5, 3, 4, dtype=dtype)
-    with torch.autocast("cpu", enabled=autocast):
-        expected = theirs(x)[0].to(dtype)
-        with mock.patch.object(ops, "forward", wraps=ops.forward) as forward:
-            out, state = ours(x)
-            assert not forward.called
-            ours(x, state), ours(x, done=torch.zeros(5, 3))
-            assert forward.call_count == 2
-    torch.testing.assert_close(out, expected, rtol=0, atol=0)
-    assert state[0].dtype == state[1].dtype == dtype
+@pytest.mark.parametrize("proj_size", [0, 8])
+def test_bfloat16_on_the_cpu_keeps_the_small_increments_of_c(proj_size):
+    ours, theirs = (kind(4, 16, proj_size=proj_size) for kind in (fastrnn.LSTM, torch.nn.LSTM))
+    ours.bias_ih_l0.data[:48] = torch.tensor([-5.0, 8, 1]).repeat_interleave(16)
+    theirs.double().load_state_dict(ours.bfloat16().state_dict())
+    x = torch.randn(600, 2, 4).bfloat16()
+    (_, found), (_, expected) = ours(x)[1], theirs(x.double())[1]
+    torch.testing.assert_close(found.double(), expected, rtol=2**-7, atol=2**-7)
+
+
+@pytest.mark.parametrize("options", [{}, {"proj_size": 3}, {"proj_size": 3, "num_layers": 2}])
+def test_autocast_on_the_cpu_computes_in_the_weights_dtype(options):
+    layer, x = fastrnn.LSTM(4, 6, **options), torch.randn(5, 3, 4)
+    with torch.autocast("cpu"):
+        found = layer(x)
+    torch.testing.assert_close(found, layer(x))
+
+
+def test_a_number_may_stand_for_bidirectional():
+    layer, x = fastrnn.GRU(4, 6, bidirectional=1).double(), torch.randn(5, 3, 4).double()
+    assert layer(x)[0].shape == (5, 3, 12)
 
 
 def test_a_call_asks_once_a_layer_and_describes_no_trial_on_the_cpu():
