@@ -64,7 +64,7 @@ def autocast_dtype(call: Call) -> torch.dtype | None:
     if x.dtype == torch.float64:
         return torch.float64
     # The CPU kernels are float32, so 16 bits would only add casts.
-    return torch.getautocast_dtype(kind) if kind == "cuda" else call.weight_hh.dtype
+    return torch.get_autocast_dtype(kind) if kind == "cuda" else call.weight_hh.dtype
 
 
 def _cast(call: Call, dtype: torch.dtype) -> Call:

@@ -293,6 +293,12 @@ def test_autocast_on_the_cpu_computes_in_the_weights_dtype(options):
     torch.testing.assert_close(found, layer(x))
 
 
+def test_a_gpu_call_is_cast_to_autocasts_dtype(monkeypatch):
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind: kind == "cuda")
+    call = mock.Mock(x=mock.Mock(is_cpu=False, is_cuda=True, dtype=torch.float32))
+    assert fastrnn._backends.autocast_dtype(call) == torch.float16
+
+
 def test_a_number_may_stand_for_bidirectional():
     layer, x = fastrnn.GRU(4, 6, bidirectional=1).double(), torch.randn(5, 3, 4).double()
     assert layer(x)[0].shape == (5, 3, 12)
