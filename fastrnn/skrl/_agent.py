@@ -18,6 +18,8 @@ from fastrnn.skrl._statistics import Statistics
 
 Report = TypeVar("Report")
 
+_LARGEST_HEAP_BLOCK = 31 << 20  # bytes; glibc learns nothing from one of 32 MiB or more
+
 
 class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
     """Comes before skrl's agent among the bases, whose constructor makes the optimisers."""
@@ -73,6 +75,10 @@ class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
         self._rnn, self._rnn_initial_states = bool(self._states.owners), self._states.live
         self._acted: dict[str, Tensor] | None = None
         self._timestep = 0
+        if self.device.type == "cpu":
+            # glibc hands free memory back to the system above twice the largest block yet freed, so
+            # each gradient step would fault its pages in anew. This one is never touched.
+            torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8, device="cpu")
         if self.memory is not None:
             spaces = {name: getattr(self, space) for name, (space, _) in api.SEEN.items()}
             self._allocate(**spaces, actions=self.action_space, rewards=1)
