@@ -13,6 +13,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import fastrnn
+from benchmarks.tables import markdown
 
 STEPS, ROWS, INPUTS, HIDDEN = 16, 64, 32, 128
 TURNS = 31
@@ -48,12 +49,12 @@ def ratio(cell: str, backward: bool, packed: bool = False, **options: Any) -> fl
 def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "LSTM with projections")
-    print("| call | LSTM | with backward | GRU | with backward |\n|---|--:|--:|--:|--:|")
+    lines = []
     for name, options in CASES.items():
         cells = ["LSTM"] if "proj_size" in options else ["LSTM", "GRU"]
         found = [ratio(cell, back, **options) for cell in cells for back in (False, True)]
-        figures = [f"{figure:.2f}" for figure in found] + [""] * (4 - len(found))
-        print(f"| {' | '.join([name, *figures])} |", flush=True)
+        lines.append([name, *(f"{figure:.2f}" for figure in found), *[""] * (4 - len(found))])
+    print(markdown(["call", "LSTM", "with backward", "GRU", "with backward"], lines))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ SITE = ROOT / "build" / "site"
 SHARES = {"install": 70, "tests": 130, "benchmarks": 190, "training": 130, "sanitizer": 50}
 PARTS = ("timings", "first_calls", "scaling", "sweeps")
 OUR_KERNELS = "^(persistent|fused|library|resident|streamed)_|^project|^reduce_positions"
+_LEARNS = "test_learns_the_pendulum"
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
@@ -41,7 +42,10 @@ def jobs(stage: str, options: argparse.Namespace) -> Iterator[Job]:
         yield from _benchmarks(options)
     elif stage == "training":
         flags = ["--device", options.device, "--out", str(options.out.resolve())]
-        yield Job("training", math.inf, [PYTHON, "-m", "benchmarks.training", *flags])
+        command = [PYTHON, "-m", "benchmarks.training", *flags, "--soak", "10000", "--threads"]
+        yield Job("training", math.inf, [*command, *map(str, options.threads)])
+        if options.device == "cuda":
+            yield Job("learning as graphs", math.inf, [*PYTEST, "-m", "device", "-k", _LEARNS])
     elif options.device == "cuda":
         yield from _sanitizer()
 

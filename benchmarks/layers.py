@@ -34,7 +34,9 @@ class Suite:
             yield from _rows(runners)
             return
         for row, runner in zip(_rows(runners), runners.values(), strict=True):
-            seconds = meters.kernel_seconds(runner.function)
+            seconds = None
+            with self._alone(name, row["arm"]):  # the wall time stands without the profiler
+                seconds = meters.kernel_seconds(runner.function)
             yield row | {"device_ms": seconds and round(seconds * 1e3, 4)}
         # Last, since a capture that fails may leave the process unusable.
         for entry, runner in runners.items():

@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 from skrl.agents.torch.ppo import PPO_RNN
 from skrl.agents.torch.sac import SAC_RNN
 
-from benchmarks import machine
+from benchmarks import machine, tables
 from fastrnn._cli import recipe, tasks
 
 ARMS = ("fastrnn", "stock skrl", "no memory")
@@ -88,7 +88,7 @@ def learn(name: str, arm: str, seed: int) -> dict[str, Any]:
 
 def table(runs: list[dict[str, Any]]) -> str:
     """The median, then every seed."""
-    lines = [["task", "target", *ARMS], ["---", "--:", *["---"] * len(ARMS)]]
+    lines = []
     for name in dict.fromkeys(run["task"] for run in runs):
         target = TASKS[name].target
         digits, cells = 2 if abs(target) <= 1 else 0, []
@@ -97,7 +97,7 @@ def table(runs: list[dict[str, Any]]) -> str:
             each = ", ".join(f"{score:.{digits}f}" for score in scores)
             cells.append(f"**{statistics.median(scores):.{digits}f}** ({each})" if scores else "-")
         lines.append([name, str(target), *cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return tables.markdown(["task", "target", *ARMS], lines)
 
 
 def plot(runs: list[dict[str, Any]], path: Path) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import machine, report
+from benchmarks import machine, saved
 from benchmarks.arms import ARMS
 from benchmarks.calls import PRECISIONS
 from benchmarks.jobs import PARTS, ROOT, SHARES, SITE, Job, jobs
@@ -128,9 +128,9 @@ def main(arguments: list[str] | None = None) -> int:
                 results["jobs"][job.name] = outcome
                 results["machine"] = machine.describe(options.device, [*paths, *sys.path])
                 results |= read_rows(options.rows)
-                (options.out / "results.json").write_text(report.dumps(results))
-                (options.out / "table.md").write_text(report.summary(results) + "\n")
-    print(f"\n{report.summary(results)}\n\nresults and log in {options.out}")
+                (options.out / "results.json").write_text(saved.dumps(results))
+                (options.out / "table.md").write_text(saved.summary(results) + "\n")
+    print(f"\n{saved.summary(results)}\n\nresults and log in {options.out}")
     return int(any(outcome != "ok" for outcome in results["jobs"].values()))
 
 

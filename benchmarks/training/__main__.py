@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import machine, report
+from benchmarks import machine, saved
 from benchmarks.training import counting
 from benchmarks.training.sessions import ARMS, WORKLOADS, Session, Workload
 
@@ -90,7 +90,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     add("--threads", nargs="+", type=int, help="default: 1 and 2 on the CPU")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=1.0, help="for an arm in a round, at one update or more")
     add("--soak", type=int, default=0, help="iterations over which to follow the memory in use")
     add("--out", type=Path, default=Path("runs", time.strftime("training-%Y%m%d-%H%M%S")))
@@ -103,7 +103,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     def keep(kind: str, rows: list[dict[str, Any]]) -> None:
         results.setdefault(kind, []).extend(rows)
-        (options.out / "training.json").write_text(report.dumps(results))
+        (options.out / "training.json").write_text(saved.dumps(results))
         gc.collect()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -118,7 +118,7 @@ def main(arguments: list[str] | None = None) -> None:
             for arm in options.arms:
                 found = count(WORKLOADS[name], arm, folder)
                 keep("counts", [{"workload": name, "arm": arm, **found}])
-    print(report.summary(results), f"\n\nresults in {options.out}")
+    print(saved.summary(results), f"\n\nresults in {options.out}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from benchmarks import report, tables, targets
+from benchmarks import publishing, report, saved, tables, targets
 
 
 def timing(arm, ms, **fields):
@@ -21,7 +21,7 @@ def results():
 
 
 def test_the_docs_say_what_the_kept_results_say():
-    for page, text in report.pages().items():
+    for page, text in publishing.pages().items():
         assert page.read_text("utf-8") == text, "run `python -m benchmarks.report`"
 
 
@@ -45,22 +45,22 @@ def test_targets_are_judged(results):
 
 
 def test_publishing_a_gpu_replaces_the_notice_and_keeps_the_cpu(results, tmp_path):
-    shutil.copytree(report.ROOT / report.KEPT, tmp_path / report.KEPT)
-    shutil.copytree(report.ROOT / "docs", tmp_path / "docs")
-    shutil.copy(report.ROOT / "README.md", tmp_path)
+    shutil.copytree(publishing.ROOT / publishing.KEPT, tmp_path / publishing.KEPT)
+    shutil.copytree(publishing.ROOT / "docs", tmp_path / "docs")
+    shutil.copy(publishing.ROOT / "README.md", tmp_path)
     page = tmp_path / "docs" / "benchmarks.md"
     before, _ = page.read_text("utf-8").split("### On a GPU")
-    report.publish(results, tmp_path)
+    publishing.publish(results, tmp_path)
     cpu, gpu = page.read_text("utf-8").split("### On a GPU")
     assert cpu == before
     assert "no GPU figures" not in gpu
     assert all(text in gpu for text in ("Some GPU", "Device time", "| 2.50 |", "gpu-headline.png"))
-    assert (tmp_path / report.KEPT / "gpu-headline.png").stat().st_size
+    assert (tmp_path / publishing.KEPT / "gpu-headline.png").stat().st_size
 
 
 def test_results_from_before_precisions_and_memory_still_open():
     old = [
         {"workload": "sac", "arm": arm, "threads": 1, "median_ms": 2} for arm in ("fastrnn", "a")
     ]
-    assert report.table(old) in report.summary({"machine": {}, "jobs": {}, "timings": old})
+    assert report.table(old) in saved.summary({"machine": {}, "jobs": {}, "timings": old})
     assert report.table(old).endswith("| 1.00x |")

@@ -340,6 +340,7 @@ def test_a_copy_of_an_agent_has_no_graphs(tmp_path):
     assert not copy.deepcopy(run.agent._graphs)._lives
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not GPU, reason="needs a GPU: the tape would take minutes")
 @pytest.mark.parametrize(("name", "target"), [("ppo", -250), ("sac", -200)])
 def test_learns_the_pendulum(name, target):
