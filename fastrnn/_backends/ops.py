@@ -38,14 +38,14 @@ _BACKWARD = (
 def _forward(launch: bool, backend: str, save: bool, *fields: Any) -> list[Tensor]:
     """Returns the output, the final state, then what was saved."""
     kernels, call, sizes = _admit(backend, fields)
-    x, state = call.x, (sizes.rows, sizes.hidden)
-    results = Results(
-        x.new_empty((*x.shape[:2], sizes.hidden)),
-        x.new_empty(state),
-        None if call.c is None else x.new_empty(state),
+    x, steps, rows, hidden = call.x, sizes.steps, sizes.rows, sizes.hidden
+    results = Results(  # torch reads sizes faster one by one than as a tuple
+        x.new_empty(rows, steps, hidden) if call.batch_first else x.new_empty(steps, rows, hidden),
+        x.new_empty(rows, hidden),
+        None if call.c is None else x.new_empty(rows, hidden),
     )
     layout = kernels.saved_layout(call, sizes) if save else []
-    saved = [x.new_empty(shape, dtype=dtype) for shape, dtype in layout]
+    saved = [x.new_empty(*shape, dtype=dtype) for shape, dtype in layout]
     if launch and sizes.rows:
         _launch(kernels.forward, call, sizes, results, saved)
     return _present(results) + saved
@@ -70,9 +70,9 @@ def _backward(
         expect("a saved tensor", tensor, shape, dtype, x.device)
 
     grads = Gradients(
-        x.new_empty(x.shape) if need_x else None,
-        x.new_empty(state) if need_state else None,
-        x.new_empty(state) if need_state and call.c is not None else None,
+        x.new_empty(*x.shape) if need_x else None,
+        x.new_empty(*state) if need_state else None,
+        x.new_empty(*state) if need_state and call.c is not None else None,
         x.new_empty(sum(sizes.weights)) if need_weights else None,
     )
     if launch and sizes.rows:
@@ -92,9 +92,13 @@ def _launch(kernel: Callable[..., None], *arguments: object) -> None:
 
 
 def _admit(backend: str, fields: tuple[Any, ...]) -> tuple[Kernels, Call, Sizes]:
-    sizes = measure(Call(*fields))
+    call = Call(*fields)
+    sizes = measure(call)
     check_limits(sizes)  # before any copy
-    call = Call(*fields[:2], *_dense(fields[2:]))
+    for tensor in fields[2:]:
+        if tensor is not None and not tensor.is_contiguous():
+            call = Call(*fields[:2], *_dense(fields[2:]))
+            break
     return kernels_for(backend, call.x.device, call.x.dtype), call, sizes
 
 
