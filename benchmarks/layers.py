@@ -61,7 +61,7 @@ class Suite:
         # A large call runs back to back, as in training. A virtual machine's host takes back what
         # lies free for seconds, and the call would pay to get it again.
         for entries in ([base, done], *([entry] for entry in large)):
-            for row in _rows(self._race(entries, 2 * self.seconds)):
+            for row in _rows(self._race(entries, self.seconds)):
                 yield row | {"of": name, "axis": axes[row["workload"]]}
 
     def first_calls(self, name: str) -> Rows:

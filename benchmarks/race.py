@@ -7,8 +7,9 @@ from typing import Any
 from benchmarks import meters
 from benchmarks.calls import Call
 
-ROUNDS = 5
-PATIENCE = 5.0  # seconds: a slow call gets only the rounds that fit into these
+PATIENCE = 1.0  # seconds for each round: a slower call is left out of the last ones
+_FEWEST_ROUNDS = 5
+_LONGEST_TURN = 0.1  # seconds: a shared host's speed changes by the second
 _ONCE_ABOVE = 10.0  # seconds: so long a call gains nothing from a warm-up, and is not repeated
 _REMEASURED_BELOW = 0.5  # seconds: so small a call's memory is blurred by its first use
 
@@ -31,11 +32,11 @@ class Runner:
         return results[0]
 
     def run(self, turn: int, seconds: float, patience: float) -> None:
-        """One of the rounds that together take `seconds`."""
+        """One turn of `seconds`, unless it would take all the turns beyond `patience`."""
         if self.first_seconds > _ONCE_ABOVE or (turn and (turn + 1) * min(self.times) > patience):
             return
         spent = 0.0
-        while not spent or spent < seconds / ROUNDS:
+        while not spent or spent < seconds:
             self.times.append(meters.wall_seconds(self.function, self.device))
             spent += self.times[-1]
 
@@ -65,8 +66,10 @@ def entered(call: Call) -> Runner:
 
 
 def race(runners: list[Runner], seconds: float, patience: float = PATIENCE) -> None:
-    for turn in range(ROUNDS):
+    """Gives each runner `seconds` in all, or a call in each round if that is more."""
+    rounds = max(_FEWEST_ROUNDS, round(seconds / _LONGEST_TURN))
+    for turn in range(rounds):
         for runner in runners:
-            runner.run(turn, seconds, patience)
+            runner.run(turn, seconds / rounds, patience * rounds)
     for runner in runners:
         runner.remeasure_memory()

@@ -79,7 +79,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     add("--precisions", nargs="+", choices=PRECISIONS, help="default: all on a GPU, else float32")
     add("--threads", nargs="+", type=int, help="default: 1 and 2 on the CPU")
-    add("--seconds-per-arm", type=float, help="to time each for: 0.2, or 0.5 on the CPU")
+    add("--seconds-per-arm", type=float, help="to time each for: 0.2, or 1.5 on the CPU")
     add("--shape-limit", type=float, help="seconds for one shape: 90, or 300 on the CPU")
     add("--limit", type=float, help="seconds for everything: 570, or 3600 on the CPU")
     add("--out", type=Path, default=ROOT / "runs" / time.strftime("benchmark-%Y%m%d-%H%M%S"))
@@ -91,7 +91,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.set_defaults(shape_limit=90, limit=570, seconds_per_arm=0.2)
         parser.set_defaults(threads=[1], precisions=list(PRECISIONS))
     else:
-        parser.set_defaults(shape_limit=300, limit=3600, seconds_per_arm=0.5)
+        parser.set_defaults(shape_limit=300, limit=3600, seconds_per_arm=1.5)
         parser.set_defaults(threads=[1, 2], precisions=["float32"])
         if set(given.precisions or ()) - {"float32"}:
             parser.error("the CPU is measured in float32 alone")

@@ -81,14 +81,15 @@ def test_every_swept_size_reaches_ten_times_its_workload():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "calls", "timed"), [(0.1, 12, 10), (2, 3, 2), (8, 2, 1), (15, 1, 1)]
+    ("budget", "seconds", "calls", "timed"),
+    [(0.5, 0.06, 12, 10), (0.5, 2, 3, 2), (1.5, 2, 8, 7), (0.5, 8, 2, 1), (1.5, 15, 1, 1)],
 )
-def test_a_slow_call_is_repeated_less(seconds, calls, timed, monkeypatch):
+def test_a_slow_call_is_repeated_less(budget, seconds, calls, timed, monkeypatch):
     monkeypatch.setattr(meters, "wall_seconds", lambda function, _: (function(), seconds)[1])
     count = itertools.count()
     runner = race.Runner(lambda: next(count), "cpu")
     runner.warm_up()
-    race.race([runner], 0.99)
+    race.race([runner], budget)
     summary = runner.summary()
     assert (next(count), summary["calls"], summary["median_ms"]) == (calls, timed, 1e3 * seconds)
 
