@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from benchmarks.tables import Results, eager, grouped, label, on
-from benchmarks.targets import RESETTING
+from benchmarks.targets import RESETTING, ratios
 from benchmarks.workloads import SWEEPS, SWEPT, named
 
 _COLOURS = {
@@ -25,21 +25,18 @@ def headline(results: Results, path: Path) -> None:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     panels = figure.subplots(1, len(counts), sharex=True, sharey=True, squeeze=False)[0]
     for panel, threads in zip(panels, counts, strict=True):
-        groups = grouped((row for row in rows if row["threads"] == threads), "workload")
+        own = [row for row in rows if row["threads"] == threads]
+        names = [name for (name,) in grouped(own, "workload")]
         for offset, arms, colour, text in (
             (-0.2, (*RESETTING, "torchrl"), "fastrnn", "over the fastest baseline that resets"),
             (0.2, ("plain",), "plain", "over torch's layer with no resets"),
         ):
-            speeds = {}
-            for place, group in enumerate(groups.values()):
-                if theirs := [group[arm]["median_ms"] for arm in arms if arm in group]:
-                    speeds[place + offset] = min(theirs) / group["fastrnn"]["median_ms"]
-            bars = panel.barh(
-                [*speeds], [*speeds.values()], 0.4, color=_COLOURS[colour], label=text
-            )
+            speeds = ratios(own, arms)
+            places = [names.index(name) + offset for name in speeds]
+            bars = panel.barh(places, [*speeds.values()], 0.4, color=_COLOURS[colour], label=text)
             panel.bar_label(bars, fmt="%.1fx", padding=2, fontsize=8)
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set_yticks(range(len(groups)), [name for (name,) in groups])
+        panel.set_yticks(range(len(names)), names)
         machine = results["machine"]
         title = machine.get("gpu") or f"{machine['cpu']}, {on(threads)}"
         panel.set_title(title, fontsize=10)

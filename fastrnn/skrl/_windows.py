@@ -43,8 +43,8 @@ class Windows:
         return order.tensor_split(min(count, len(order)))
 
     def minibatch(self, chosen: Tensor) -> Minibatch:
-        positions = self._index[chosen].view(-1)
+        positions = self._index.index_select(0, chosen).view(-1)
         if self._real is None:
             return Minibatch(positions, None)
-        real = self._real[chosen].view(-1, 1)
+        real = self._real.index_select(0, chosen).view(-1, 1)
         return Minibatch(positions, real / real.sum())
