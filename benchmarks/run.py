@@ -129,7 +129,7 @@ def main(arguments: list[str] | None = None) -> int:
                 results["machine"] = machine.describe(options.device, [*paths, *sys.path])
                 results |= read_rows(options.rows)
                 (options.out / "results.json").write_text(saved.dumps(results))
-                (options.out / "table.md").write_text(saved.summary(results) + "\n")
+                (options.out / "table.md").write_text(saved.summary(results) + "\n", "utf-8")
     print(f"\n{saved.summary(results)}\n\nresults and log in {options.out}")
     return int(any(outcome != "ok" for outcome in results["jobs"].values()))
 

@@ -1,5 +1,6 @@
 """The NVRTC that torch's wheel brings, through ctypes."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +36,9 @@ class Nvrtc:
             len(sources), _strings(list(sources.values())), _strings(list(sources)),
         )  # fmt: skip
         try:
-            if self._library.nvrtcCompileProgram(program, len(options), _strings(options)):
+            with _locale_kept():
+                failed = self._library.nvrtcCompileProgram(program, len(options), _strings(options))
+            if failed:
                 log = self._read("ProgramLog", program).rstrip(b"\0\n").decode(errors="replace")
                 raise RuntimeError(f"{self.version} could not compile {name}: {log}")
             return self._read("CUBIN", program)
@@ -77,6 +80,17 @@ def _candidates(major: str) -> Iterator[Path]:
         for pattern in (f"libnvrtc.so.{major}*", f"libnvrtc-????????.so.{major}*"):
             yield from sorted((packages / folder.format(major=major)).glob(pattern))
     yield Path("libnvrtc.so.11.2" if major == "11" else f"libnvrtc.so.{major}")  # the system's
+
+
+@contextlib.contextmanager
+def _locale_kept() -> Iterator[None]:
+    """NVRTC 12.4 leaves its caller's thread in the C locale, where Python opens text as ASCII."""
+    use = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("uselocale", ctypes.CDLL(None)))
+    before = use(None)
+    try:
+        yield
+    finally:
+        use(before)
 
 
 def _strings(texts: Sequence[str]) -> Any:

@@ -1,5 +1,7 @@
 """NVRTC compiles every configuration for every card, without spills."""
 
+import contextlib
+import ctypes
 import itertools
 
 import pytest
@@ -37,6 +39,24 @@ def test_compiles_without_spills(arch, cell, precision):
 def test_an_error_gives_the_compilers_log():
     with pytest.raises(RuntimeError, match=r'could not compile a\.cu: .*"typo" is undefined'):
         nvrtc.load().compile("a.cu", {"a.cu": "__global__ void f() { typo(); }"}, [])
+
+
+@pytest.mark.parametrize("body", ["", "typo();"])
+def test_the_callers_locale_is_left_alone(body, monkeypatch):
+    """Only some versions of NVRTC change it, so here every one does."""
+    libc, compiler = ctypes.CDLL(None), nvrtc.load()
+    libc.uselocale.restype = libc.newlocale.restype = ctypes.c_void_p
+    original = compiler._library.nvrtcCompileProgram
+
+    def careless(*arguments):
+        libc.uselocale(ctypes.c_void_p(libc.newlocale(1, b"C", None)))
+        return original(*arguments)
+
+    monkeypatch.setattr(compiler._library, "nvrtcCompileProgram", careless)
+    before = libc.uselocale(None)
+    with pytest.raises(RuntimeError) if body else contextlib.nullcontext():
+        compiler.compile("a.cu", {"a.cu": f"__global__ void f() {{ {body} }}"}, ["-arch=sm_80"])
+    assert libc.uselocale(None) == before
 
 
 def test_a_missing_compiler_is_a_reason_and_no_crash(monkeypatch, tmp_path):
