@@ -152,7 +152,10 @@ def test_without_a_mask_an_export_takes_any_shape_as_torchs_does(cell, tmp_path)
 
 
 @pytest.mark.slow
-def test_without_a_mask_the_newer_onnx_exporter_works_too(cell, tmp_path):
+def test_without_a_mask_the_newer_onnx_exporter_works_too(cell, tmp_path, request):
+    if cell == "lstm" and torch.__version__ < "2.6":
+        reason = "this exporter writes an invalid Squeeze for torch's own LSTM too"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     ours, theirs = (layer.eval() for layer in pair(cell, batch_first=True, bidirectional=True))
     x = torch.randn(3, 5, 4)
     save_onnx(ours, (x,), str(tmp_path / "dynamo.onnx"), dynamo=True)
