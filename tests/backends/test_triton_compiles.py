@@ -41,13 +41,14 @@ def test_fits_the_card(arch, cell, ragged):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("large", [False, True])
-def test_the_compiled_shapes_reach_every_plan(precision, large):
+@pytest.mark.parametrize("gates", [3, 4])
+def test_the_compiled_shapes_reach_every_plan(precision, large, gates):
     x, tf32 = torch.empty(0, dtype=PRECISIONS[precision]), precision == "tf32"
 
     def plans(shapes):
         found = set()
         for shape in shapes:
-            sizes = Sizes(*shape, gates=4)
+            sizes = Sizes(*shape, gates=gates)
             found |= {str(plan.loop(sizes, x, tf32, back).settings) for back in (False, True)}
             found.add(str(plan.gemm(sizes, x, tf32)))
         return found

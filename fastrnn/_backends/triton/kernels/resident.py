@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from torch.torch_version import TorchVersion
 
 from fastrnn._backends.triton.kernels.numerics import dot, get, narrow, operand
 from fastrnn._backends.triton.kernels.steps import (
@@ -18,6 +19,10 @@ from fastrnn._backends.triton.kernels.steps import (
     step_backward,
     step_forward,
 )
+
+# Triton 3.6 moves backward's weights from shared memory to registers, and then spills if they
+# fill half of them. A barrier in the loop stops the move. 3.8 makes it without spilling.
+_SPILLS_WEIGHTS = tl.constexpr(TorchVersion(triton.__version__) < (3, 8))
 
 
 @triton.jit(do_not_specialize=[*RUN_TIME, "save"])
@@ -107,6 +112,8 @@ def resident_backward(
         grad_h = tl.zeros((BLOCK_ROWS, BLOCK_UNITS), tl.float32)
         grad_h = dot(operand(narrow(d0, w_hh), TF32), w0, grad_h, TF32)
         grad_h = dot(operand(narrow(d1, w_hh), TF32), w1, grad_h, TF32)
+        if _SPILLS_WEIGHTS and GATES * BLOCK_UNITS == 512:
+            tl.debug_barrier()
         grad_h = dot(operand(narrow(d2, w_hh), TF32), w2, grad_h, TF32)
         if GATES == 4:
             grad_h = dot(operand(narrow(d3, w_hh), TF32), w3, grad_h, TF32)
