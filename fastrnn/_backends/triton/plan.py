@@ -62,9 +62,9 @@ def loop(sizes: Sizes, x: Tensor, tf32: bool, backward: bool = False) -> Loop:
         rows, units, depth, warps = 32, 64, deep, 8
     settings = {"BLOCK_ROWS": rows, "BLOCK_UNITS": units, "BLOCK_DEPTH": depth, "num_warps": warps}
     settings |= _LOOP
-    # With a third stage a GRU's forward spills: in tf32 on Triton 3.1, and in 16 bits on 3.6.
-    crowded = rows == 32 if half else tf32 and not aligned
-    if crowded and sizes.gates == 3 and not backward:
+    # With a third stage these forwards spill: in 16 bits on Triton 3.6, and in tf32 on 3.1.
+    crowded = (rows == 32 and sizes.gates == 3) if half else (tf32 and not aligned)
+    if crowded and not backward:
         settings["num_stages"] = 2
     return Loop(False, 1 if one_launch else -(-sizes.hidden // units), settings)
 
