@@ -39,6 +39,7 @@ def x(backend):
     return torch.randn(6, 3, 4, device=device_of(backend))
 
 
+@pytest.mark.slow_if_interpreted
 @given(data=st.data())
 def test_any_problem(cell, backend, data):
     compiled = GPU and backend == "triton"  # where each new I or H costs seconds
@@ -78,7 +79,7 @@ def test_mask_at_the_first_the_last_and_every_step(cell, backend, mask, where):
         (3, 2, 3, 128),
         (2, 3, 3, 256),
         (3, 2, 3, 257),
-        (2, 33, 3, 260),
+        pytest.param(2, 33, 3, 260, marks=pytest.mark.slow_if_interpreted),
         (1, 70, 3, 100),
     ],
 )

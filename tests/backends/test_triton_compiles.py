@@ -22,15 +22,16 @@ RAGGED_SPILL_BYTES = 32
 
 def cases():
     for arch, cell, ragged in itertools.product(SHARED_KIB, CELLS, (False, True)):
-        quick = (arch, cell, ragged) in ((86, "lstm", False), (90, "gru", False))
-        yield pytest.param(arch, cell, ragged, marks=() if quick else pytest.mark.slow)
+        yield pytest.param(arch, cell, ragged, " ".join(PRECISIONS), marks=pytest.mark.slow)
+    yield from [(86, "lstm", False, "tf32"), (90, "gru", False, "bfloat16")]
 
 
-@pytest.mark.parametrize(("arch", "cell", "ragged"), list(cases()))
-def test_fits_the_card(arch, cell, ragged):
+@pytest.mark.parametrize(("arch", "cell", "ragged", "precisions"), list(cases()))
+def test_fits_the_card(arch, cell, ragged, precisions):
     if arch == 120 and Version(triton.__version__) < Version("3.3"):
         pytest.skip(f"this Triton is older than sm_{arch}")
-    output = python("-m", "tests.backends.compile_triton", arch, cell, *["--ragged"][:ragged])
+    options = [*["--ragged"][:ragged], "--precisions", *precisions.split()]
+    output = python("-m", "tests.backends.compile_triton", arch, cell, *options)
     kernels = [json.loads(line) for line in output.stdout.splitlines()]
     assert len({kernel["kernel"] for kernel in kernels}) == 6
     for kernel in kernels:
