@@ -1,12 +1,27 @@
-"""Times the agents beside skrl's, in turns. Writes training.json, and prints its tables."""
+"""Times the agents beside skrl's, in turns. Adds to OUT/training.json, and prints its tables.
+
+An arm that raises is listed under "failures", the others go on, and the exit status is 1. A crash
+or a hang takes the whole process, so on a GPU give each arm its own, one after another:
+
+    python -m benchmarks.training --workloads sac --arms fastrnn --out OUT           # graphed
+    python -m benchmarks.training --workloads sac --arms "fastrnn, eager" --out OUT
+    python -m benchmarks.training --workloads sac --arms stock --out OUT
+
+Each leaves a row with "workload", "arm" and "iterations_a_second" in the list "training". On the
+CPU, where speed drifts, name the arms in one command: only then do they take turns.
+"""
 
 import argparse
+import contextlib
 import gc
+import json
 import statistics
 import sys
 import tempfile
 import time
+import traceback
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,42 +30,71 @@ from torch import nn
 
 from benchmarks import machine, saved
 from benchmarks.training import counting
-from benchmarks.training.sessions import ARMS, WORKLOADS, Session, Workload
+from benchmarks.training.sessions import ARMS, EAGER, WORKLOADS, Session, Workload
 
-_WARM_UP_ITERATIONS = 5  # so that acting, and a SAC step, are captured before they are timed
+_PARTS = ("timings", "counts")
 _SOAKED = {  # small, so that a leak of a few bytes a step stands out
     "sac": WORKLOADS["sac"]._replace(rows=8, cfg={"gradient_steps": 1, "batch_size": 2}),
     "ppo": WORKLOADS["ppo"]._replace(rows=8, cfg=WORKLOADS["ppo"].cfg | {"learning_epochs": 2}),
 }
 
 
-def race(name: str, options: argparse.Namespace, folder: str) -> list[dict[str, Any]]:
+class Record:
+    """training.json, rewritten after each result. A row replaces an earlier one of its name."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path, self.failed = folder / "training.json", False
+        self.results = json.loads(self._path.read_text()) if self._path.exists() else {}
+        self.results["machine"] = machine.describe(device.type, sys.path)
+        self.results.setdefault("training", [])
+
+    def keep(self, kind: str, row: dict[str, Any]) -> None:
+        names = "workload", "arm", "threads"
+        rows = self.results.get(kind, [])
+        others = [old for old in rows if any(old.get(name) != row.get(name) for name in names)]
+        self.results[kind] = [*others, row]
+        draft = self._path.with_suffix(".draft")
+        draft.write_text(saved.dumps(self.results))
+        draft.replace(self._path)
+
+    @contextlib.contextmanager
+    def attempt(self, workload: str, arm: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.failed, cause = True, f"{type(error).__name__}: {error}".splitlines()[0]
+            self.keep("failures", {"workload": workload, "arm": arm, "error": cause})
+
+
+def race(name: str, options: argparse.Namespace, folder: str, record: Record) -> None:
     workload = WORKLOADS[name]
     arms = options.arms if workload.memory <= 1_000 else options.arms[:2]  # each takes gigabytes
-    sessions = {arm: Session(workload, arm, options.device, folder) for arm in arms}
-    counts, rates = {}, {arm: list[float]() for arm in arms}
-    for arm, session in sessions.items():
-        session.iterate(max(workload.period, _WARM_UP_ITERATIONS * (arm == "fastrnn")))
-        session.iterate(-session.timestep % workload.period)
-        updates = options.seconds / session.seconds(workload.period)
-        counts[arm] = workload.period * max(round(updates), 1)
+    running: dict[str, tuple[Session, int, list[float]]] = {}  # iterations a round, and the rates
+    for arm in arms:
+        with record.attempt(name, arm):
+            session = Session(workload, arm, options.device, folder)
+            session.warm_up()
+            updates = options.seconds / session.seconds(workload.period)
+            running[arm] = session, workload.period * max(round(updates), 1), []
     for _ in range(options.rounds):
-        for arm, session in sessions.items():
-            rates[arm].append(counts[arm] / session.seconds(counts[arm]))
-    rows = []
-    for arm, session in sessions.items():
-        phases = session.seconds_by_phase(counts[arm])
-        rows.append(
-            {
+        for arm in list(running):
+            with record.attempt(name, arm):
+                session, count, rates = running.pop(arm)  # for good, if it fails
+                running[arm] = session, count, [*rates, count / session.seconds(count)]
+    for arm, (session, count, rates) in running.items():
+        with record.attempt(name, arm):
+            phases = session.seconds_by_phase(count)
+            row = {
                 "workload": name,
                 "arm": arm,
                 "threads": torch.get_num_threads(),
-                "iterations_a_second": round(statistics.median(rates[arm]), 3),
-                "rounds": [round(rate, 3) for rate in rates[arm]],
-                "ms": {phase: round(1e3 * s / counts[arm], 3) for phase, s in phases.items()},
+                "iterations_a_second": round(statistics.median(rates), 3),
+                "rounds": [round(rate, 3) for rate in rates],
+                "ms": {phase: round(1e3 * s / count, 3) for phase, s in phases.items()},
             }
-        )
-    return rows
+            record.keep("training", row)
 
 
 def count(workload: Workload, arm: str, folder: str) -> dict[str, float]:
@@ -84,41 +128,44 @@ def soak(name: str, options: argparse.Namespace, folder: str) -> dict[str, Any]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    add("--arms", nargs="+", choices=ARMS, help="default: all, but the CPU has only one of ours")
+    add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="a GPU has only the first")
     add("--threads", nargs="+", type=int, help="default: 1 and 2 on the CPU")
     add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=1.0, help="for an arm in a round, at one update or more")
     add("--soak", type=int, default=0, help="iterations over which to follow the memory in use")
     add("--out", type=Path, default=Path("runs", time.strftime("training-%Y%m%d-%H%M%S")))
     options = parser.parse_args(arguments)
-    options.out.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", "skrl's own")
-
-    on_cpu = options.device.type == "cpu"
-    results: dict[str, Any] = {"machine": machine.describe(options.device.type, sys.path)}
-
-    def keep(kind: str, rows: list[dict[str, Any]]) -> None:
-        results.setdefault(kind, []).extend(rows)
-        (options.out / "training.json").write_text(saved.dumps(results))
-        gc.collect()
+    on_cpu, record = options.device.type == "cpu", Record(options.out, options.device)
+    options.arms = options.arms or [arm for arm in ARMS if not (on_cpu and arm == EAGER)]
+    options.threads = options.threads or ([1, 2] if on_cpu else [torch.get_num_threads()])
 
     with tempfile.TemporaryDirectory() as folder:
         small = [name for name in options.workloads if name in _SOAKED]
         for name in small if options.soak else ():
-            keep("soaks", [soak(name, options, folder)])
-        for threads in options.threads or ([1, 2] if on_cpu else [torch.get_num_threads()]):
+            gc.collect()
+            with record.attempt(name, "fastrnn"):
+                record.keep("soaks", soak(name, options, folder))
+        for threads in options.threads if "timings" in options.parts else ():
             torch.set_num_threads(threads)
             for name in options.workloads:
-                keep("training", race(name, options, folder))
-        for name in small if on_cpu else ():
+                gc.collect()  # the last agents, and their memories
+                race(name, options, folder, record)
+        for name in small if on_cpu and "counts" in options.parts else ():
             for arm in options.arms:
-                found = count(WORKLOADS[name], arm, folder)
-                keep("counts", [{"workload": name, "arm": arm, **found}])
-    print(saved.summary(results), f"\n\nresults in {options.out}")
+                with record.attempt(name, arm):
+                    found = count(WORKLOADS[name], arm, folder)
+                    record.keep("counts", {"workload": name, "arm": arm, **found})
+    print(saved.summary(record.results), f"\n\nresults in {options.out}")
+    if record.failed:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

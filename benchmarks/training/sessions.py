@@ -1,4 +1,4 @@
-"""An agent of one of the four arms, living on an environment that costs nothing."""
+"""An agent of one arm, living on an environment that costs nothing."""
 
 import collections
 import time
@@ -16,15 +16,18 @@ import fastrnn.skrl
 from benchmarks.training import models
 from benchmarks.workloads import DONE_RATE
 
+EAGER = "fastrnn, eager"  # on a GPU, "fastrnn" is graphed
 # The trunk of each arm's models. "stock" is what skrl's documentation teaches.
 ARMS = {
     "fastrnn": models.Mixin,
     "stock": models.SegmentLoop,
+    EAGER: models.Mixin,
     "stock, mixin models": models.Mixin,
     "stock, no memory": models.Dense,
 }
 _POOL = 37  # steps of made-up experience, which come round again
 _WRITE_INTERVAL = 500
+_CALLS_TO_CAPTURE = 5  # so that acting, and a SAC step, are graphs before they are timed
 
 
 class Workload(NamedTuple):
@@ -61,7 +64,7 @@ class Session:
 
     def __init__(self, workload: Workload, arm: str, device: torch.device, folder: str) -> None:
         torch.manual_seed(0)
-        self.workload, self.device, self.timestep = workload, device, 0
+        self.workload, self.arm, self.device, self.timestep = workload, arm, device, 0
         self.agent = _agent(workload, arm, device, folder)
         shape = _POOL, workload.rows
         self._observations = torch.randn(*shape, workload.observations, device=device)
@@ -70,6 +73,11 @@ class Session:
         self._truncated = torch.zeros_like(self._terminated[0])
         if workload.agent == "sac":
             self._fill()
+
+    def warm_up(self) -> None:
+        """Ends with an update."""
+        self.iterate(max(self.workload.period, _CALLS_TO_CAPTURE * (self.arm == "fastrnn")))
+        self.iterate(-self.timestep % self.workload.period)
 
     def iterate(self, count: int, after: Callable[[str], None] = lambda phase: None) -> None:
         """As skrl's sequential trainer does."""
@@ -150,8 +158,9 @@ def _agent(workload: Workload, arm: str, device: torch.device, folder: str) -> A
 
     name, keywords = workload.agent.upper(), {}
     package = {"ppo": ppo, "sac": sac}[workload.agent]
-    if arm == "fastrnn":  # on a GPU, it must not fall back to eager unseen
-        kind, keywords = getattr(fastrnn.skrl, f"{name}_RNN"), {"cuda_graph": device.type == "cuda"}
+    if arm in ("fastrnn", EAGER):  # never "auto", which could time an eager agent as a graphed one
+        kind = getattr(fastrnn.skrl, f"{name}_RNN")
+        keywords = {"cuda_graph": arm == "fastrnn" and device.type == "cuda"}
     elif ARMS[arm] is models.Dense:
         kind = getattr(package, name)
         if "batch_size" in cfg:  # the same number of transitions

@@ -4,7 +4,7 @@ from benchmarks.tables import Results, Row, markdown, number
 
 
 def of(results: Results) -> dict[str, str]:
-    makers = {"training": _timings, "counts": _counts, "soaks": _soaks}
+    makers = {"training": _timings, "counts": _counts, "soaks": _soaks, "failures": _failures}
     return {kind: make(results[kind]) for kind, make in makers.items() if kind in results}
 
 
@@ -31,6 +31,10 @@ def _soaks(rows: list[Row]) -> str:
         for row in rows
     ]
     return markdown(["", "iterations", "MiB after a tenth", "after half", "at the end"], lines)
+
+
+def _failures(rows: list[Row]) -> str:
+    return "\n".join(f"{_title(row)} failed with {row['error']}" for row in rows)
 
 
 def _title(row: Row) -> str:
