@@ -7,6 +7,7 @@ says so. The CUDA kernels ship as source, and are compiled where they run.
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
 CSRC = Path(__file__).resolve().parent / "csrc"
@@ -85,8 +87,19 @@ class NinjaBuild(build_ext):
         writer.build("native.so", "link", list(objects))
 
 
+class WithCudaSources(build_py):
+    """Copies them into the package. A link would not survive a zip archive, or git on Windows."""
+
+    def run(self) -> None:
+        super().run()
+        target = Path(self.build_lib, "fastrnn", "_backends", "cuda", "csrc")
+        shutil.rmtree(target, ignore_errors=True)  # an earlier build's
+        shutil.copytree(CSRC / "cuda" / "kernels", target / "cuda" / "kernels")
+        shutil.copy(CSRC / "cells.h", target)
+
+
 setup(
     ext_modules=[Extension("fastrnn._native", sources=[], py_limited_api=True, optional=True)],
-    cmdclass={"build_ext": NinjaBuild},
+    cmdclass={"build_ext": NinjaBuild, "build_py": WithCudaSources},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -1,5 +1,6 @@
 """Installs as users make them, and installs that lack something. Torch is the environment's."""
 
+import subprocess
 import zipfile
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.processes import ROOT, python
 
 TRAIN = "train", "--timesteps", 8, "--device", "cpu"
+SOURCES = "-c", "from fastrnn._backends.cuda.programs import sources; print(sources())"
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +49,15 @@ def test_the_wheel_serves_any_python_and_holds_the_cuda_sources(dist, tmp_path):
     names = zipfile.ZipFile(dist[".whl"]).namelist()
     assert {"fastrnn/py.typed", "fastrnn/_native.abi3.so"} <= set(names)
     assert all(name.startswith("fastrnn") for name in names)
-    code = "from fastrnn._backends.cuda.programs import sources; print(sources())"
-    assert install(dist[".whl"], tmp_path)("-c", code).stdout == python("-c", code).stdout
+    assert install(dist[".whl"], tmp_path)(*SOURCES).stdout == python(*SOURCES).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_an_install_from_a_zip_archive_holds_the_cuda_sources(tmp_path):
+    archive = tmp_path / "fastrnn.zip"
+    subprocess.check_call(["git", "archive", "--prefix=fastrnn/", "-o", archive, "HEAD"], cwd=ROOT)
+    assert install(archive, tmp_path)(*SOURCES).stdout == python(*SOURCES).stdout
 
 
 @pytest.mark.slow

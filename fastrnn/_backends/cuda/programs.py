@@ -58,7 +58,10 @@ def build(compiler: nvrtc.Nvrtc, arch: int, configuration: Configuration) -> byt
 
 @functools.cache
 def sources() -> dict[str, str]:
-    """By the names that they are included by. In a checkout, the folder is a link."""
-    root = Path(__file__).with_name("csrc")
+    """By the names that they are included by."""
+    here = Path(__file__).resolve().parent
+    root = here / "csrc"  # where setup.py copies them
+    if not root.is_dir():
+        root = here.parents[2] / "csrc"  # a checkout, or an editable install
     paths = [root / "cells.h", *sorted((root / "cuda" / "kernels").iterdir())]
     return {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in paths}
