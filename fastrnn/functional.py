@@ -4,8 +4,7 @@ from torch import Tensor
 
 from fastrnn import _backends
 from fastrnn._backends.contract import Call
-from fastrnn._boundaries import closed_boundaries
-from fastrnn._checks import check_tensor, unpack_state
+from fastrnn._checks import as_mask, check_tensor, unpack_state
 
 __all__ = ["gru", "lstm"]
 
@@ -83,5 +82,10 @@ def _layer(
         zeros = x.new_zeros(x.shape[1], weights[1].shape[1])
         hx = zeros if cell == "gru" else (zeros, zeros)
     h, *c = unpack_state(cell, hx)
-    closed = closed_boundaries(x, done, reset)
-    return _backends.run(backend, Call(cell, False, x, closed, h, c[0] if c else None, *weights))
+    if h.dim() != 2:
+        expected = [x.shape[1], weights[1].shape[1]]
+        raise ValueError(f"expected the state h of shape {expected}, found {list(h.shape)}")
+    done = None if done is None else as_mask("done", done, x, False)
+    reset = None if reset is None else as_mask("reset", reset, x, False)
+    call = Call(cell, False, x, done, reset, h, c[0] if c else None, *weights)
+    return _backends.run(backend, call)

@@ -11,21 +11,18 @@ from torch._jit_internal import _overload_method
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn import _backends
-from fastrnn._backends import segments, watchers
+from fastrnn._backends import segments
 from fastrnn._backends.contract import Call
-from fastrnn._boundaries import closed_boundaries
-from fastrnn._checks import check_tensor, unpack_state
+from fastrnn._checks import as_mask, check_tensor, unpack_state
+from fastrnn._torch_layer import TorchLayer
 
 __all__ = ["GRU", "LSTM"]
 
 _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-_unsafe_view = torch.ops.aten._unsafe_view.default
 
 
-class _Resettable(nn.RNNBase):
-    """What both modules add to torch's. A state is `[h, c]` or `[h]`."""
-
-    backend: str
+class _Resettable(TorchLayer):
+    """What both modules add to torch's."""
 
     def __init__(self, *args: Any, backend: str = "auto", **kwargs: Any) -> None:
         _backends.check_name(backend)
@@ -36,23 +33,16 @@ class _Resettable(nn.RNNBase):
         backend = "" if self.backend == "auto" else f", backend={self.backend!r}"
         return super().extra_repr() + backend
 
-    def _state_sizes(self) -> list[int]:
-        """The widths of h and, in an LSTM, c."""
-        if self.mode == "GRU":
-            return [self.hidden_size]
-        return [self.proj_size if self.proj_size > 0 else self.hidden_size, self.hidden_size]
-
-    def _as_hx(self, state: list[Tensor]) -> Any:
-        """A state as `forward` takes and returns it."""
-        raise NotImplementedError
-
     def _forward(self, x: Any, hx: Any, done: Tensor | None, reset: Tensor | None) -> Any:
         """`forward`, anywhere but in a script."""
-        if isinstance(x, fx.Proxy):  # one node, which fx grants unasked only to torch's modules
-            path = x.tracer.path_of_module(self)  # type: ignore[attr-defined]
-            return x.tracer.create_proxy("call_module", path, (x, hx, done, reset), {})
-
-        run: Any = self._run_packed if isinstance(x, PackedSequence) else self._run
+        run: Any = self._run
+        if not isinstance(x, Tensor):
+            if isinstance(x, fx.Proxy):  # one node, which fx grants unasked only to torch's modules
+                path = x.tracer.path_of_module(self)  # type: ignore[attr-defined]
+                return x.tracer.create_proxy("call_module", path, (x, hx, done, reset), {})
+            if not isinstance(x, PackedSequence):
+                check_tensor("input", x)
+            run = self._run_packed
         # Once Dynamo has broken its graph at this layer, it would compile each helper by itself.
         # `torch.compiler.disable` takes a second to import, and would forbid a whole graph too.
         compiler = None if torch.compiler.is_dynamo_compiling() else _set_eval_frame(None)
@@ -67,165 +57,108 @@ class _Resettable(nn.RNNBase):
     def _run(
         self, x: Tensor, given: list[Tensor] | None, done: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        if torch.jit.is_scripting():
-            self._check_torch_may_serve("a scripted module")
-        else:
-            check_tensor("input", x)
-        batched, row_axis = x.dim() == 3, 0 if self.batch_first else 1
-        if not batched and x.dim() != 2:
-            raise ValueError(f"{self.mode}: Expected input to be 2D or 3D, got {x.dim()}D instead")
-
-        closed = closed_boundaries(x, done, reset, self.batch_first)
-        if not batched:
+        axes, row_axis = x.dim(), 0 if self.batch_first else 1
+        if axes != 3 and axes != 2:
+            raise ValueError(f"{self.mode}: Expected input to be 2D or 3D, got {axes}D instead")
+        if done is not None:
+            done = as_mask("done", done, x, self.batch_first)
+        if reset is not None:
+            reset = as_mask("reset", reset, x, self.batch_first)
+        if given is not None:
+            self._check_axes(given, axes)
+        if axes == 2:
             x = x.unsqueeze(row_axis)
-        state = self._initial_state(x, given, batched)
+            done = None if done is None else done.unsqueeze(row_axis)
+            reset = None if reset is None else reset.unsqueeze(row_axis)
+            given = None if given is None else [part.unsqueeze(1) for part in given]
+        state = self._zeros(x, x.size(row_axis)) if given is None else given
+
+        if torch.jit.is_scripting():
+            out, state = self._run_in_a_script(x, done, reset, state)
+        else:
+            out, state = self._run_on_backends(x, done, reset, state)
+        if axes == 2:
+            return out.squeeze(row_axis), [part.squeeze(1) for part in state]
+        return out, state
+
+    def _run_on_backends(
+        self, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        count, weights = len(self._all_weights), self._weights(self._all_weights[0])
+        shape = x.shape
+        expected = (count, shape[0 if self.batch_first else 1], self.hidden_size)
+        if not (
+            shape[2] == self.input_size
+            and x.dtype == weights[0].dtype
+            and state[0].shape == expected
+            and state[-1].shape == expected
+        ):
+            self._check(x, state, None)
+
+        own = state if count == 1 else [part[:1] for part in state]
+        first = _backends.attempt(self.backend, self._call(weights, x, done, reset, own))
+        if first is None:
+            if not self.bidirectional or (done is None and reset is None):
+                return segments.run_stack(self._stack(), x, done, reset, state)
+            first = self._run_one(0, x, done, reset, state)
+        return first if count == 1 else self._run_the_rest(first, x, done, reset, state)
+
+    def _run_in_a_script(
+        self, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        self._check_torch_may_serve("a scripted module")
         self._check(x, state, None)
+        if not self.bidirectional or (done is None and reset is None):
+            return segments.run_stack(self._stack(), x, done, reset, state)
+        return self._run_the_rest(self._run_one(0, x, done, reset, state), x, done, reset, state)
 
-        out, state = self._run_layers(x, closed, state)
-        if batched:
-            return out, state
-        return out.squeeze(row_axis), [part.squeeze(1) for part in state]
-
-    def _run_packed(
+    def _run_the_rest(
         self,
-        x: PackedSequence,
-        given: list[Tensor] | None,
+        first: tuple[Tensor, list[Tensor]],
+        x: Tensor,
         done: Tensor | None,
         reset: Tensor | None,
-    ) -> tuple[PackedSequence, list[Tensor]]:
-        if done is not None or reset is not None:
-            raise ValueError(
-                "expected a tensor as the input that goes with done or reset, found a "
-                "PackedSequence: pad it with torch.nn.utils.rnn.pad_packed_sequence"
-            )
-        self._check_torch_may_serve("a PackedSequence")
-        data, sizes, order, undo = x
-        state = self._zeros(data, int(sizes[0])) if given is None else given
-        self._check(data, state, sizes)
-        if order is not None:
-            state = [part.index_select(1, order) for part in state]
-        out, state = segments.run_packed(self._stack(), data, sizes, state)
-        if undo is not None:
-            state = [part.index_select(1, undo) for part in state]
-        return PackedSequence(out, sizes, order, undo), state
-
-    def _check_torch_may_serve(self, what: str) -> None:
-        if self.backend != "auto" and self.backend != "reference":
-            raise RuntimeError(f"backend '{self.backend}' cannot serve {what}: use backend='auto'")
-
-    def _check(self, x: Tensor, state: list[Tensor], sizes: Tensor | None) -> None:
-        """Torch's own checks, for torch's own errors."""
-        if not torch.jit.is_scripting():
-            if torch.compiler.is_dynamo_compiling() and watchers.active() == watchers.EXPORT:
-                return  # torch 2.5's strict export cannot follow them
-            if x.dtype != getattr(self._flat_weights[0], "dtype", None):
-                self._update_flat_weights()  # which those checks read, and which may be stale
-        self.check_forward_args(x, self._as_hx(state), sizes)
-
-    def _zeros(self, x: Tensor, rows: int) -> list[Tensor]:
-        count = self.num_layers * (2 if self.bidirectional else 1)
-        return [x.new_zeros([count, rows, size]) for size in self._state_sizes()]
-
-    def _initial_state(self, x: Tensor, given: list[Tensor] | None, batched: bool) -> list[Tensor]:
-        """Each part is `[layers * directions, B, H]`."""
-        if given is None:
-            return self._zeros(x, x.size(0 if self.batch_first else 1))
-        axes = 3 if batched else 2
-        if given[0].dim() != axes or given[-1].dim() != axes:
-            kind, names = "batched" if batched else "unbatched", "hx"
-            found = f"{given[0].dim()}-D tensor"
-            if len(given) == 2:
-                names, found = "hx and cx", f"({given[0].dim()}-D, {given[1].dim()}-D) tensors"
-            raise RuntimeError(
-                f"For {kind} {axes}-D input, {names} should also be {axes}-D but got {found}"
-            )
-        return given if batched else [part.unsqueeze(1) for part in given]
-
-    def _run_layers(
-        self, x: Tensor, closed: Tensor | None, state: list[Tensor]
+        state: list[Tensor],
     ) -> tuple[Tensor, list[Tensor]]:
-        torch_takes_all = closed is None or not self.bidirectional
-        if torch.jit.is_scripting():
-            if torch_takes_all:
-                return segments.run_stack(self._stack(), x, closed, state)
-            out, final = self._run_layer(0, x, closed, state)
-        else:
-            call = self._call(0, x, closed, state)
-            name = _backends.serving(self.backend, call)
-            # Under autocast, torch's layer would choose a dtype of its own.
-            if torch_takes_all and name == "segments" and not _backends.autocast_dtype(call):
-                return segments.run_stack(self._stack(), x, closed, state)
-            out, final = _backends.run(self.backend, call, name)
-            if len(self._all_weights) == 1:
-                return out, [_with_layer_axis(part) for part in final]
-
+        """The other directions and layers, given the results of the first."""
+        out, final = first
         finals, step_axis = [final], 1 if self.batch_first else 0
         for index in range(1, len(self._all_weights)):
             if self.bidirectional and index % 2 == 1:
-                # A boundary is the same from either side, so backwards is forwards on a mirror.
-                mirrored = None if closed is None else closed.flip(0)
-                back, final = self._run_layer(index, x.flip(step_axis), mirrored, state)
+                # Backwards is forwards on a mirror, where an episode's start is its end.
+                ends = None if reset is None else reset.flip(step_axis)
+                starts = None if done is None else done.flip(step_axis)
+                back, final = self._run_one(index, x.flip(step_axis), ends, starts, state)
                 out = torch.cat([out, back.flip(step_axis)], dim=-1)
             else:
                 x = torch.dropout(out, self.dropout, self.training) if self.dropout > 0 else out
-                out, final = self._run_layer(index, x, closed, state)
+                out, final = self._run_one(index, x, done, reset, state)
             finals.append(final)
-        return out, [torch.stack([final[i] for final in finals]) for i in range(len(state))]
+        return out, [torch.cat([final[i] for final in finals]) for i in range(len(state))]
 
-    def _run_layer(
-        self, index: int, x: Tensor, closed: Tensor | None, state: list[Tensor]
+    def _run_one(
+        self, index: int, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        """One layer in one direction. The parts of its final state are `[B, H]`."""
+        """One layer in one direction."""
+        own = [part[index : index + 1] for part in state]
         if torch.jit.is_scripting():
-            count = len(self._all_weights[index])
-            weights = self._stack().weights[index * count : (index + 1) * count]
-            stack = segments.Stack(
-                weights, self.bias, 1, 0.0, self.training, False, self.batch_first
-            )
-            out, final = segments.run_stack(stack, x, closed, [p[index : index + 1] for p in state])
-            return out, [part[0] for part in final]
+            return self._run_one_in_torch(index, x, done, reset, own)
         else:
-            return _backends.run(self.backend, self._call(index, x, closed, state))
+            weights = self._weights(self._all_weights[index])
+            return _backends.run(self.backend, self._call(weights, x, done, reset, own))
 
-    def _stack(self) -> segments.Stack:
-        """All layers, as torch's own takes them."""
-        train = self.training
-        if torch.jit.is_scripting():
-            weights: list[Tensor] = self._flat_weights  # type: ignore[assignment]
-        else:
-            weights = self._weights(self._flat_weights_names)
-            if weights[0].is_cuda:
-                self._update_flat_weights()  # keeps them in the one buffer that cuDNN wants
-            train = train or segments.expects_backward()
-        dropout = self.dropout if self.training else 0.0
-        return segments.Stack(
-            weights,
-            self.bias,
-            self.num_layers,
-            dropout,
-            train,
-            bool(self.bidirectional),
-            self.batch_first,
-        )
-
-    def _weights(self, names: list[str]) -> list[Any]:
-        """Read afresh, since they may be computed or swapped. `getattr` is slow on a parameter."""
-        parameters = self._parameters
-        return [parameters[name] if name in parameters else getattr(self, name) for name in names]
-
-    def _call(self, index: int, x: Tensor, closed: Tensor | None, state: list[Tensor]) -> Call:
-        weights = self._weights(self._all_weights[index])
+    def _call(
+        self,
+        weights: list[Any],
+        x: Tensor,
+        done: Tensor | None,
+        reset: Tensor | None,
+        state: list[Tensor],
+    ) -> Call:
         if not self.bias:
-            weights[2:2] = None, None
-        cell, c = ("lstm", state[1][index]) if len(state) == 2 else ("gru", None)
-        return Call(cell, self.batch_first, x, closed, state[0][index], c, *weights)
-
-
-def _with_layer_axis(part: Tensor) -> Tensor:
-    """No copy, and yet no view, which `detach_` would refuse. ONNX knows no such op."""
-    if torch.jit.is_tracing():
-        return part.unsqueeze(0)
-    return _unsafe_view(part, (1, *part.shape))  # type: ignore[no-any-return]
+            weights = [*weights[:2], None, None, *weights[2:]]
+        cell, c = ("lstm", state[1]) if len(state) == 2 else ("gru", None)
+        return Call(cell, self.batch_first, x, done, reset, state[0], c, *weights)
 
 
 class LSTM(_Resettable, nn.LSTM):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fastrnn._backends import choice, registry
+from fastrnn._backends import choice, registry, verify
 from tests.oracle import GPU
 
 if not GPU:
@@ -55,11 +55,12 @@ def _repeatable():
 
 @pytest.fixture(autouse=True)
 def _kernels(request, monkeypatch):
-    """Kernels meet the oracle without a trial before it, which would only hide the details."""
+    """Kernels meet the oracle without their first-use check, which would only hide the details."""
     monkeypatch.setattr(choice, "_verdicts", {})
     monkeypatch.setattr(choice, "_warned", set())
-    if not request.node.get_closest_marker("trials"):
-        monkeypatch.setattr(choice, "_try", lambda *trial: None)
+    choice.forget()
+    if not request.node.get_closest_marker("first_use"):
+        monkeypatch.setattr(verify, "fault", lambda candidate: None)
     if parameter(request.node, "backend") == "segments":  # the last resort has no public name
         monkeypatch.setattr(registry, "NAMES", (*registry.NAMES, "segments"))
         monkeypatch.setattr(choice, "choose", lambda *call: None)

@@ -155,5 +155,6 @@ def test_a_compiled_model_keeps_the_kernels(cell, allow_rnn, compiler):
         with torch._dynamo.config.patch(allow_rnn=allow_rnn), torch.profiler.profile() as profile:
             found = problem.solve("auto", call=model)
         assert_close(found, problem.solve(None, call=exact))
-        assert "fastrnn::backward" in {event.name for event in profile.events()}
+        kernels = "fastrnn::backward" if allow_rnn else "FastRnnBackward"
+        assert kernels in {event.name for event in profile.events()}
     assert counter.frame_count <= 4  # for each shape, at most one graph on each side of the layer

@@ -121,7 +121,10 @@ View<Float> at_step(const Layer& layer, Float* array, Index width, Index step) {
 }
 
 inline bool is_closed(const Layer& layer, Index boundary, Index row) {
-  return layer.closed && layer.closed[boundary * layer.rows + row];
+  auto holds = [&](const std::uint8_t* mask, Index step) {
+    return mask && 0 <= step && step < layer.steps && *at_step(layer, mask, 1, step)[row];
+  };
+  return holds(layer.done, boundary - 1) || holds(layer.reset, boundary);
 }
 
 // What forward keeps of a position: the cell's slots, then the states that entered the step.

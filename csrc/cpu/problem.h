@@ -17,12 +17,13 @@ enum class CellKind { kLstm, kGru };
 struct Layer {
   CellKind cell;
   Index steps, rows, inputs, hidden;
-  bool batch_first;            // arrays marked * are [B, T, ...] instead
-  const float* x;              // [T, B, I] *
-  const std::uint8_t* closed;  // [T + 1, B], or null where no boundary is closed
-  const float* w_ih;           // [G * H, I]
-  const float* w_hh;           // [G * H, H]
-  float* saved;                // [T, B, 4 + states, H]; null in a forward without gradients
+  bool batch_first;           // arrays marked * are [B, T, ...] instead
+  const float* x;             // [T, B, I] *
+  const std::uint8_t* done;   // [T, B] *, or null; closes the boundary after its step
+  const std::uint8_t* reset;  // [T, B] *, or null; closes the boundary before its step
+  const float* w_ih;          // [G * H, I]
+  const float* w_hh;          // [G * H, H]
+  float* saved;               // [T, B, 4 + states, H]; null in a forward without gradients
 };
 
 // `c` belongs to the LSTM, and is null for a GRU.

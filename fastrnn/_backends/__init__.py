@@ -1,58 +1,66 @@
 """Runs one layer in one direction, on the backend that should serve it."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrnn._backends import autograd, choice, gpu, reference, segments, trial, watchers
+from fastrnn._backends import autograd, choice, gpu, reference, registry, segments, shapes, watchers
 from fastrnn._backends import forks as forks  # before any fork
-from fastrnn._backends.contract import HALVES, Call, KernelFailure, measure
+from fastrnn._backends.contract import (
+    GATES,
+    HALVES,
+    MANY_ROWS,
+    Call,
+    Job,
+    KernelFailure,
+    Sizes,
+    constant_when_compiled,
+)
 from fastrnn._backends.registry import check_name
 
-__all__ = ["autocast_dtype", "check_name", "run", "serving"]
+__all__ = ["attempt", "autocast_dtype", "check_name", "run", "serving"]
+
+_Results = tuple[Tensor, list[Tensor]]
 
 
-def run(backend: str, call: Call, name: str | None = None) -> tuple[Tensor, list[Tensor]]:
-    """Returns the output, and the final state as `[h, c]` or `[h]`.
+def run(backend: str, call: Call) -> _Results:
+    """Returns the output, and the final state as `[h, c]` or `[h]`."""
+    results = attempt(backend, call)
+    if results is None:
+        shapes.measure(call)
+        return segments.run(call)
+    return results
 
-    `name` is what `serving` said of this call, if the caller has asked already.
-    """
+
+def attempt(backend: str, call: Call) -> _Results | None:
+    """As `run`, but None in place of calling torch's own layer, which can take a whole stack."""
     if dtype := autocast_dtype(call):
         with torch.autocast(call.x.device.type, enabled=False):
-            return run(backend, _cast(call, dtype), name)
+            return run(backend, _cast(call, dtype))
+    if call.weight_hr is not None or not watchers.absent(call[2:]):
+        return _attempt_indirectly(backend, call)
 
-    name = name or serving(backend, call)
-    if name in choice.FLOAT32_INSIDE and (dtype := call.x.dtype) in HALVES:
-        measure(call)
-        out, state = run(backend, _cast(call, torch.float32), name)
-        return out.to(dtype), [part.to(dtype) for part in state]
-    if name in ("reference", "segments"):
-        measure(call)
-        return reference.run(call) if name == "reference" else segments.run(call)
+    job = shapes.describe(call)
+    chosen = choice.choose(backend, job, call)
+    if chosen is None:
+        return _without_kernels(backend, call, None)
+    if chosen.plan.job.dtype != job.dtype:
+        return _in_float32(backend, call)
     try:
-        return autograd.run(name, call)
+        return autograd.run(chosen, call)
     except KernelFailure as failure:
-        if backend != "auto" or not choice.condemn(name, call, failure):
+        if backend != "auto" or not choice.ban(chosen.candidate, failure):
             raise
-    return run(backend, call)
+    return attempt(backend, call)
 
 
 def serving(backend: str, call: Call) -> str:
-    """The name of the backend that serves a call, or "segments" for torch's own layer."""
-    x, watcher = call.x, watchers.active()
-    special = watcher or (None if call.weight_hr is None else "proj_size")
-    device, dtype = x.device, autocast_dtype(call) or x.dtype
-    shape = trial.describe(call) if not special and choice.holds_trials(backend, device) else ()
-    if name := choice.choose(backend, special, device, dtype, *shape):
-        return name
-    if x.is_cpu and dtype in HALVES:  # torch's layer would keep its sums and c in 16 bits too
-        return "reference"
-    if watcher:  # without a mask, an export holds torch's own layer, and takes any T
-        return "segments" if watcher == watchers.EXPORT and call.closed is None else "reference"
-    if torch.compiler.is_compiling() or x.is_meta or not x.numel():
-        return "reference"
-    return "reference" if call.closed is not None and gpu.is_capturing(device) else "segments"
+    """The name of the backend that serves an eager call, or "segments" for torch's own layer."""
+    if chosen := choice.choose(backend, shapes.describe(call), call):
+        return chosen.candidate.backend
+    return "reference" if _needs_the_reference(backend, call, None) else "segments"
 
 
 def autocast_dtype(call: Call) -> torch.dtype | None:
@@ -65,6 +73,85 @@ def autocast_dtype(call: Call) -> torch.dtype | None:
         return torch.float64
     # The CPU kernels are float32, so 16 bits would only add casts.
     return torch.get_autocast_dtype(kind) if kind == "cuda" else call.weight_hh.dtype
+
+
+def _attempt_indirectly(backend: str, call: Call) -> _Results | None:
+    """For a call that a tool has to see: as the registered ops if it can, or as plain torch."""
+    check_name(backend)
+    watcher = watchers.active()
+    if special := watcher or (None if call.weight_hr is None else "proj_size"):
+        if backend not in ("auto", "reference"):
+            raise registry.refused(backend, f"{special} needs backend='reference'")
+        return _without_kernels(backend, call, watcher)
+
+    x = call.x
+    if torch.compiler.is_compiling() or not all(isinstance(size, int) for size in x.shape):
+        inputs, hidden = (operator.index(w.shape[1]) for w in (call.weight_ih, call.weight_hh))
+        options = call.batch_first, shapes.needs_gradients(call), call.bias_ih is not None
+        found = _for_any_length(backend, call.cell, inputs, hidden, x.device, x.dtype, *options)
+    else:
+        chosen = choice.choose(backend, shapes.describe(call), call)
+        found = chosen and (chosen.candidate.name, chosen.plan.job.precision)
+    if found is None:
+        return _without_kernels(backend, call, None)
+    name, precision = found
+    if precision == "float32" and x.dtype in HALVES:
+        return _in_float32(backend, call)
+    return autograd.run_ops(name, precision, call)
+
+
+@constant_when_compiled
+def _for_any_length(
+    name: str,
+    cell: str,
+    inputs: int,
+    hidden: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    batch_first: bool,
+    gradients: bool,
+    bias: bool,
+) -> tuple[str, str] | None:
+    """The backend and the precision where T and B may be symbolic. The op picks the route."""
+    precision, sizes = (
+        gpu.precision(device, dtype),
+        Sizes(3, MANY_ROWS, inputs, hidden, GATES[cell]),
+    )
+    job = Job(cell, batch_first, sizes, device, dtype, precision, gradients, bias)
+    if "/" in name:  # that route may serve the real T and B, and not these
+        return name, precision
+    chosen = choice.choose(name, job)
+    return chosen and (chosen.candidate.backend, chosen.plan.job.precision)
+
+
+def _without_kernels(backend: str, call: Call, watcher: str | None) -> _Results | None:
+    if not _needs_the_reference(backend, call, watcher):
+        return None
+    if call.x.dtype in HALVES:
+        return _in_float32("reference", call)
+    shapes.measure(call)
+    return reference.run(call)
+
+
+def _needs_the_reference(backend: str, call: Call, watcher: str | None) -> bool:
+    """If not, torch's own layer serves the call."""
+    x, masked = call.x, call.done is not None or call.reset is not None
+    if backend == "reference":
+        return True
+    if x.is_cpu and x.dtype in HALVES:  # torch's layer would keep its sums and c in 16 bits too
+        return True
+    if watcher:  # without a mask, an export holds torch's own layer, and takes any T
+        return masked or watcher != watchers.EXPORT
+    if torch.compiler.is_compiling() or x.is_meta or not x.numel():
+        return True
+    return masked and gpu.is_capturing(x.device)
+
+
+def _in_float32(backend: str, call: Call) -> _Results:
+    """Serves 16 bits with the sums and the state in float32, as the GPU kernels keep them."""
+    shapes.measure(call)
+    out, state = run(backend, _cast(call, torch.float32))
+    return out.to(call.x.dtype), [part.to(call.x.dtype) for part in state]
 
 
 def _cast(call: Call, dtype: torch.dtype) -> Call:

@@ -1,4 +1,4 @@
-"""Gradients for the registered ops.
+"""Gradients for the kernels, whether a call reaches them directly or through the registered ops.
 
 An `autograd.Function` that takes `ctx` costs less host time than `register_autograd` does.
 """
@@ -8,75 +8,114 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._backends import ops, reference, watchers
-from fastrnn._backends.contract import Call
+from fastrnn._backends import ops, reference, shapes, watchers
+from fastrnn._backends.choice import Choice
+from fastrnn._backends.contract import Call, Gradients, Results
+
+_Grads = tuple[Tensor | None, ...]
 
 
-def is_needed(call: Call) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call[2:])
+def run(choice: Choice, call: Call) -> tuple[Tensor, list[Tensor]]:
+    if choice.plan.job.gradients:
+        out, *state = FastRnn.apply(choice, *call[2:-1])
+        return out, state
+    (out, h, c), _ = choice.plan.forward(call)
+    return out, [h] if c is None else [h, c]  # type: ignore[list-item, return-value]
 
 
-def run(backend: str, call: Call) -> tuple[Tensor, list[Tensor]]:
-    tensors = call[2:-1]
-    if is_needed(call):
-        out, *state = _Layer.apply(backend, call.cell, call.batch_first, *tensors)
+def run_ops(backend: str, precision: str, call: Call) -> tuple[Tensor, list[Tensor]]:
+    if shapes.needs_gradients(call):
+        out, *state = FastRnnOps.apply(backend, precision, *call[:-1])
     else:
-        out, *state = ops.forward(backend, False, call.cell, call.batch_first, *tensors)
+        out, *state = ops.forward(backend, precision, False, *call[:-1])
     return out, state
 
 
-class _Layer(torch.autograd.Function):
+class FastRnn(torch.autograd.Function):
+    """Neither function saves a result, so the caller may change any of them in place."""
+
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, *tensors: Any) -> tuple[Tensor | None, ...]:
+        job = choice.plan.job
+        results, saved = choice.plan.forward(Call(job.cell, job.batch_first, *tensors))
+        ctx.save_for_backward(*tensors, *saved)
+        ctx.set_materialize_grads(False)
+        ctx.choice = choice
+        return results[: 2 if results.c is None else 3]
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> _Grads:
+        (candidate, plan), kept = ctx.choice, ctx.saved_tensors
+        job, needs = plan.job, ctx.needs_input_grad[1:]
+        call, saved = Call(job.cell, job.batch_first, *kept[:9]), list(kept[9:])
+        if torch.is_grad_enabled() or not watchers.absent_from_backward(kept, incoming):
+            return None, *_by_ops(candidate.name, job.precision, call, saved, incoming, needs)
+        grads = plan.backward(call, saved, _as_results(incoming), _wanted(needs))
+        return None, *_by_input(call, grads, needs)
+
+
+class FastRnnOps(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: str, cell: str, batch_first: bool, *tensors: Tensor | None
+        ctx: Any, backend: str, precision: str, cell: str, batch_first: bool, *tensors: Any
     ) -> tuple[Tensor, ...]:
-        returned = ops.forward(backend, True, cell, batch_first, *tensors)
+        returned = ops.forward(backend, precision, True, cell, batch_first, *tensors)
         count = 3 if cell == "lstm" else 2
-        # No result is saved, so the caller may change any of them in place.
         ctx.save_for_backward(*tensors, *returned[count:])
         ctx.set_materialize_grads(False)
-        ctx.backend, ctx.cell, ctx.batch_first = backend, cell, batch_first
-        ctx.inputs = len(tensors)
+        ctx.backend, ctx.precision = backend, precision
+        ctx.cell, ctx.batch_first = cell, batch_first
         return tuple(returned[:count])
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        kept = ctx.saved_tensors
-        call = Call(ctx.cell, ctx.batch_first, *kept[: ctx.inputs])
-        needs = ctx.needs_input_grad[3:]
-        if torch.is_grad_enabled() or watchers.batches(incoming):
-            grads = _reference_gradients(call, incoming, needs)
-        else:
-            grads = _kernel_gradients(ctx.backend, call, list(kept[ctx.inputs :]), incoming, needs)
-        return None, None, None, *grads
+    def backward(ctx: Any, *incoming: Tensor | None) -> _Grads:
+        kept, needs = ctx.saved_tensors, ctx.needs_input_grad[4:]
+        call = Call(ctx.cell, ctx.batch_first, *kept[:9])
+        grads = _by_ops(ctx.backend, ctx.precision, call, list(kept[9:]), incoming, needs)
+        return None, None, None, None, *grads
 
 
-def _kernel_gradients(
+def _by_ops(
     backend: str,
+    precision: str,
     call: Call,
     saved: list[Tensor],
-    incoming: tuple[Tensor | None, ...],
+    incoming: _Grads,
     needs: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    need_x, need_state, need_weights = needs[0], needs[2] or needs[3], any(needs[4:])
-    grad_c = None if call.c is None else incoming[2]
-    returned = ops.backward(
-        backend, need_x, need_state, need_weights, saved, *incoming[:2], grad_c, *call[:-1]
+    if torch.is_grad_enabled() or watchers.batches(incoming):
+        return _by_reference(call, incoming, needs)
+    need_x, need_state, need_weights = wanted = _wanted(needs)
+    returned = ops.backward(backend, precision, *wanted, saved, *_as_results(incoming), *call[:-1])
+    grads = Gradients(
+        returned[0] if need_x else None,
+        returned[int(need_x)] if need_state else None,
+        returned[int(need_x) + 1] if need_state and call.c is not None else None,
+        returned[-1] if need_weights else None,
     )
-    grads: list[Tensor | None] = [returned[0] if need_x else None, None]
-    grads += [*returned[need_x:], None][:2] if need_state else [None, None]
-    if need_weights:
-        w_ih, w_hh = call.weight_ih, call.weight_hh
-        parts = returned[-1].split_with_sizes([w_ih.numel(), w_hh.numel(), len(w_hh), len(w_hh)])
-        grads += [parts[0].view(w_ih.shape), parts[1].view(w_hh.shape), parts[2], parts[3]]
-    else:
-        grads += [None] * 4
-    return [grad if need else None for grad, need in zip(grads, needs, strict=True)]
+    return _by_input(call, grads, needs)
 
 
-def _reference_gradients(
-    call: Call, incoming: tuple[Tensor | None, ...], needs: tuple[bool, ...]
-) -> list[Tensor | None]:
+def _as_results(incoming: _Grads) -> Results:
+    return Results(incoming[0], incoming[1], incoming[2] if len(incoming) == 3 else None)
+
+
+def _wanted(needs: tuple[bool, ...]) -> tuple[bool, bool, bool]:
+    """From a flag for each tensor of a call, those for x, the state and the weights."""
+    return needs[0], needs[3] or needs[4], any(needs[5:])
+
+
+def _by_input(call: Call, grads: Gradients, needs: tuple[bool, ...]) -> list[Tensor | None]:
+    """A gradient for each tensor of a call."""
+    found = [grads.x, None, None, grads.h, grads.c, None, None, None, None]
+    if grads.weights is not None:
+        (rows, inputs), hidden = call.weight_ih.shape, call.weight_hh.shape[1]
+        parts = grads.weights.split_with_sizes([rows * inputs, rows * hidden, rows, rows])
+        found[5:] = parts[0].view(rows, inputs), parts[1].view(rows, hidden), parts[2], parts[3]
+    return [grad if need else None for grad, need in zip(found, needs, strict=True)]
+
+
+def _by_reference(call: Call, incoming: _Grads, needs: tuple[bool, ...]) -> list[Tensor | None]:
     """Replays the reference, for `vmap` and for `create_graph=True`, as in a gradient penalty."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):

@@ -1,115 +1,164 @@
-"""The rule that picks a backend. It is static, never timed, so that runs repeat."""
+"""The rule that picks a backend and a route. It is never timed, so that runs repeat."""
 
 import threading
 import warnings
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
-from fastrnn._backends import gpu, registry, trial
-from fastrnn._backends.contract import (
-    HALVES,
-    Call,
-    GpuKernels,
-    KernelFailure,
-    constant_when_compiled,
-)
-from fastrnn._backends.trial import Trial
+from fastrnn._backends import gpu, registry, shapes, verify
+from fastrnn._backends.contract import HALVES, Call, Job, KernelFailure
+from fastrnn._backends.launch import Candidate, Plan
 
 # What "auto" tries, in order, before torch's own layer. "cuda" comes before "triton" for every
 # shape: it keeps weights on chip up to H=128 on any card, and launches its steps without Python.
 _PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
-_ON_TRIAL = frozenset(("cuda", "triton"))
-# These serve 16 bits by way of float32, so that they too sum and keep their state in it.
-FLOAT32_INSIDE = ("cpu", "reference")
-_UNTRIED = "make the same call once before graph capture"
-
-# Why kernels failed their trial, or None if they passed. By backend, precision and trial.
-_verdicts: dict[tuple[str, str, Trial], str | None] = {}
-_trying = threading.Lock()
-_warned: set[str] = set()
+_MOST_CHOICES = 1024  # to remember, since T and B may vary without end
+_UNCHECKED = (
+    "it cannot be checked against the reference during graph capture, so make the same call once "
+    "before graph capture"
+)
 
 
-@constant_when_compiled
-def holds_trials(name: str, device: torch.device) -> bool:
-    """If not, `choose` needs no fields but the device and the dtype."""
-    return not _ON_TRIAL.isdisjoint(_PREFERRED.get(device.type, ()) if name == "auto" else (name,))
+class Choice(NamedTuple):
+    candidate: Candidate
+    plan: Plan
 
 
-@constant_when_compiled
-def choose(name: str, special: str | None, *fields: Any) -> str | None:
-    """The backend that serves a call, or None if "auto" has no kernels for it.
+_choices: dict[tuple[str, Job], Choice | None] = {}
+# Why a route must not be used, or None if it agrees with the reference. By its name and check job.
+_verdicts: dict[tuple[str, Job], str | None] = {}
+_checking = threading.Lock()
+_warned: set[object] = set()
 
-    `special` names something about the call that no kernel can do, and `fields` are its trial's.
-    A named backend serves the call or raises.
+
+def candidates(job: Job, *names: str) -> Iterator[Candidate]:
+    """Each route that can serve a job, whether or not it agrees with the reference.
+
+    `names` limits them to some backends, or to routes such as "cuda/row".
     """
-    device, dtype = fields[:2]
-    if name != "auto":
-        registry.check_name(name)
-        if name == "reference":
-            return name
-        reason = _refusal(name, device, dtype)
-        reason = reason or (special and f"{special} needs backend='reference'")
-        if reason := reason or _verdict(name, fields, untried=None):
-            raise registry.refused(name, reason)
-        return name
-    for name in () if special else _PREFERRED.get(device.type, ()):
-        if reason := _refusal(name, device, dtype):
-            if reason == registry.refusal(name, device, torch.float32):  # not the call's own fault
-                _warn_once(reason, f"fastrnn is taking a slower path: {reason}")
-        elif reason := _verdict(name, fields, untried=_UNTRIED):
-            key = reason if reason == _UNTRIED else name
-            _warn_once(key, f"fastrnn is passing over its {name} backend: {reason}")
-        else:
-            return name
+    for name in names or registry.WITH_KERNELS:
+        backend, _, only = name.partition("/")
+        served = _as_served(backend, job)
+        if not registry.refusal(backend, served.device, served.dtype):
+            for route in registry.get(backend).routes(served):
+                if only in ("", route.name):
+                    yield Candidate(backend, route, served)
+
+
+def choose(name: str, job: Job, call: Call | None = None) -> Choice | None:
+    """What serves a job, or None for plain torch. A named backend serves it or raises.
+
+    `call` is checked before any kernel is compiled for it.
+    """
+    try:
+        return _choices[name, job]
+    except KeyError:
+        pass
+    registry.check_name(name)
+    if call is not None:
+        shapes.measure(call)
+    choice = None if name == "reference" else _choose(name, job)
+    if not gpu.is_capturing(job.device):  # where no route can be checked
+        if len(_choices) >= _MOST_CHOICES:
+            forget()
+        _choices[name, job] = choice
+    return choice
+
+
+def forget() -> None:
+    """Makes every job choose and prepare its route again. Verdicts stay."""
+    _choices.clear()
+
+
+def ban(candidate: Candidate, failure: KernelFailure) -> bool:
+    """Keeps later calls from a route that has failed, unless it is not the route's own fault."""
+    small = candidate.route.check_job(candidate.job)
+    if small is None or gpu.is_capturing(small.device):  # in a broken capture, any launch fails
+        return False
+    _verdicts[candidate.name, small] = str(failure)
+    forget()
+    return True
+
+
+def saved_preference(job: Job) -> str | None:
+    """The name of a candidate that "auto" tries before all others."""
     return None
 
 
-def condemn(name: str, call: Call, failure: KernelFailure) -> bool:
-    """Keeps "auto" from kernels that have failed on a real call. False if it has no others."""
-    if name in _ON_TRIAL:
-        _verdicts[_key(name, (call.x.device, call.x.dtype, *trial.describe(call)))] = str(failure)
-    return name in _ON_TRIAL
+def _choose(name: str, job: Job) -> Choice | None:
+    named, choice = name != "auto", None
+    passed_over: dict[object, str] = {}
+    for candidate in _in_order(name, job):
+        reason = _verdict(candidate)
+        if reason is None or (named and reason == _UNCHECKED):
+            try:
+                choice = Choice(candidate, _prepare(candidate, job))
+                break
+            except KernelFailure as failure:
+                reason = str(failure)
+        key = candidate.name, candidate.route.check_job(candidate.job), reason
+        passed_over[key] = f"route {candidate.name!r}: {reason}"
+
+    if named and choice is None:
+        raise registry.refused(name, "; ".join(passed_over.values()) or "it has no such route")
+    for each, message in passed_over.items():
+        _warn_once(each, f"fastrnn is passing over its {message}")
+    if choice is not None and job.gradients:
+        # A warm-up often keeps the gradients that the captured call then goes without.
+        next((c for c in _in_order(name, job._replace(gradients=False)) if not _verdict(c)), None)
+    return choice
 
 
-def _refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    widened = dtype in HALVES and name in FLOAT32_INSIDE
-    return registry.refusal(name, device, torch.float32 if widened else dtype)
+def _in_order(name: str, job: Job) -> Iterator[Candidate]:
+    """Lazily, so that a backend is imported only once those before it have failed."""
+    job = job._replace(sizes=job.sizes._replace(rows=max(job.sizes.rows, 1)))
+    names = _PREFERRED.get(job.device.type, ()) if name == "auto" else (name,)
+    if name == "auto" and (preferred := saved_preference(job)):
+        names = (preferred, *names)
+    for each in names:
+        backend = each.partition("/")[0]
+        reason = registry.refusal(backend, job.device, _as_served(backend, job).dtype)
+        if reason is None:
+            shapes.check_limits(job.sizes)
+            yield from candidates(job, each)
+        elif name != "auto":
+            raise registry.refused(name, reason)
+        elif reason == registry.refusal(backend, job.device, torch.float32):  # the machine's fault
+            _warn_once(reason, f"fastrnn is taking a slower path: {reason}")
 
 
-def _key(name: str, fields: tuple[Any, ...]) -> tuple[str, str, Trial]:
-    kernels = cast(GpuKernels, registry.load(name))
-    small = Trial._make((*fields[:4], *kernels.smallest_alike(*fields[4:7]), *fields[7:]))
-    return name, gpu.precision(small.device, small.dtype), small
+def _as_served(backend: str, job: Job) -> Job:
+    """The CPU kernels serve 16 bits by way of float32."""
+    if backend == "cpu" and job.dtype in HALVES and registry.refusal("cpu", job.device, job.dtype):
+        return job._replace(dtype=torch.float32, precision="float32")
+    return job
 
 
-def _verdict(name: str, fields: tuple[Any, ...], untried: str | None) -> str | None:
-    """Why these kernels must not be used. `untried` is the answer where no trial can be held."""
-    if name not in _ON_TRIAL:
+def _prepare(candidate: Candidate, job: Job) -> Plan:
+    if job.sizes.rows:
+        return candidate.prepare()
+    empty = candidate.job._replace(sizes=job.sizes)
+    return Plan(empty, registry.get(candidate.backend).saved_layout(empty), None)
+
+
+def _verdict(candidate: Candidate) -> str | None:
+    """Why a route must not serve its job, or None if it may."""
+    small = candidate.route.check_job(candidate.job)
+    if small is None:
         return None
-    key = _, precision, small = _key(name, fields)
+    key = candidate.name, small
     if key not in _verdicts:
-        if not (small.inputs and small.hidden):
-            return None  # the op refuses such a call, and says why
         if gpu.is_capturing(small.device):
-            return untried
-        with _trying:
+            return _UNCHECKED
+        with _checking:
             if key not in _verdicts:
-                _verdicts[key] = _try(name, precision, small)
+                _verdicts[key] = verify.fault(candidate._replace(job=small))
     return _verdicts[key]
 
 
-def _try(name: str, precision: str, small: Trial) -> str | None:
-    try:
-        error = trial.error(name, small)
-    except KernelFailure as failure:
-        return str(failure)
-    if error <= trial.TOLERANCES[precision]:
-        return None
-    return f"its {precision} kernels differ from the reference by {error:.1e} on this machine"
-
-
-def _warn_once(key: str, message: str) -> None:
+def _warn_once(key: object, message: str) -> None:
     if key not in _warned:
         _warned.add(key)
         warnings.warn(message, stacklevel=2)

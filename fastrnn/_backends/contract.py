@@ -1,8 +1,12 @@
 """What every backend is given, and what a backend with kernels of its own provides.
 
 T steps, B rows, I inputs, H hidden units, G gates.
+
+A `Backend` offers `Route`s for a `Job`. The first that agrees with the reference prepares a
+`Launcher`, which then serves every `Call` of that job, forward and backward.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -10,23 +14,26 @@ from torch import Tensor
 
 GATES = {"lstm": 4, "gru": 3}
 HALVES = (torch.float16, torch.bfloat16)
-# Of T and B, launch settings may ask only whether T is 1, and whether B is at most this. So a small
-# trial can stand for a large call.
-FEW_ROWS = 32
-MANY_ROWS = 67  # in a trial: several blocks, the last of them ragged
+MANY_ROWS = 67  # for a small job that fills several blocks, the last of them ragged
 # The GPU kernels and cuBLAS count these in an int, a tile at a time. Arrays may be larger.
 MOST_POSITIONS = MOST_WEIGHTS = 2**31 - 64
 
+Layout = list[tuple[tuple[int, ...], torch.dtype]]  # a shape and a dtype for each of some arrays
 _Function = TypeVar("_Function")
 
 
 class Call(NamedTuple):
-    """One layer in one direction."""
+    """One layer in one direction.
+
+    A state may have a first axis of length 1, a module's axis of layers. The final state and the
+    state's gradients then have it too.
+    """
 
     cell: str
-    batch_first: bool  # x, the output and their gradients are [B, T, ...] instead
+    batch_first: bool  # x, the masks, the output and their gradients are [B, T, ...] instead
     x: Tensor  # [T, B, I]
-    closed: Tensor | None  # [T + 1, B], bool; None where no boundary is closed
+    done: Tensor | None  # [T, B], bool: the state is zero after this step
+    reset: Tensor | None  # [T, B], bool: the state is zero before this step
     h: Tensor  # [B, H]
     c: Tensor | None  # [B, H], in an LSTM
     weight_ih: Tensor  # [G * H, I]
@@ -50,6 +57,23 @@ class Sizes(NamedTuple):
         return gate_rows * self.inputs, gate_rows * self.hidden, gate_rows, gate_rows
 
 
+class Job(NamedTuple):
+    """All that a route's choice of code, launch settings and scratch memory may depend on.
+
+    The calls of one job differ in their addresses and alignment, in which masks they have, and in
+    which gradients are given and wanted.
+    """
+
+    cell: str
+    batch_first: bool
+    sizes: Sizes
+    device: torch.device
+    dtype: torch.dtype
+    precision: str  # the name of the dtype, or "tf32"
+    gradients: bool  # forward saves for backward
+    bias: bool  # at least one of the two is present
+
+
 class Results(NamedTuple):
     """What a forward pass gives; or the gradients of the same, with None for zeros."""
 
@@ -67,29 +91,53 @@ class Gradients(NamedTuple):
     weights: Tensor | None  # flat, in the order of `Sizes.weights`
 
 
-class Kernels(Protocol):
-    """A fast backend. It gets checked, contiguous tensors with B > 0, and fills every result."""
+class Launcher(Protocol):
+    """A route, with every decision made that its job allows.
 
-    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why it cannot serve such tensors, or None if it can."""
+    It is given contiguous tensors that agree with the job, and fills every result. It allocates its
+    scratch memory in each call and keeps no tensor, since threads, streams and graphs share it.
+    Backward goes to the launcher that served forward, and so has its route and its precision.
+    """
 
-    def saved_layout(self, call: Call, sizes: Sizes) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """The shapes and dtypes of what forward keeps for backward."""
-
-    def forward(self, call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:
-        """Fills `results`, and `saved`, which is empty in a call without gradients."""
+    def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
+        """Fills `results`, and `saved`, which is empty in a job without gradients."""
 
     def backward(
-        self, call: Call, sizes: Sizes, saved: list[Tensor], incoming: Results, grads: Gradients
+        self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
     ) -> None:
         """Fills `grads`, leaving `saved` as it was."""
 
 
-class GpuKernels(Kernels, Protocol):
-    """A fast backend that is compiled on the user's machine, and tried there before its use."""
+class Route(Protocol):
+    """One way to run the time loop."""
 
-    def smallest_alike(self, rows: int, inputs: int, hidden: int) -> tuple[int, int, int]:
-        """The B, I and H of a trial that runs the same compiled code with the same settings."""
+    @property
+    def name(self) -> str:
+        """A plain word, unique within its backend. `backend="cuda/row"` allows only that route."""
+
+    def check_job(self, job: Job) -> Job | None:
+        """A small job that reaches the same compiled code and launch settings on this route.
+
+        It keeps I and H. Before `job` first runs, this one is prepared on the route, whether or not
+        `routes` would offer it, and compared with the reference. Jobs with equal answers share that
+        verdict. None says that no comparison is needed, as for code compiled ahead of time.
+        """
+
+    def prepare(self, job: Job) -> Launcher:
+        """Compiles and loads what the job needs. Recent jobs keep their launchers."""
+
+
+class Backend(Protocol):
+    """A module with kernels. Its jobs have sizes of at least 1, within the limits above."""
+
+    def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why it cannot serve such tensors, or None if it can."""
+
+    def routes(self, job: Job) -> Sequence[Route]:
+        """Every route that can serve the job, the preferred first."""
+
+    def saved_layout(self, job: Job) -> Layout:
+        """What forward keeps for backward, on any route. T and B may be symbolic, and B zero."""
 
 
 class KernelFailure(RuntimeError):
@@ -102,69 +150,6 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
-def measure(call: Call) -> Sizes:
-    """The sizes of a call, once all its tensors are shown to agree with them."""
-    x, gates = call.x, GATES[call.cell]
-    steps, rows, inputs = x.shape
-    if call.batch_first:
-        steps, rows = rows, steps
-    _, width = call.weight_hh.shape
-    hidden = width if call.weight_hr is None else call.weight_hr.shape[1]
-    if steps == 0:
-        raise RuntimeError("Expected sequence length to be larger than 0 in RNN")  # as torch
-    if inputs == 0 or hidden == 0:
-        raise ValueError(f"expected I and H of at least 1, found I={inputs} and H={hidden}")
-    if not x.is_floating_point():
-        raise ValueError(f"expected a floating-point input, found {x.dtype}")
-    if (call.c is None) != (call.cell == "gru"):
-        raise ValueError(f"expected a state c with an LSTM alone, found a {call.cell} otherwise")
-
-    dtype, device = x.dtype, x.device
-    expect("weight_hh", call.weight_hh, (gates * hidden, width), dtype, device)
-    expect("weight_ih", call.weight_ih, (gates * hidden, inputs), dtype, device)
-    expect("bias_ih", call.bias_ih, (gates * hidden,), dtype, device)
-    expect("bias_hh", call.bias_hh, (gates * hidden,), dtype, device)
-    expect("weight_hr", call.weight_hr, (width, hidden), dtype, device)
-    expect("the state h", call.h, (rows, width), dtype, device)
-    expect("the state c", call.c, (rows, hidden), dtype, device)
-    expect("the boundary mask", call.closed, (steps + 1, rows), torch.bool, device)
-    return Sizes(steps, rows, inputs, hidden, gates)
-
-
-def check_limits(sizes: Sizes) -> None:
-    """The same for all kernels, so that what runs on one device runs on another."""
-    steps, rows, inputs, hidden, gates = sizes
-    if steps * rows > MOST_POSITIONS:
-        raise ValueError(
-            f"expected T * B of at most {MOST_POSITIONS}, found {steps * rows}: split the batch, "
-            "or chain shorter calls through the state"
-        )
-    if (weights := gates * hidden * (inputs + hidden + 2)) > MOST_WEIGHTS:
-        raise ValueError(
-            f"expected at most {MOST_WEIGHTS} weights in a layer, found {weights}: "
-            "backend='reference' has no limit"
-        )
-
-
 def addresses(*arrays: Tensor | None) -> list[int]:
     """As `fastrnn._native` takes arrays."""
     return [0 if array is None else array.data_ptr() for array in arrays]
-
-
-def expect(
-    name: str,
-    tensor: Tensor | None,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> None:
-    if tensor is None:
-        return
-    if tensor.shape != shape:
-        raise ValueError(f"expected {name} of shape {list(shape)}, found {list(tensor.shape)}")
-    if tensor.dtype != dtype:
-        raise ValueError(f"expected {name} in {dtype}, to go with the input, found {tensor.dtype}")
-    if tensor.device != device:
-        raise ValueError(
-            f"expected {name} on the input's device, {device}, found it on {tensor.device}"
-        )

@@ -1,6 +1,7 @@
 """The C++ kernels of `csrc/cpu`, for float32 on the CPU."""
 
 import ctypes
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fastrnn import _native
 from fastrnn._backends import forks
-from fastrnn._backends.contract import Call, Gradients, Results, Sizes, addresses
+from fastrnn._backends.contract import Call, Gradients, Job, Layout, Results, Route, addresses
 
 # As in csrc/cpu/problem.h.
 _CELLS = {"lstm": 0, "gru": 1}
@@ -42,30 +43,51 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def saved_layout(call: Call, sizes: Sizes) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    return [((sizes.steps, sizes.rows, 5 if call.c is None else 6, sizes.hidden), torch.float32)]
+def saved_layout(job: Job) -> Layout:
+    steps, rows, _, hidden, _ = job.sizes
+    return [((steps, rows, 6 if job.cell == "lstm" else 5, hidden), torch.float32)]
 
 
-def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:
-    arrays = (call.bias_ih, call.bias_hh, call.h, call.c, *results)
-    _native.cpu_forward(*_arguments(call, sizes, saved, arrays))
+def routes(job: Job) -> list[Route]:
+    return [_Loop()]
 
 
-def backward(
-    call: Call, sizes: Sizes, saved: list[Tensor], incoming: Results, grads: Gradients
-) -> None:
-    _native.cpu_backward(*_arguments(call, sizes, saved, (*incoming, *grads)))
+class _Loop:
+    """The one route. `csrc/cpu/plan.h` shares its work among threads."""
+
+    name = "loop"
+
+    def check_job(self, job: Job) -> None:
+        return None
+
+    def prepare(self, job: Job) -> "_Launcher":
+        return _Launcher(job)
 
 
-def _arguments(
-    call: Call, sizes: Sizes, saved: list[Tensor], rest: tuple[Tensor | None, ...]
-) -> list[int]:
-    inputs = (call.x, call.closed, call.weight_ih, call.weight_hh)
-    return [
-        instruction_set,
-        torch.get_num_threads() if THREADED and not forks.in_child else 1,
-        _CELLS[call.cell],
-        *sizes[:4],
-        call.batch_first,
-        *addresses(*inputs, saved[0] if saved else None, *rest),
-    ]
+class _Launcher:
+    def __init__(self, job: Job) -> None:
+        self._problem = (_CELLS[job.cell], *job.sizes[:4], job.batch_first)
+
+    def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
+        arrays = (call.bias_ih, call.bias_hh, call.h, call.c, *results)
+        self._run(_native.cpu_forward, call, saved, arrays)
+
+    def backward(
+        self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
+    ) -> None:
+        self._run(_native.cpu_backward, call, saved, (*incoming, *grads))
+
+    def _run(
+        self,
+        native: Callable[..., None],
+        call: Call,
+        saved: list[Tensor],
+        rest: tuple[Tensor | None, ...],
+    ) -> None:
+        inputs = (call.x, call.done, call.reset, call.weight_ih, call.weight_hh)
+        native(
+            instruction_set,
+            torch.get_num_threads() if THREADED and not forks.in_child else 1,
+            *self._problem,
+            *addresses(*inputs, saved[0] if saved else None, *rest),
+        )

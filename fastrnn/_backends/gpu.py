@@ -5,9 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from fastrnn._backends.contract import Call, Sizes
+from fastrnn._backends.boundaries import closed_boundaries
+from fastrnn._backends.contract import Call, Job, Layout, Sizes
 
 _PRECISIONS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)  # since torch 2.9
 
 
 @functools.cache
@@ -29,36 +31,48 @@ def dtype_refusal(dtype: torch.dtype) -> str | None:
 
 def precision(device: torch.device, dtype: torch.dtype) -> str:
     """The name of the dtype, or "tf32"."""
-    return "tf32" if dtype == torch.float32 and allows_tf32(device) else _PRECISIONS[dtype]
+    if dtype == torch.float32 and allows_tf32(device):
+        return "tf32"
+    return _PRECISIONS.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def allows_tf32(device: torch.device) -> bool:
-    """Follows the flag that `nn.LSTM` follows."""
+    """Follows the flag that `nn.LSTM` follows, read where cuDNN's caller reads it.
+
+    `torch.backends.cudnn` will not do: in torch 2.9 and 2.10 a submodule comes to hide its `rnn`,
+    and its `allow_tf32` raises once the flags for convolutions and for RNNs differ.
+    """
     if device.type != "cuda":
         return False
-    setting = getattr(getattr(torch.backends.cudnn, "rnn", None), "fp32_precision", None)
-    return bool(torch.backends.cudnn.allow_tf32) if setting is None else setting == "tf32"
+    if _precision_of is None:
+        return torch._C._get_cudnn_allow_tf32()
+    return bool(_precision_of("cuda", "rnn") == "tf32")
 
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def saved_layout(call: Call, sizes: Sizes) -> list[tuple[tuple[int, ...], torch.dtype]]:
+def saved_layout(job: Job) -> Layout:
     """The cell's slots, then the states that entered each step."""
-    positions, hidden = sizes.steps * sizes.rows, sizes.hidden
-    layout: list[tuple[tuple[int, ...], torch.dtype]] = [
+    positions, hidden = job.sizes.steps * job.sizes.rows, job.sizes.hidden
+    layout: Layout = [
         ((positions, 4 * hidden), torch.float32),
-        ((positions, hidden), call.x.dtype),
+        ((positions, hidden), job.dtype),
         ((positions, hidden), torch.float32),
     ]
-    return layout[:2] if call.c is None else layout
+    return layout if job.cell == "lstm" else layout[:2]
 
 
 def new_slots(call: Call, sizes: Sizes) -> Tensor:
     """For the input's products, in a call that saves nothing."""
-    shape, dtype = saved_layout(call, sizes)[0]
-    return call.x.new_empty(shape, dtype=dtype)
+    return call.x.new_empty((sizes.steps * sizes.rows, 4 * sizes.hidden), dtype=torch.float32)
+
+
+def closed(call: Call) -> Tensor | None:
+    """The masks as one bool `[T + 1, B]`."""
+    mask = closed_boundaries(call.done, call.reset, call.batch_first)
+    return None if mask is None else mask.contiguous()
 
 
 def new_gate_gradients(call: Call, sizes: Sizes) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from fastrnn._backends.boundaries import closed_boundaries
 from fastrnn._backends.contract import Call
 
 State = list[Tensor]
@@ -22,16 +23,18 @@ def gru_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
 
 
 def run(call: Call) -> tuple[Tensor, State]:
+    closed = closed_boundaries(call.done, call.reset, call.batch_first)
+
     def cross(boundary: int, state: State) -> State:
-        if call.closed is None:
+        if closed is None:
             return state
         # Selected, not multiplied: a NaN stays in its own episode.
-        closed = call.closed[boundary].unsqueeze(1)
-        return [torch.where(closed, 0, part) for part in state]
+        return [torch.where(closed[boundary].unsqueeze(1), 0, part) for part in state]
 
     cell = lstm_cell if call.cell == "lstm" else gru_cell
-    step_axis = int(call.batch_first)
-    state = cross(0, [call.h] if call.c is None else [call.h, call.c])
+    step_axis, layer_axis = int(call.batch_first), call.h.dim() == 3
+    state = [part[0] if layer_axis else part for part in (call.h, call.c) if part is not None]
+    state = cross(0, state)
     outputs = []
     for step, from_x in enumerate(linear(call.x, call.weight_ih, call.bias_ih).unbind(step_axis)):
         state = cell(from_x, linear(state[0], call.weight_hh, call.bias_hh), state)
@@ -39,4 +42,5 @@ def run(call: Call) -> tuple[Tensor, State]:
             state = [linear(state[0], call.weight_hr), state[1]]
         outputs.append(state[0])
         state = cross(step + 1, state)
-    return torch.stack(outputs, dim=step_axis), state
+    final = [torch.stack([part]) for part in state] if layer_axis else state
+    return torch.stack(outputs, dim=step_axis), final

@@ -2,50 +2,49 @@
 
 import functools
 import importlib
+import sys
 from typing import cast
 
 import torch
 
-from fastrnn._backends.contract import Kernels
+from fastrnn._backends.contract import Backend
 
-NAMES = ("auto", "cuda", "triton", "cpu", "reference")
-
-_NO_EXTENSION = "the C++ extension did not load ({}); reinstall fastrnn with g++ or clang++ at hand"
-_MISSING = {
-    "cuda": _NO_EXTENSION,
-    "cpu": _NO_EXTENSION,
-    "triton": "Triton did not load ({}); it comes with torch's CUDA builds for Linux",
-}
+WITH_KERNELS = ("cuda", "triton", "cpu")
+NAMES = ("auto", *WITH_KERNELS, "reference")
 
 
 def check_name(name: str) -> None:
-    if name not in NAMES:
+    """A backend with kernels may be followed by one of its routes, as in "cuda/row"."""
+    if name not in NAMES and str(name).partition("/")[0] not in WITH_KERNELS:
         raise ValueError(f"expected backend to be one of {NAMES}, found {name!r}")
 
 
 @functools.cache
-def load(name: str) -> Kernels | str:
-    """A fast backend, or why this installation lacks it. Imported on first use."""
-    if name not in _MISSING:
-        return "it has no kernels"
+def load(name: str) -> Backend | str:
+    """A backend with kernels, or why this installation lacks it. Imported on first use."""
     try:
-        return cast(Kernels, importlib.import_module(f"fastrnn._backends.{name}"))
+        return cast(Backend, importlib.import_module(f"fastrnn._backends.{name}"))
     except ImportError as error:
-        return _MISSING[name].format(error)
+        if name == "triton":
+            return f"Triton did not load ({error}); it comes with torch's CUDA builds for Linux"
+        if sys.platform == "win32":
+            return "fastrnn's C++ extension does not build on Windows; it does under WSL 2"
+        return (
+            f"the C++ extension did not load ({error}); install g++ or clang++ and Python's "
+            "headers (python3-dev on Debian and Ubuntu), then reinstall fastrnn with "
+            "pip's --no-cache-dir"
+        )
+
+
+def get(name: str) -> Backend:
+    """A backend that is known to have loaded."""
+    return cast(Backend, load(name))
 
 
 def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why a backend cannot serve such tensors, or None if it can."""
-    if name == "reference":
-        return None
-    kernels = load(name)
-    return kernels if isinstance(kernels, str) else kernels.refusal(device, dtype)
-
-
-def kernels_for(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
-    if reason := refusal(name, device, dtype):
-        raise refused(name, reason)
-    return cast(Kernels, load(name))
+    """Why a backend with kernels cannot serve such tensors, or None if it can."""
+    backend = load(name)
+    return backend if isinstance(backend, str) else backend.refusal(device, dtype)
 
 
 def refused(name: str, reason: str) -> RuntimeError:

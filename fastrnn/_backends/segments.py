@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastrnn._backends import watchers
+from fastrnn._backends.boundaries import closed_boundaries
 from fastrnn._backends.contract import Call
 
 # The autograd nodes of torch's layers that cannot be differentiated.
@@ -40,20 +41,22 @@ def run(call: Call) -> tuple[Tensor, list[Tensor]]:
         weights += [call.weight_hh.new_zeros(len(weights[0])) if b is None else b for b in biases]
     if call.weight_hr is not None:
         weights.append(call.weight_hr)
-    state = [part[None] for part in (call.h, call.c) if part is not None]
+    layer_axis = call.h.dim() == 3
+    state = [part if layer_axis else part[None] for part in (call.h, call.c) if part is not None]
     stack = Stack(weights, bias, 1, 0.0, expects_backward(), False, call.batch_first)
-    out, state = run_stack(stack, call.x, call.closed, state)
-    return out, [part[0] for part in state]
+    out, state = run_stack(stack, call.x, call.done, call.reset, state)
+    return out, state if layer_axis else [part[0] for part in state]
 
 
 def run_stack(
-    stack: Stack, x: Tensor, closed: Tensor | None, state: list[Tensor]
+    stack: Stack, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """Each part of the state is `[layers * directions, B, H]`.
 
     The results are copies, which the caller may change: torch saves some of its own for backward.
     """
     state = [part.contiguous() for part in state]
+    closed = closed_boundaries(done, reset, stack.batch_first)
     if closed is None:
         out, state = _run_piece(stack, x, state)
         return out.clone(), [part.clone() for part in state]

@@ -1,7 +1,7 @@
-"""The tools that watch a call, and have to see plain torch in it."""
+"""The tools that watch a call. Some must see the registered ops in it, and some plain torch."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from fastrnn._backends.contract import constant_when_compiled
@@ -9,8 +9,36 @@ from fastrnn._backends.contract import constant_when_compiled
 TRANSFORM = "torch.func or forward-mode differentiation"
 EXPORT = "a trace or an export, which has to run without fastrnn,"
 
+_PLAIN = frozenset((type(None), Tensor, nn.Parameter))
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def absent(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether nothing watches, so that these tensors' addresses may go straight to a kernel."""
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    ):
+        return False
+    return _PLAIN.issuperset(map(type, tensors))
+
+
+def absent_from_backward(kept: tuple[Tensor | None, ...], grads: tuple[Tensor | None, ...]) -> bool:
+    """A gradient may also be a batch of them, or the zeros without memory that `sgn` gives."""
+    if not absent(kept + grads):
+        return False
+    for grad in grads:
+        if grad is not None and (_is_batched(grad) or grad._is_zerotensor()):
+            return False
+    return True
+
 
 def active() -> str | None:
+    """The tool that must see plain torch, if any."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return TRANSFORM
     if torch.jit.is_tracing() or (torch.compiler.is_compiling() and _is_exporting()):
@@ -22,9 +50,8 @@ def batches(grads: tuple[Tensor | None, ...]) -> bool:
     """Whether a backward pass alone runs under a `vmap`, as for a vectorised Jacobian."""
     if torch.compiler.is_compiling():
         return False
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
     return torch._C._are_functorch_transforms_active() or any(
-        grad is not None and is_batched(grad) for grad in grads
+        grad is not None and _is_batched(grad) for grad in grads
     )
 
 

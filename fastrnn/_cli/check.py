@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 import fastrnn
-from fastrnn._backends import registry, trial
-from fastrnn._backends.contract import GATES, KernelFailure
+from fastrnn._backends import choice, registry, verify
+from fastrnn._backends.contract import GATES, Job, KernelFailure, Sizes
 
 _STEPS, _ROWS, _INPUTS = 6, 40, 24
 # In a GPU's default precision, a size for each way that the time loop is launched.
@@ -26,12 +26,12 @@ def run() -> int:
 
 def _report(backend: str) -> Iterator[tuple[bool, str]]:
     device = torch.device("cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu")
-    if reason := registry.refusal(backend, device, torch.float32):
+    if backend != "reference" and (reason := registry.refusal(backend, device, torch.float32)):
         yield True, f"unavailable: {reason}"
         return
     every_precision = device.type == "cuda" and backend != "reference"
-    for precision in trial.TOLERANCES if every_precision else ["float32"]:
-        where, limit = f"{precision} on {device}", trial.TOLERANCES[precision]
+    for precision in verify.TOLERANCES if every_precision else ["float32"]:
+        where, limit = f"{precision} on {device}", verify.TOLERANCES[precision]
         try:
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"):
                 error = _worst_error(backend, device, precision)
@@ -44,10 +44,14 @@ def _report(backend: str) -> Iterator[tuple[bool, str]]:
 
 def _worst_error(backend: str, device: torch.device, precision: str) -> float:
     dtype = getattr(torch, precision, torch.float32)
-    trials = [
-        trial.Trial(device, dtype, cell, _STEPS, _ROWS, _INPUTS, hidden, bias=True, gradients=True)
-        for cell, hidden in itertools.product(
-            GATES, _HIDDEN_IN_TF32 if precision == "tf32" else _HIDDEN
-        )
-    ]
-    return float(torch.tensor([trial.error(backend, each) for each in trials]).max())  # keeps a NaN
+    errors = []
+    for cell, hidden in itertools.product(
+        GATES, _HIDDEN_IN_TF32 if precision == "tf32" else _HIDDEN
+    ):
+        sizes = Sizes(_STEPS, _ROWS, _INPUTS, hidden, GATES[cell])
+        job = Job(cell, False, sizes, device, dtype, precision, gradients=True, bias=True)
+        if backend == "reference":
+            errors.append(verify.error_of_the_reference(job))
+        else:
+            errors += map(verify.error, choice.candidates(job, backend))
+    return float(torch.tensor(errors).max())  # keeps a NaN

@@ -39,8 +39,9 @@ class _Network(RecurrentMixin, Model):
     def backend(self) -> str:
         """The one that serves the layer in training."""
         x = torch.zeros(self.num_envs, _SEQUENCE_LENGTH, _ENCODED, device=self.device)
-        call = self.rnn._call(0, x, None, self.rnn._initial_state(x, None, batched=True))
-        return _backends.serving(self.rnn.backend, call)
+        rnn = self.rnn
+        call = rnn._call(rnn.all_weights[0], x, None, None, rnn._zeros(x, self.num_envs))
+        return _backends.serving(rnn.backend, call)
 
 
 def _head(inputs: int, outputs: int, depth: int = 1) -> nn.Sequential:

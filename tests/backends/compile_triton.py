@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import fastrnn
-from fastrnn._backends import choice
+from fastrnn._backends import gpu, verify
 from fastrnn._backends import triton as backend
 from tests.backends.cards import resources
 
@@ -63,9 +63,9 @@ def compiled_kernels(arch, cell, precision, shape):
 
     with (
         mock.patch.object(JITFunction, "__getitem__", compile_instead),
-        mock.patch.object(choice, "_try", return_value=None),
+        mock.patch.object(verify, "fault", return_value=None),
         mock.patch.object(backend, "refusal", return_value=None),
-        mock.patch.object(backend.plan, "uses_tf32", return_value=precision == "tf32"),
+        mock.patch.object(gpu, "allows_tf32", return_value=precision == "tf32"),
         mock.patch.object(backend.plan, "has_large_shared_memory", return_value=arch in (80, 90)),
     ):
         layer = getattr(fastrnn, cell.upper())(inputs, hidden, backend="triton", dtype=dtype)

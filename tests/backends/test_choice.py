@@ -9,49 +9,65 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastrnn
-from fastrnn._backends import choice, gpu, ops, segments, trial
+from fastrnn._backends import autograd, choice, cpu, gpu, segments, verify
 from fastrnn._backends import triton as triton_backend
+from fastrnn._backends.contract import GATES, Job, Sizes
 from fastrnn._backends.cuda import card, nvrtc
 from tests import emulator
-from tests.oracle import CELLS, GPU, Problem, assert_close, tf32
+from tests.oracle import CELLS, GPU, Problem, assert_close
 from tests.processes import python
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
-def chosen(device, dtype=torch.float32):
-    return choice.choose("auto", None, *trial.Trial(device, dtype, "gru", 3, 19, 4, 6, True, True))
+def job(device, precision="float32", cell="gru", steps=3, inputs=4, hidden=6):
+    dtype = getattr(torch, precision, torch.float32)
+    sizes = Sizes(steps, 19, inputs, hidden, GATES[cell])
+    return Job(cell, False, sizes, device, dtype, precision, gradients=True, bias=True)
+
+
+def chosen(device, precision="float32"):
+    found = choice.choose("auto", job(device, precision))
+    return found and found.candidate.backend
+
+
+@contextlib.contextmanager
+def warnings_of_ours():
+    ours = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield ours
+    ours += [str(w.message) for w in caught if str(w.message).startswith("fastrnn")]
 
 
 @contextlib.contextmanager
 def one_warning(message):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings_of_ours() as ours:
         yield
-    (ours,) = [str(w.message) for w in caught if str(w.message).startswith("fastrnn")]
-    assert message in ours
+    assert len(ours) == 1
+    assert message in ours[0]
 
 
 @pytest.fixture
 def served(monkeypatch):
-    """Makes "auto" treat the CPU as a GPU. Lists the backends of the calls with 3 rows."""
+    """Makes "auto" treat the CPU as a GPU. Lists the backends whose kernels serve a call."""
     monkeypatch.setitem(choice._PREFERRED, "cpu", choice._PREFERRED["cuda"])
-    names, forward = [], ops.forward
+    names, run = [], autograd.run
 
-    def record(backend, save, cell, batch_first, x, *rest):
-        results = forward(backend, save, cell, batch_first, x, *rest)
-        names.extend([backend] * (x.shape[1] == 3))
+    def record(chosen, call):
+        results = run(chosen, call)
+        names.append(chosen.candidate.backend)
         return results
 
-    monkeypatch.setattr(ops, "forward", record)
+    monkeypatch.setattr(autograd, "run", record)
     return names
 
 
 @pytest.mark.device
-@pytest.mark.trials
+@pytest.mark.first_use
 def test_auto_takes_kernels_where_they_exist():
     assert chosen(CPU) == "cpu"
-    assert chosen(CPU, torch.float64) is None
+    assert chosen(CPU, "float64") is None
     assert chosen(torch.device("mps")) is None
     assert not GPU or chosen(CUDA) == "cuda"
 
@@ -94,6 +110,7 @@ def test_what_a_machine_lacks_gives_the_next_backend(
     monkeypatch.setattr(gpu, "is_capturing", lambda device: False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(choice, "_prepare", lambda candidate, job: None)
     if compiler:
         monkeypatch.setattr(nvrtc, "load", lambda: compiler)
     with one_warning(reason):
@@ -119,30 +136,30 @@ FAULTS = {
 
 
 @pytest.mark.emulated
-@pytest.mark.trials
+@pytest.mark.first_use
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_in_cuda(served, fault):
     with emulator.reloaded({"units.cuh": FAULTS[fault]}):
         with one_warning(fault):
             Problem("gru").check("auto")
-            Problem("gru", steps=1).check("auto")
+            Problem("gru", steps=4).check("auto")
         with pytest.raises(RuntimeError, match=f"(?s)backend 'cuda' cannot serve.*{fault}"):
             Problem("gru").solve("cuda")
     assert served == ["triton", "triton"]
 
 
 @pytest.mark.emulated
-@pytest.mark.trials
+@pytest.mark.first_use
 @pytest.mark.parametrize("fault", ["differ from the reference", "OutOfResources"])
 def test_a_planted_fault_in_triton(monkeypatch, served, fault):
-    def forward(call, sizes, results, saved, real=triton_backend.forward):
+    def forward(launcher, call, results, saved, real=triton_backend._Launcher.forward):
         if fault == "OutOfResources":
             raise type(fault, (Exception,), {})
-        real(call, sizes, results, saved)
+        real(launcher, call, results, saved)
         results.h.mul_(1.001)
 
     monkeypatch.setitem(choice._PREFERRED, "cpu", ("triton",))
-    monkeypatch.setattr(triton_backend, "forward", forward)
+    monkeypatch.setattr(triton_backend._Launcher, "forward", forward)
     with one_warning(fault):
         Problem("gru").check("auto")
         Problem("gru").check("auto")
@@ -152,8 +169,8 @@ def test_a_planted_fault_in_triton(monkeypatch, served, fault):
 
 
 @pytest.mark.emulated
-@pytest.mark.trials
-def test_a_launch_that_fails_after_its_trial(served):
+@pytest.mark.first_use
+def test_a_launch_that_fails_after_its_check(served):
     Problem("gru").check("auto")
     with one_warning("cuLaunchKernel failed"), emulator.setting("calls_until_failure", 1):
         Problem("gru").check("auto")
@@ -161,7 +178,7 @@ def test_a_launch_that_fails_after_its_trial(served):
 
 
 @pytest.mark.emulated
-@pytest.mark.trials
+@pytest.mark.first_use
 def test_running_out_of_memory_condemns_no_kernel(served):
     problem = Problem("gru", frozen=("",))
     failing = mock.patch.object(gpu, "new_slots", side_effect=torch.OutOfMemoryError)
@@ -172,24 +189,27 @@ def test_running_out_of_memory_condemns_no_kernel(served):
 
 
 @pytest.mark.emulated
-@pytest.mark.trials
+@pytest.mark.first_use
 @pytest.mark.parametrize(
     "mode", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")]
 )
-def test_one_trial_in_any_mode_leaves_the_random_state_alone(served, mode):
+def test_the_check_runs_once_in_any_mode_and_leaves_the_random_state_alone(served, mode):
     layer, x = fastrnn.GRU(4, 6), torch.randn(5, 3, 4)
     before = torch.get_rng_state()
-    with mock.patch.object(trial, "error", wraps=trial.error) as error, mode():
-        layer(x), layer(x[:2])
-    assert (error.call_count, served) == (1, ["cuda", "cuda"])
+    with mock.patch.object(verify, "error", wraps=verify.error) as error, mode():
+        layer(x)
+        checks = error.call_count
+        layer(x[:2])
+    assert 0 < checks == error.call_count
+    assert served == ["cuda", "cuda"]
     assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.device
-@pytest.mark.trials
+@pytest.mark.first_use
 @pytest.mark.parametrize("backend", ["cuda"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_trial_inside_activation_checkpointing(backend, reentrant):
+def test_a_check_inside_activation_checkpointing(backend, reentrant):
     layer = fastrnn.GRU(4, 6, backend=backend, device=CUDA if GPU else CPU)
     x = torch.randn(5, 3, 4, device=layer.weight_hh_l0.device, requires_grad=True)
     checkpoint(lambda x: layer(x)[0], x, use_reentrant=reentrant).sum().backward()
@@ -197,8 +217,8 @@ def test_a_trial_inside_activation_checkpointing(backend, reentrant):
 
 
 @pytest.mark.emulated
-@pytest.mark.trials
-def test_no_trial_is_held_during_graph_capture(served):
+@pytest.mark.first_use
+def test_no_route_is_checked_during_graph_capture(served):
     with mock.patch.object(gpu, "is_capturing", return_value=True):
         with pytest.warns(UserWarning, match="before graph capture"):
             Problem("gru").check("auto")
@@ -210,36 +230,37 @@ def test_no_trial_is_held_during_graph_capture(served):
 
 
 @pytest.mark.device
-@pytest.mark.trials
+@pytest.mark.first_use
 @pytest.mark.parametrize("backend", ["cuda"])
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("precision", trial.TOLERANCES)
+@pytest.mark.parametrize("precision", verify.TOLERANCES)
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize(("inputs", "hidden"), [(1, 1), (3, 2), (60, 64), (17, 265)])
 def test_right_kernels_pass_with_room_to_spare(backend, cell, precision, steps, inputs, hidden):
-    dtype = getattr(torch, precision, torch.float32)
-    small = trial.Trial(CUDA if GPU else CPU, dtype, cell, steps, 19, inputs, hidden, True, True)
-    with tf32(precision == "tf32"):
-        assert trial.error(backend, small) < trial.TOLERANCES[precision] / 2
+    small = job(CUDA if GPU else CPU, precision, cell, steps, inputs, hidden)
+    errors = [verify.error(candidate) for candidate in choice.candidates(small, backend)]
+    assert errors
+    assert all(error < verify.TOLERANCES[precision] / 2 for error in errors), errors
 
 
 @pytest.mark.emulated
-@pytest.mark.trials
-def test_cudas_trial_serves_any_number_of_rows():
-    layer = fastrnn.GRU(4, 6, backend="cuda")
-    with mock.patch.object(trial, "error", wraps=trial.error) as error:
-        layer(torch.zeros(2, 3, 4)), layer(torch.zeros(2, 40, 4))
+@pytest.mark.first_use
+def test_one_check_serves_many_lengths_and_batches():
+    layer = fastrnn.GRU(4, 6, backend="cuda").requires_grad_(False)
+    with mock.patch.object(verify, "error", wraps=verify.error) as error:
+        layer(torch.zeros(4, 17, 4)), layer(torch.zeros(9, 20, 4))
     assert error.call_count == 1
 
 
-def test_a_trial_in_a_thread_that_outlives_the_main_one():
+def test_a_check_in_a_thread_that_outlives_the_main_one():
     code = """if True:
         import threading, torch
-        from fastrnn._backends import trial
-        small = trial.Trial(torch.device("cpu"), torch.float32, "gru", 3, 19, 4, 6, True, True)
+        from fastrnn._backends import choice, verify
+        from tests.backends.test_choice import CPU, job
+        (candidate,) = choice.candidates(job(CPU), "cpu")
         def train():
             threading.main_thread().join()
-            print(trial.error("cpu", small))
+            print(verify.error(candidate))
         threading.Thread(target=train).start()
         """
     assert float(python("-c", code).stdout) < 1e-5
@@ -269,9 +290,9 @@ def test_without_the_extension_auto_says_so_once():
 def test_sixteen_bits_on_the_cpu_take_the_kernels(monkeypatch, cell, backend, dtype):
     monkeypatch.setattr("tests.oracle.GPU", False)
     problem = Problem(cell, steps=20, done=0.05)
-    with mock.patch.object(ops, "forward", wraps=ops.forward) as forward:
+    with mock.patch.object(autograd, "run", wraps=autograd.run) as run:
         found = problem.solve(backend, dtype)
-    assert forward.call_args.args[0] == "cpu"
+    assert run.call_args.args[0].candidate.backend == "cpu"
     assert_close(found, problem.solve(None, dtype), torch.finfo(dtype).eps / 2)  # one rounding
 
 
@@ -304,13 +325,15 @@ def test_a_number_may_stand_for_bidirectional():
     assert layer(x)[0].shape == (5, 3, 12)
 
 
-def test_a_call_asks_once_a_layer_and_describes_no_trial_on_the_cpu():
-    with (
-        mock.patch.object(choice, "choose", wraps=choice.choose) as choose,
-        mock.patch.object(trial, "describe") as describe,
-    ):
-        fastrnn.GRU(4, 6, num_layers=3)(torch.zeros(5, 3, 4))
-    assert (choose.call_count, describe.call_count) == (3, 0)
+def test_what_a_shape_has_decided_is_not_decided_again(monkeypatch):
+    monkeypatch.setattr(choice, "_MOST_CHOICES", 4)
+    layer = fastrnn.GRU(6, 6, num_layers=3).requires_grad_(False)
+    with mock.patch.object(cpu, "routes", wraps=cpu.routes) as routes:
+        layer(torch.zeros(5, 3, 6)), layer(torch.ones(5, 3, 6))
+    assert routes.call_count == 1
+    for rows in range(10):
+        layer(torch.zeros(5, rows, 6))
+        assert len(choice._choices) <= 4
 
 
 @pytest.mark.parametrize("cell", CELLS)

@@ -1,4 +1,4 @@
-"""The registered ops: the one way into a kernel."""
+"""The registered ops, and the checks on every way into a kernel."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 def call(backend):
     shapes = [(1, 3), (1, 3), (12, 4), (12, 3), (12,), (12,)]
     x, *rest = (torch.randn(shape, device=device_of(backend)) for shape in [(2, 1, 4), *shapes])
-    return Call("lstm", False, x, x.new_zeros(3, 1, dtype=torch.bool), *rest)
+    return Call("lstm", False, x, *x.new_zeros(2, 2, 1, dtype=torch.bool), *rest)
 
 
 class Returns(TorchDispatchMode):
@@ -52,18 +52,19 @@ def test_without_gradients_nothing_is_saved(backend):
 @pytest.mark.parametrize("field", Call._fields[3:-1])
 def test_forward_checks_every_tensor(backend, call, field):
     tensor = getattr(call, field)
+    ops.forward(backend, "float32", False, *call[:-1])  # the job has its plan from here on
     for wrong in (torch.cat([tensor, tensor]), tensor.double()):
         with pytest.raises(ValueError, match=r"expected .*, found"):
-            ops.forward(backend, False, *call._replace(**{field: wrong})[:-1])
+            ops.forward(backend, "float32", False, *call._replace(**{field: wrong})[:-1])
 
 
 def test_forward_refuses_an_lstm_without_c(backend, call):
     with pytest.raises(ValueError, match="state c"):
-        ops.forward(backend, False, *call._replace(c=None)[:-1])
+        ops.forward(backend, "float32", False, *call._replace(c=None)[:-1])
 
 
 def test_backward_checks_what_it_is_given(backend, call):
-    out, h, c, *saved = ops.forward(backend, True, *call[:-1])
+    out, h, c, *saved = ops.forward(backend, "float32", True, *call[:-1])
     for arguments, message in (
         ((saved, out[:1], h, c), "grad_out of shape"),
         ((saved, out, h.double(), c), "grad_h in torch.float32"),
@@ -71,7 +72,7 @@ def test_backward_checks_what_it_is_given(backend, call):
         (([part[:1] for part in saved], out, h, c), "a saved tensor of shape"),
     ):
         with pytest.raises(ValueError, match=message):
-            ops.backward(backend, True, True, True, *arguments, *call[:-1])
+            ops.backward(backend, "float32", True, True, True, *arguments, *call[:-1])
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -84,12 +85,14 @@ def test_opcheck(backend, call, cell, full):
         )
     if not full:
         x = call.x.transpose(0, 1)
-        call = call._replace(batch_first=True, x=x, closed=None, bias_ih=None, bias_hh=None)
-    returned = ops.forward(backend, True, *call[:-1])
+        call = call._replace(
+            batch_first=True, x=x, done=None, reset=None, bias_ih=None, bias_hh=None
+        )
+    returned = ops.forward(backend, "float32", True, *call[:-1])
     count = 2 + (cell == "lstm")
     incoming = [*returned[: count if full else 1], None, None][:3]
-    torch.library.opcheck(ops.forward, (backend, full, *call[:-1]))
-    needs = True, full, full
+    torch.library.opcheck(ops.forward, (backend, "float32", full, *call[:-1]))
+    needs = "float32", True, full, full
     torch.library.opcheck(ops.backward, (backend, *needs, returned[count:], *incoming, *call[:-1]))
 
 

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from fastrnn._backends import cpu
+from fastrnn._backends.launch import Plan
 from fastrnn._cli import main, recipe, tasks
 from tests.processes import python
 
@@ -110,11 +110,12 @@ def test_check_lists_every_backend():
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys, factor):
-    def wrong(call, sizes, saved, incoming, grads, backward=cpu.backward):
-        backward(call, sizes, saved, incoming, grads)
+    def wrong(plan, *arguments, backward=Plan.backward):
+        grads = backward(plan, *arguments)
         grads.weights.mul_(factor)
+        return grads
 
-    monkeypatch.setattr(cpu, "backward", wrong)
+    monkeypatch.setattr(Plan, "backward", wrong)
     monkeypatch.setattr("fastrnn._backends.registry.NAMES", ("auto", "cpu", "reference"))
     assert main(["check"]) == 1
     assert re.search("cpu +MISMATCH.*\nreference +ok", capsys.readouterr().out)

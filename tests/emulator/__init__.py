@@ -17,6 +17,7 @@ from unittest import mock
 import triton
 
 from fastrnn import _native
+from fastrnn._backends import choice
 from fastrnn._backends.cuda import cache, card, programs
 from tests.emulator import blas
 
@@ -134,4 +135,6 @@ def reloaded(edits=None):
         sources[name] = edit(sources[name])
     fresh = functools.cache(programs.load.__wrapped__)
     with mock.patch.multiple(programs, load=fresh, sources=lambda: sources):
+        choice.forget()
         yield
+    choice.forget()

@@ -1,14 +1,23 @@
 """The CUDA kernels of `csrc/cuda`. Each pass is one call, whose time loop runs in C++."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from fastrnn import _native
 from fastrnn._backends import gpu
-from fastrnn._backends.contract import MANY_ROWS, Call, Gradients, Results, Sizes, addresses
+from fastrnn._backends.contract import (
+    MANY_ROWS,
+    Call,
+    Gradients,
+    Job,
+    Results,
+    Route,
+    Sizes,
+    addresses,
+)
 from fastrnn._backends.cuda import card, programs
 
 saved_layout = gpu.saved_layout
@@ -19,14 +28,40 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return found if isinstance(found, str) else gpu.dtype_refusal(dtype)
 
 
-def smallest_alike(rows: int, inputs: int, hidden: int) -> tuple[int, int, int]:
-    """Kernels depend on neither B, I nor a large H. The last two shrink to the same alignment."""
-    inputs, hidden = (min(size, programs.FUSED_UP_TO + 8 + size % 8) for size in (inputs, hidden))
-    return MANY_ROWS, inputs, hidden
+def routes(job: Job) -> list[Route]:
+    return [_Route(programs.configure(job.cell, job.precision, job.sizes).route)]
 
 
-def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:
-    launch = _Launch(call, sizes)
+class _Route(NamedTuple):
+    name: str
+
+    def check_job(self, job: Job) -> Job:
+        """Kernels depend on neither B nor the layout."""
+        sizes = job.sizes._replace(steps=min(job.sizes.steps, 2) * 2 - 1, rows=MANY_ROWS)
+        return job._replace(sizes=sizes, batch_first=False)
+
+    def prepare(self, job: Job) -> "_Launcher":
+        return _Launcher(job)
+
+
+class _Launcher:
+    def __init__(self, job: Job) -> None:
+        self.job, self.card = job, cast(card.Card, card.find(job.device))
+        configuration = programs.configure(job.cell, job.precision, job.sizes)
+        self.route, self.program = configuration.route, programs.load(self.card, configuration)
+
+    def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
+        forward(_Launch(self, call), call, self.job.sizes, results, saved)
+
+    def backward(
+        self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
+    ) -> None:
+        backward(_Launch(self, call), call, self.job.sizes, saved, incoming, grads)
+
+
+def forward(
+    launch: "_Launch", call: Call, sizes: Sizes, results: Results, saved: list[Tensor]
+) -> None:
     persistent, library = launch.route == "persistent", launch.route == "library"
     if persistent and not saved:
         saved = [gpu.new_slots(call, sizes)]
@@ -42,9 +77,13 @@ def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> 
 
 
 def backward(
-    call: Call, sizes: Sizes, saved: list[Tensor], incoming: Results, grads: Gradients
+    launch: "_Launch",
+    call: Call,
+    sizes: Sizes,
+    saved: list[Tensor],
+    incoming: Results,
+    grads: Gradients,
 ) -> None:
-    launch = _Launch(call, sizes)
     transposed = None if launch.route == "library" else call.weight_hh.T.contiguous()
     from_x, from_h = gpu.new_gate_gradients(call, sizes)
     sums = grads.weights
@@ -79,12 +118,9 @@ def _sum_biases(from_x: Tensor, from_h: Tensor, bias_ih: Tensor, bias_hh: Tensor
 class _Launch:
     """The program for one pass, and the arguments that both passes give it."""
 
-    def __init__(self, call: Call, sizes: Sizes) -> None:
-        self.call, self.sizes, device = call, sizes, call.x.device
-        self.card = cast(card.Card, card.find(device))
-        self.precision = gpu.precision(device, call.x.dtype)
-        configuration = programs.configure(call.cell, self.precision, sizes)
-        self.route, self.program = configuration.route, programs.load(self.card, configuration)
+    def __init__(self, launcher: _Launcher, call: Call) -> None:
+        self.call, self.sizes, self.precision = call, launcher.job.sizes, launcher.job.precision
+        self.card, self.route, self.program = launcher.card, launcher.route, launcher.program
 
     def floats(self, count: int, needed: bool) -> Tensor | None:
         """Scratch memory for so many arrays of `[B, H]`."""
@@ -101,7 +137,7 @@ class _Launch:
     ) -> None:
         call, sizes = self.call, self.sizes
         products = self.floats(sizes.gates, needed=self.route == "library")
-        inputs = (call.x, call.closed, call.weight_ih, call.weight_hh)
+        inputs = (call.x, gpu.closed(call), call.weight_ih, call.weight_hh)
         native(
             self.program,
             self.card.stream(),

@@ -5,13 +5,13 @@ for the input's and the weights' gradients. Launches depend on shapes alone, nev
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastrnn._backends import gpu
-from fastrnn._backends.contract import Call, Gradients, Results, Sizes
+from fastrnn._backends.contract import MANY_ROWS, Call, Gradients, Job, Results, Route, Sizes
 from fastrnn._backends.triton import plan, products
 from fastrnn._backends.triton.kernels import resident, streamed
 from fastrnn._backends.triton.kernels.numerics import INTERPRETED
@@ -24,13 +24,38 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return reason or gpu.dtype_refusal(dtype)
 
 
-def smallest_alike(rows: int, inputs: int, hidden: int) -> tuple[int, int, int]:
-    """I and H are compiled in, and B chooses a tile, so nothing changes."""
-    return rows, inputs, hidden
+def routes(job: Job) -> list[Route]:
+    return [_Loops()]
 
 
-def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> None:
-    x, tf32, (out, h_n, c_n) = call.x, plan.uses_tf32(call.x), results
+class _Loops:
+    name = "loops"
+
+    def check_job(self, job: Job) -> Job:
+        """I and H are compiled in. The plan asks only whether T is 1, and whether B is small."""
+        steps, rows = job.sizes[:2]
+        rows = plan.FEW_ROWS - 1 if rows <= plan.FEW_ROWS else MANY_ROWS
+        return job._replace(sizes=job.sizes._replace(steps=1 if steps == 1 else 3, rows=rows))
+
+    def prepare(self, job: Job) -> "_Launcher":
+        return _Launcher(job.sizes, job.precision == "tf32")
+
+
+class _Launcher(NamedTuple):
+    sizes: Sizes
+    tf32: bool
+
+    def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
+        forward(call, self.sizes, self.tf32, results, saved)
+
+    def backward(
+        self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
+    ) -> None:
+        backward(call, self.sizes, self.tf32, saved, incoming, grads)
+
+
+def forward(call: Call, sizes: Sizes, tf32: bool, results: Results, saved: list[Tensor]) -> None:
+    x, (out, h_n, c_n) = call.x, results
     # An array that a kernel will not touch is stood in for by another of its dtype, so that
     # rollouts and training run the same compiled code, and round alike.
     if saved:
@@ -50,9 +75,9 @@ def forward(call: Call, sizes: Sizes, results: Results, saved: list[Tensor]) -> 
 
 
 def backward(
-    call: Call, sizes: Sizes, saved: list[Tensor], incoming: Results, grads: Gradients
+    call: Call, sizes: Sizes, tf32: bool, saved: list[Tensor], incoming: Results, grads: Gradients
 ) -> None:
-    x, tf32 = call.x, plan.uses_tf32(call.x)
+    x = call.x
     grad_from_x, grad_from_h = gpu.new_gate_gradients(call, sizes)
     grad_h = torch.empty_like(call.h) if grads.h is None else grads.h
     # Where nobody needs them, the gradients of h and c go to the same scratch.
@@ -87,7 +112,7 @@ def _run_loop(
     """Launches the resident or the streamed one of `kernels`; the latter visits `order`."""
     steps, rows = sizes.steps, sizes.rows
     loop = plan.loop(sizes, call.x, tf32, backward=order.step < 0)
-    closed = call.closed
+    closed = gpu.closed(call)
     if closed is None:
         closed = call.x.new_zeros((steps + 1, rows), dtype=torch.bool)
     strides = gpu.strides(call, sizes)

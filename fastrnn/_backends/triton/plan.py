@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastrnn._backends import gpu
-from fastrnn._backends.contract import FEW_ROWS, Sizes
+from fastrnn._backends.contract import Sizes
 
+FEW_ROWS = 32  # up to here a step takes the smallest tile
 # Up to here one program serves all units of its rows, and the sequence is one launch. Beyond it,
 # re-reading every weight in every program costs more than launching each step (an estimate).
 _ONE_LAUNCH_UP_TO = 256
@@ -27,10 +27,6 @@ class Loop(NamedTuple):
     resident: bool
     unit_programs: int  # more than one means a launch for each step
     settings: dict[str, int]
-
-
-def uses_tf32(x: Tensor) -> bool:
-    return gpu.precision(x.device, x.dtype) == "tf32"
 
 
 def has_large_shared_memory(x: Tensor) -> bool:

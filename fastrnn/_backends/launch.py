@@ -1,0 +1,129 @@
+"""The only way into a kernel: checks every tensor, allocates the results, and launches."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from fastrnn._backends import registry, shapes
+from fastrnn._backends.contract import (
+    Call,
+    Gradients,
+    Job,
+    KernelFailure,
+    Launcher,
+    Layout,
+    Results,
+    Route,
+)
+from fastrnn._backends.shapes import Expected
+
+# As the driver, NVRTC, Triton, cuBLAS (whose status 3 it is) and torch's CPU allocator put it.
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.memory|alloc_failed|cublas\w* failed with status 3\b|can't allocate memory",
+    re.IGNORECASE,
+)
+
+
+class Candidate(NamedTuple):
+    """A route, and a job that it can serve."""
+
+    backend: str
+    route: Route
+    job: Job
+
+    @property
+    def name(self) -> str:
+        """Such as "cuda/row". As the `backend` of a layer or a function, it forces this route."""
+        return f"{self.backend}/{self.route.name}"
+
+    def prepare(self) -> "Plan":
+        try:
+            launcher = self.route.prepare(self.job)
+        except Exception as error:
+            _fail(error)
+        return Plan(self.job, registry.get(self.backend).saved_layout(self.job), launcher)
+
+
+class Plan:
+    """Serves the calls of one job. Without a launcher it only checks and allocates."""
+
+    def __init__(self, job: Job, saved: Layout, launcher: Launcher | None) -> None:
+        self.job, self._launcher = job, launcher
+        self._saved = saved if job.gradients else []
+        sizes, dtype = job.sizes, job.dtype
+        # Both are by the number of axes of the state.
+        self._inputs: dict[int, list[Expected]] = {}
+        self._incoming: dict[int, list[Expected]] = {}
+        for axes in (2, 3):
+            inputs = shapes.of_inputs(
+                job.cell, job.batch_first, sizes, dtype, axes == 3, sizes.hidden
+            )
+            _, done, _, h, c, *_ = self._inputs[axes] = inputs
+            self._out = (*(done.shape or ()), sizes.hidden)
+            self._incoming[axes] = [
+                Expected("grad_out", self._out, dtype),
+                Expected("grad_h", h.shape, dtype),
+                Expected("grad_c", c.shape, dtype),
+                *(Expected("a saved tensor", *array, required=True) for array in self._saved),
+            ]
+
+    def forward(self, call: Call) -> tuple[Results, list[Tensor]]:
+        """The results, and what backward needs besides the call."""
+        call = self._admit(call)
+        x, c = call.x, call.c
+        # torch reads sizes faster one by one than as a tuple.
+        out, h_n = x.new_empty(*self._out), torch.empty_like(call.h)
+        results = Results(out, h_n, None if c is None else torch.empty_like(c))
+        saved = [x.new_empty(*shape, dtype=dtype) for shape, dtype in self._saved]
+        if self._launcher is not None:
+            try:
+                self._launcher.forward(call, results, saved)
+            except Exception as error:
+                _fail(error)
+        return results, saved
+
+    def backward(
+        self, call: Call, saved: list[Tensor], incoming: Results, needs: tuple[bool, bool, bool]
+    ) -> Gradients:
+        """`needs` is for the gradients of x, of the state, and of the weights."""
+        call, job = self._admit(call), self.job
+        if not shapes.check((*incoming, *saved), self._incoming[call.h.dim()], job.device):
+            incoming, saved = Results(*_contiguous(incoming)), _contiguous(saved)
+        need_x, need_state, need_weights = needs
+        x, c = call.x, call.c
+        grads = Gradients(
+            torch.empty_like(x) if need_x else None,
+            torch.empty_like(call.h) if need_state else None,
+            torch.empty_like(c) if need_state and c is not None else None,
+            x.new_empty(sum(job.sizes.weights)) if need_weights else None,
+        )
+        if self._launcher is not None:
+            try:
+                self._launcher.backward(call, saved, incoming, grads)
+            except Exception as error:
+                _fail(error)
+        elif grads.weights is not None:
+            grads.weights.zero_()  # the sum over no rows
+        return grads
+
+    def _admit(self, call: Call) -> Call:
+        expected = self._inputs.get(call.h.dim()) or self._inputs[2]
+        if shapes.check(call[2:], expected, self.job.device):
+            return call
+        return Call(*call[:2], *_contiguous(call[2:]))
+
+
+def _contiguous(tensors: Iterable[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _fail(error: Exception) -> NoReturn:
+    """Tells a lack of memory, which is no kernel's fault, from a compiler's or a driver's error."""
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        raise error
+    if _OUT_OF_MEMORY.search(str(error)):
+        raise torch.OutOfMemoryError(f"fastrnn ran out of memory: {error}") from error
+    raise KernelFailure(f"a kernel failed with {type(error).__name__}: {error}") from error
