@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.meters import wall_seconds
+from fastrnn._bench.meters import wall_seconds
 
 # No library's product reaches the peak on every processor, but sums that never leave the registers
 # do. Returns the floating-point operations that it did.

@@ -1,4 +1,4 @@
-"""The commands of each stage of `benchmarks.run`, the most wanted first."""
+"""The stages of `benchmarks.run` and their commands, the most wanted first."""
 
 import argparse
 import functools
@@ -6,24 +6,32 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.arms import GPU_ARMS
+from benchmarks.headline import AGENT_ARMS
 from benchmarks.tables import on
-from benchmarks.workloads import SWEPT, WORKLOADS, named
+from benchmarks.workloads import SWEPT
+from fastrnn._bench.calls import PRECISIONS
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / ".wheels"  # filled by `make wheels`
 SITE = ROOT / "build" / "site"
-# The stages in order, with their estimated shares of a GPU's 570 seconds.
-SHARES = {"install": 70, "tests": 130, "benchmarks": 190, "training": 130, "sanitizer": 50}
-PARTS = ("timings", "first_calls", "scaling", "sweeps")
+PARTS = ("timings", "kernels", "first_calls", "scaling", "sweeps")
 OUR_KERNELS = "^(persistent|fused|library|resident|streamed)_|^project|^reduce_positions"
-_LEARNS = "test_learns_the_pendulum"
+# Parts of the names of the tests that no emulator can stand in for.
+GPU_TESTS = ("repeats_bit_for_bit", "graph_replays_with_another_mask", "on_the_current_stream")
+SANITIZED = "rounded_operands"
+LEARNS = "test_learns_the_pendulum"
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+_WORKERS = min(os.cpu_count() or 1, 8)  # each holds a CUDA context, and gigabytes on the host
+_IN_PARALLEL = ["-n", str(_WORKERS), "--dist", "worksteal"]
+_AGENTS = ("sac", "ppo")
+
+Options = argparse.Namespace
 
 
 class Job(NamedTuple):
@@ -32,25 +40,17 @@ class Job(NamedTuple):
     command: list[str]
 
 
-def jobs(stage: str, options: argparse.Namespace) -> Iterator[Job]:
-    if stage == "install":
-        yield from _install()
-    elif stage == "tests":
-        workers = ["-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
-        yield Job("tests", math.inf, [*PYTEST, *workers, "-m", "device and not slow"])
-    elif stage == "benchmarks":
-        yield from _benchmarks(options)
-    elif stage == "training":
-        flags = ["--device", options.device, "--out", str(options.out.resolve())]
-        command = [PYTHON, "-m", "benchmarks.training", *flags, "--soak", "10000", "--threads"]
-        yield Job("training", math.inf, [*command, *map(str, options.threads)])
-        if options.device == "cuda":
-            yield Job("learning as graphs", math.inf, [*PYTEST, "-m", "device", "-k", _LEARNS])
-    elif options.device == "cuda":
-        yield from _sanitizer()
+class Stage(NamedTuple):
+    jobs: Callable[[Options], Iterator[Job]]
+    share: float  # of the time, as an estimate of its seconds on a GPU
+    at_once: int = 1
 
 
-def _install() -> Iterator[Job]:
+def jobs(stage: str, options: Options) -> Iterator[Job]:
+    return STAGES[stage].jobs(options)
+
+
+def _install(options: Options) -> Iterator[Job]:
     pip = [PYTHON, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile"]
     # Apart, since compiled wheels may be for another Python, and only TorchRL needs them.
     for kind in ("plain", "compiled"):
@@ -58,59 +58,139 @@ def _install() -> Iterator[Job]:
         if wheels:
             command = [*pip, "--upgrade", "--target", str(SITE), *wheels]
             yield Job(f"install {kind} wheels", 60, command)
-    yield Job("build", 90, [PYTHON, "setup.py", "-q", "build_ext", "--inplace"])
+    yield Job("build", 120, [PYTHON, "setup.py", "-q", "build_ext", "--inplace"])
 
 
-def _benchmarks(options: argparse.Namespace) -> Iterator[Job]:
-    gpu, (usual, *others) = options.device == "cuda", options.precisions
-    names = [name for name in options.workloads if gpu or not named(name).gpu_only]
-    main = [name for name in names if name in WORKLOADS]
-    rest = [name for name in names if name not in WORKLOADS]
-    # The arms in Triton compile for every shape, so they wait until the others are measured.
+def _parity(options: Options) -> Iterator[Job]:
+    """Nothing is timed, so these run side by side, and compile the kernels for the later stages."""
+    for arm, name in itertools.product(_ours(options), options.main):
+        precisions = options.precisions[:1] if arm in GPU_ARMS else options.precisions
+        yield from _measure(options, "parity", [name], [arm], precisions=precisions, threads=1)
+
+
+def _headline(options: Options) -> Iterator[Job]:
+    """A fault on a GPU ruins its process, so each workload has its own."""
+    names, ours = options.main, _ours(options)
+    arms = [arm for arm in options.arms if arm in ours or arm not in GPU_ARMS]
+    apart = {(arm, name) for arm in ours for name in names if _is_risky(options, arm, name)}
+    for name in names:
+        yield from _measure(options, "timings", [name], [a for a in arms if (a, name) not in apart])
+    for arm in [arm for arm in ("plain", "fastrnn") if arm in arms]:
+        safe = [name for name in names if (arm, name) not in apart]
+        yield from _measure(options, "kernels", safe, [arm], limit=options.shape_limit)
+    for arm in ours:
+        yield from _measure(options, "timings", [n for n in names if (arm, n) in apart], [arm])
+
+
+def _is_risky(options: Options, arm: str, name: str) -> bool:
+    """Whether an arm might take the others down with it, or their time by compiling."""
+    wanted = {"arm": arm, "workload": name, "precision": options.precisions[0]}
+    for row in options.results.get("parity", []):
+        if wanted.items() <= row.items():
+            return not row["error"] <= PRECISIONS[row["precision"]]
+    tried = any(job.startswith(f"parity of {name} ({arm},") for job in options.results["jobs"])
+    return tried or arm in GPU_ARMS
+
+
+def _training(options: Options) -> Iterator[Job]:
+    for arm, agent in itertools.product(AGENT_ARMS, _AGENTS):
+        flags = ["--workloads", agent, "--arms", arm, "--parts", "timings", "--rounds", "3"]
+        yield Job(f"training {agent} ({arm})", options.shape_limit, _trainer(options, *flags))
+
+
+def _repeats(options: Options) -> Iterator[Job]:
+    for backend in ("cuda", "triton"):
+        chosen = ["-m", "device", "-k", f"({' or '.join(GPU_TESTS)}) and {backend}"]
+        command = [*PYTEST, *_IN_PARALLEL, "tests/backends", *chosen]
+        yield Job(f"repeats, graphs and streams ({backend})", 2 * options.shape_limit, command)
+
+
+def _benchmarks(options: Options) -> Iterator[Job]:
+    gpu, main, job = options.device == "cuda", options.main, functools.partial(_measure, options)
+    rest = [name for name in options.workloads if name not in main]
     quick = [arm for arm in options.arms if arm not in GPU_ARMS]
-    slow = [arm for arm in options.arms if arm in GPU_ARMS and gpu]
-    ours = [arm for arm in quick + slow if arm.startswith("fastrnn")]
-    job = functools.partial(_measure, options, precision=usual, threads=options.threads[-1])
-
     for threads in options.threads:
-        # A fault on a GPU ruins its process, so there each workload has its own.
-        for group in [[name] for name in main] if gpu else [main]:
-            yield from job("timings", group, quick, threads=threads)
+        if gpu and threads == options.threads[-1]:
+            yield from _headline(options)
+        else:
+            yield from job("timings", main, quick, threads=threads)
         yield from job("timings", rest, quick, threads=threads)
     for cache in ("empty", "filled") if gpu else ("empty",):
-        yield from job("first_calls", names[:1], ours, "--cache", cache)
-    for arm in slow:
-        yield from job("timings", main or rest, [arm])
-    for precision in others:
-        yield from job("timings", main or rest, quick, precision=precision)
-    yield from job("scaling", main or rest, ["fastrnn"])
+        yield from job("first_calls", main[:1], _ours(options), "--cache", cache)
+    for precision in options.precisions[1:]:
+        yield from job("timings", main, quick, precisions=[precision])
+    if gpu and "torchrl" in options.arms:
+        for name in main:  # it tunes itself for each
+            yield from job("timings", [name], ["torchrl"])
+    yield from job("scaling", main, ["fastrnn"])
     yield from job("sweeps", list(SWEPT), quick)
 
 
+def _tests(options: Options) -> Iterator[Job]:
+    yield Job("check", 3 * options.shape_limit, [PYTHON, "-m", "fastrnn", "check"])
+    yield Job("tests", math.inf, [*PYTEST, *_IN_PARALLEL, "-m", "device and not slow"])
+
+
+def _soaks(options: Options) -> Iterator[Job]:
+    for agent in _AGENTS:
+        flags = ["--workloads", agent, "--arms", "fastrnn", "--soak", "10000", "--parts", "counts"]
+        yield Job(f"soak of {agent}", 3 * options.shape_limit, _trainer(options, *flags))
+    if options.device == "cuda":
+        yield Job("learning as graphs", math.inf, [*PYTEST, "-m", "device", "-k", LEARNS])
+
+
+def _sanitizer(options: Options) -> Iterator[Job]:
+    tools = ("memcheck", "racecheck") if options.device == "cuda" else ()
+    for tool, backend in itertools.product(tools, ("cuda", "triton")):
+        # torch's allocator would hide an overrun inside its own blocks.
+        command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool]
+        command += ["--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}", *PYTEST]
+        command += ["tests/backends/test_gpu.py", "-k", f"{SANITIZED} and tf32 and {backend}"]
+        yield Job(f"sanitizer {tool}, {backend}", 130, command)
+
+
+def _ours(options: Options) -> list[str]:
+    usable = ("fastrnn", "fastrnn_triton") if options.device == "cuda" else ("fastrnn",)
+    return [arm for arm in usable if arm in options.arms]
+
+
+def _trainer(options: Options, *flags: str) -> list[str]:
+    command = [PYTHON, "-m", "benchmarks.training", "--device", options.device, *flags]
+    return [*command, "--threads", str(options.threads[-1]), "--out", str(options.out.resolve())]
+
+
 def _measure(
-    options: argparse.Namespace,
+    options: Options,
     part: str,
     names: list[str],
     arms: list[str],
     *flags: str,
-    precision: str,
-    threads: int,
+    precisions: Sequence[str] = (),
+    threads: int = 0,
+    limit: float = 0,
 ) -> Iterator[Job]:
-    if not (names and arms and part in options.parts):
+    """By default in the first precision, on the most threads."""
+    if not (names and arms and part in ("parity", *options.parts)):
         return
+    precisions, threads = precisions or options.precisions[:1], threads or options.threads[-1]
     what = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-    setting = [*arms[: len(arms) == 1], precision, on(threads), " ".join(flags)]
+    setting = [*arms[: len(arms) == 1], *precisions, on(threads), " ".join(flags)]
     command = [PYTHON, "-m", "benchmarks.layers", part, "--workloads", *names, "--arms", *arms]
-    command += ["--device", options.device, "--precision", precision, "--threads", str(threads)]
+    command += ["--device", options.device, "--precision", *precisions, "--threads", str(threads)]
     command += ["--seconds", str(options.seconds_per_arm), "--out", str(options.rows), *flags]
     title = f"{part} of {what} ({', '.join(filter(None, setting))})"
-    yield Job(title, options.shape_limit * len(names), command)
+    yield Job(title, limit or options.shape_limit * len(names), command)
 
 
-def _sanitizer() -> Iterator[Job]:
-    for tool, backend in itertools.product(("memcheck", "racecheck"), ("cuda", "triton")):
-        # torch's allocator would hide an overrun inside its own blocks.
-        command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool]
-        command += ["--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}", *PYTEST]
-        command += ["tests/backends/test_gpu.py", "-k", f"rounded_operands and tf32 and {backend}"]
-        yield Job(f"sanitizer {tool}, {backend}", 130, command)
+STAGES = {
+    "install": Stage(_install, 60),
+    "parity": Stage(_parity, 70, at_once=_WORKERS),
+    "headline": Stage(_headline, 160),
+    "training": Stage(_training, 140),
+    "repeats": Stage(_repeats, 50),
+    "tests": Stage(_tests, 420),
+    "benchmarks": Stage(_benchmarks, 420),
+    "soaks": Stage(_soaks, 240),
+    "sanitizer": Stage(_sanitizer, 420),
+}
+FIRST_CALL = tuple(STAGES)[:5]  # each of the others fills a call of its own

@@ -1,68 +1,84 @@
 """One job of `benchmarks.run`: measures a part of the suite, and appends a JSON line a result."""
 
 import argparse
-import contextlib
+import collections
 import json
 import os
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks import ceilings, meters
-from benchmarks.calls import Call
-from benchmarks.race import PATIENCE, Runner, entered, race
+from benchmarks import ceilings
+from benchmarks.arms import arms
 from benchmarks.workloads import SWEEPS, named, variants
+from fastrnn._bench import meters, timing
+from fastrnn._bench.calls import Call, Problem
+from fastrnn._bench.timing import Row
 
-Rows = Iterator[dict[str, Any]]
+Rows = Iterator[Row]
+_KERNELS_NAMED, _NAME_LENGTH = 3, 120
 
 
 class Suite:
     """Each public method is a part: it yields the results of one workload."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.device, self.precision = options.device, options.precision
+    def __init__(self, options: argparse.Namespace, precision: str) -> None:
+        self.device, self.precision = options.device, precision
         self.seconds, self.cache = options.seconds, options.cache
-        self.arms, self.failed = options.arms, False
+        self.arms = {arm: arms(options.device)[arm] for arm in options.arms}
+
+    def parity(self, name: str) -> Rows:
+        """The worst error against float64, of the output and every gradient."""
+        problem = self._problem(name)
+        for arm in self.arms:
+            call = Call(problem, self.arms[arm])
+            error = call.error(call())
+            yield {"arm": arm, "error": float(f"{error:.2g}")}
+            call.check(error)
 
     def timings(self, name: str) -> Rows:
-        runners = self._race([(name, arm) for arm in self.arms], self.seconds)
-        if self.device != "cuda":
-            yield from _rows(runners)
-            return
-        for row, runner in zip(_rows(runners), runners.values(), strict=True):
-            seconds = None
-            with self._alone(name, row["arm"]):  # the wall time stands without the profiler
-                seconds = meters.kernel_seconds(runner.function)
-            yield row | {"device_ms": seconds and round(seconds * 1e3, 4)}
-        # Last, since a capture that fails may leave the process unusable.
-        for entry, runner in runners.items():
-            if entry[1] == "segment_loop":  # it reads the mask on the host
-                continue
-            with self._alone(*entry):
-                replay = Runner(meters.graphed(runner.function), self.device)
-                race([replay], self.seconds / 2)
-                yield next(_rows({entry: replay})) | {"graphed": True}
+        graphs = self.device == "cuda"
+        return timing.compare(self._problem(name), self.arms, self.seconds, graphs=graphs)
+
+    def kernels(self, name: str) -> Rows:
+        """Those that take longest. It needs its own process: the profiler slows later calls."""
+        problem = self._problem(name)
+        for arm in self.arms:
+            call = Call(problem, self.arms[arm])
+            meters.wall_seconds(call, self.device)
+            with torch.profiler.profile() as profile:
+                meters.wall_seconds(call, self.device)
+            kind = getattr(torch.autograd.DeviceType, self.device.upper())
+            events = [event for event in profile.events() if event.device_type == kind]
+            spent = collections.Counter[str]()
+            for event in events:
+                spent[event.name[:_NAME_LENGTH]] += round(event.time_range.elapsed_us())
+            longest = dict(spent.most_common(_KERNELS_NAMED))
+            yield {"arm": arm, "launches": len(events), "us": longest}
 
     def sweeps(self, name: str) -> Rows:
-        arms = [arm for arm in self.arms if arm != "step_loop"]
+        swept = {key: arm for key, arm in self.arms.items() if key != "step_loop"}
+        budget = self.seconds / 4, timing.ROUND_LIMIT / 4
         for axis, values in SWEEPS.items():
             for value in values:
-                entries = [(f"{name},{axis}={value}", arm) for arm in arms]
-                for row in _rows(self._race(entries, self.seconds / 4, PATIENCE / 4)):
-                    yield row | {"of": name, "axis": axis, "value": value}
+                point = f"{name},{axis}={value}"
+                for row in timing.compare(self._problem(point), swept, *budget):
+                    yield {"workload": point, **row, "of": name, "axis": axis, "value": value}
 
     def scaling(self, name: str) -> Rows:
-        axes = {variant: axis for axis, variant in variants(name).items()}
-        base, done, *large = [(variant, "fastrnn") for variant in axes]
+        """Ours alone, and unchecked: float64 at ten times the size takes tens of gigabytes."""
+        base, done, *large = variants(name).items()
         # A large call runs back to back, as in training. A virtual machine's host takes back what
         # lies free for seconds, and the call would pay to get it again.
-        for entries in ([base, done], *([entry] for entry in large)):
-            for row in _rows(self._race(entries, self.seconds)):
-                yield row | {"of": name, "axis": axes[row["workload"]]}
+        for group in ([base, done], *([variant] for variant in large)):
+            timers = [self._warm_timer(variant) for _, variant in group]
+            timing.take_turns(timers, self.seconds)
+            for (axis, variant), timer in zip(group, timers, strict=True):
+                row = {"workload": variant, "arm": "fastrnn", **timer.summary()}
+                yield row | {"of": name, "axis": axis}
 
     def first_calls(self, name: str) -> Rows:
         """How much longer the first call takes than the second. It needs a process of its own."""
@@ -70,34 +86,31 @@ class Suite:
         square = torch.ones(256, 256, device=self.device, requires_grad=True)
         torch.autograd.grad(square @ square, square, torch.ones_like(square))
         for arm in self.arms:
-            call = Call(named(name), arm, self.device, self.precision)
+            call = Call(self._problem(name), self.arms[arm])
             first, second = (meters.wall_seconds(call, self.device) for _ in range(2))
-            extra = round(max(first - second, 0), 3)
-            yield {"workload": name, "arm": arm, "cache": self.cache, "seconds": extra}
+            yield {"arm": arm, "cache": self.cache, "seconds": round(max(first - second, 0), 3)}
 
-    def _race(
-        self, entries: list[tuple[str, str]], seconds: float, patience: float = PATIENCE
-    ) -> dict[tuple[str, str], Runner]:
-        runners = {}
-        for name, arm in entries:
-            with self._alone(name, arm):
-                runners[name, arm] = entered(Call(named(name), arm, self.device, self.precision))
-        race(list(runners.values()), seconds, patience)
-        return runners
+    def _problem(self, name: str) -> Problem:
+        return Problem(named(name), self.device, self.precision)
 
-    @contextlib.contextmanager
-    def _alone(self, name: str, arm: str) -> Iterator[None]:
-        """If an arm is wrong, missing or out of memory, the others go on."""
+    def _warm_timer(self, name: str) -> timing.Timer:
+        timer = timing.Timer(Call(self._problem(name), self.arms["fastrnn"]), self.device)
+        timer.warm_up()
+        return timer
+
+
+def _measure(options: argparse.Namespace, precision: str) -> Rows:
+    """A workload that raises gives a failure, and the others go on."""
+    if options.part == "timings":
+        yield ceilings.measure(options.device, precision) | {"part": "ceilings"}
+    part = getattr(Suite(options, precision), options.part)
+    for name in options.workloads:
         try:
-            yield
-        except Exception:
-            print(f"{arm} failed on {name}:\n{traceback.format_exc()}")
-            self.failed = True
-
-
-def _rows(runners: dict[tuple[str, str], Runner]) -> Rows:
-    for (name, arm), runner in runners.items():
-        yield {"workload": name, "arm": arm, **runner.summary()}
+            yield from ({"workload": name} | row for row in part(name))
+        except Exception as failure:
+            traceback.print_exc()
+            arm = ", ".join(options.arms)
+            yield {"workload": name, "arm": arm, "failure": timing.cause(failure)}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -107,7 +120,7 @@ def main(arguments: list[str] | None = None) -> int:
     add("--workloads", nargs="+", required=True)
     add("--arms", nargs="+", required=True)
     add("--device", required=True)
-    add("--precision", required=True)
+    add("--precision", nargs="+", required=True)
     add("--threads", type=int, required=True)
     add("--seconds", type=float, required=True)
     add("--out", type=Path, required=True)
@@ -117,19 +130,17 @@ def main(arguments: list[str] | None = None) -> int:
         for variable in ("FASTRNN_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[variable] = str(options.out.with_name(variable.lower()))
     torch.set_num_threads(options.threads)
-    suite = Suite(options)
-    common = {"part": options.part, "threads": options.threads, "precision": options.precision}
-    with (
-        torch.backends.cudnn.flags(enabled=True, allow_tf32=options.precision == "tf32"),
-        options.out.open("a") as file,
-    ):
-        if options.part == "timings":
-            row = ceilings.measure(options.device, options.precision) | {"part": "ceilings"}
-            print(json.dumps(common | row), file=file, flush=True)
-        for name in options.workloads:
-            for row in getattr(suite, options.part)(name):
-                print(json.dumps(common | row), file=file, flush=True)
-    return int(suite.failed)
+    failed = False
+    for precision in options.precision:
+        common = {"part": options.part, "threads": options.threads, "precision": precision}
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"):
+            for row in _measure(options, precision):
+                if "failure" in row:
+                    failed, row["part"] = True, "failures"
+                    print("{arm} failed on {workload}: {failure}".format_map(row))
+                with options.out.open("a") as file:  # in one write, as other jobs may share it
+                    file.write(json.dumps(common | row) + "\n")
+    return int(failed)
 
 
 if __name__ == "__main__":

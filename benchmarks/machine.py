@@ -35,13 +35,20 @@ def describe(device: str, package_paths: list[str]) -> dict[str, object]:
         "python": platform.python_version(),
         "environment": {k: v for k, v in os.environ.items() if k.startswith(("OMP_", "MALLOC_"))},
     }
-    for package in ("torch", "triton", "torchrl", "skrl"):
-        installed = importlib.metadata.distributions(name=package, path=package_paths)
-        found[package] = next((distribution.version for distribution in installed), None)
+    found |= packages(package_paths)
     if device == "cuda":
         found["gpu"] = torch.cuda.get_device_name()
         found["driver"] = _output(
             "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
         )
         found["cuda"], found["cudnn"] = torch.version.cuda, torch.backends.cudnn.version()
+    return found
+
+
+def packages(paths: list[str]) -> dict[str, str | None]:
+    """Their versions, read without importing them."""
+    found = {}
+    for package in ("torch", "triton", "torchrl", "skrl"):
+        installed = importlib.metadata.distributions(name=package, path=paths)
+        found[package] = next((distribution.version for distribution in installed), None)
     return found

@@ -2,7 +2,7 @@
 
 With --publish it keeps them in benchmarks/results, and rewrites the plots there and whatever stands
 between `<!-- cpu NAME -->` and `<!-- end -->` in the docs. With no file, it uses those kept. It
-takes the training benchmark's results too.
+takes the training benchmark's results too, and joins the files of several calls on one machine.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import json
 from pathlib import Path
 
 from benchmarks import publishing, tables
-from benchmarks.saved import summary
+from benchmarks.saved import merged, summary
 
 
 def table(timings: list[tables.Row]) -> str:
@@ -19,10 +19,13 @@ def table(timings: list[tables.Row]) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="?", type=Path)
+    parser.add_argument("results", nargs="*", type=Path)
     parser.add_argument("--publish", action="store_true")
     options = parser.parse_args(arguments)
-    results = json.loads(options.results.read_text()) if options.results else None
+    runs = [json.loads(path.read_text()) for path in options.results]
+    if len({("training" in run, run["machine"].get("gpu")) for run in runs}) > 1:
+        parser.error("expected results of one kind from one device, found several: give each apart")
+    results = merged(runs) if len(runs) > 1 else next(iter(runs), None)
     if results and not options.publish:
         print(summary(results))
     else:

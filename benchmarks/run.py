@@ -1,64 +1,90 @@
-"""Tests, then benchmarks, on a machine that may have no network: `python -m benchmarks.run`.
+"""Checks and measures on a machine that may have no network: `python -m benchmarks.run`.
 
 Every job is a process of its own under a time limit, and results are written after each, so one
-failure costs nothing else. Writes results.json, table.md and log.txt.
+failure costs nothing else. Writes results.json, training.json, table.md and log.txt, and ends by
+printing the headlines.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks import machine, saved
+from benchmarks import headline, machine, processes, saved
 from benchmarks.arms import ARMS
-from benchmarks.calls import PRECISIONS
-from benchmarks.jobs import PARTS, ROOT, SHARES, SITE, Job, jobs
+from benchmarks.jobs import FIRST_CALL, PARTS, ROOT, SITE, STAGES, Job, jobs
+from benchmarks.tables import Results
 from benchmarks.workloads import ODD, TINY, WORKLOADS, named
+from fastrnn._bench.calls import PRECISIONS
+
+LIMIT = 480  # seconds: with torch's import and the report, a call ends within 510
 
 
-def execute(job: Job, seconds: float, log: Path, environment: dict[str, str]) -> str:
-    if seconds <= 0:
-        return "not run: out of time"
-    with log.open("a") as file:
-        print(f"\n===== {job.name}", file=file, flush=True)
-        try:
-            process = subprocess.Popen(
-                job.command,
-                cwd=ROOT,
-                env=environment,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,
-            )
-        except OSError as error:
-            return f"failed: {error}"
-        try:
-            code = process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            return f"timed out after {seconds:.0f} s"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # with its workers
-                process.wait()
-    return f"failed with status {code}" if code else "ok"
+class Run:
+    """The jobs of one call, and the files that hold what they found."""
 
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.folder = options, options.out
+        # Now, since a GPU that a job has left hanging may not answer.
+        described = machine.describe(options.device, sys.path)
+        self.results: Results = {"machine": described, "jobs": {}, "timings": []}
+        options.results = self.results  # a stage's jobs depend on what the earlier ones found
+        self.paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")]), str(SITE)]
+        self.environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(self.paths),
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONFAULTHANDLER": "1",
+        }
+        if options.device == "cpu":
+            self.environment["CUDA_VISIBLE_DEVICES"] = ""
 
-def read_rows(path: Path) -> dict[str, list[dict[str, Any]]]:
-    """By part, every result that a job finished writing, even if it hung later."""
-    parts: dict[str, list[dict[str, Any]]] = {"timings": []}
-    for line in path.read_text().split("\n")[:-1] if path.exists() else []:
-        row = json.loads(line)
-        parts.setdefault(row.pop("part"), []).append(row)
-    return parts
+    def stages(self, start: float) -> None:
+        """A job that its stage had no time for gets what is left at the end."""
+        options, postponed = self.options, []
+        for stage, deadline in deadlines(options.stages, options.limit).items():
+            new = [job for job in jobs(stage, options) if job.name not in self.results["jobs"]]
+            cut_short = self._execute(new, start + deadline, STAGES[stage].at_once)
+            postponed.append((cut_short, STAGES[stage].at_once))
+        for cut_short, at_once in postponed:
+            if time.monotonic() < start + options.limit:
+                self._execute(cut_short, start + options.limit, at_once)
+
+    def report(self) -> str:
+        path = self.folder / "training.json"
+        training = json.loads(path.read_text()) if path.exists() else {}
+        return headline.of(self.results, training, self.options.main)
+
+    def _execute(self, todo: Iterable[Job], deadline: float, at_once: int) -> list[Job]:
+        """Returns the jobs that the deadline cut short."""
+        cut_short = []
+        outcomes = processes.execute(todo, deadline, self.environment, at_once)
+        with contextlib.closing(outcomes):
+            for outcome in outcomes:
+                self._keep(outcome)
+                if outcome.cut_short:
+                    cut_short.append(outcome.job)
+        return cut_short
+
+    def _keep(self, outcome: processes.Outcome) -> None:
+        line = f"{outcome.job.name}: {outcome.text} ({outcome.seconds:.0f} s)"
+        print(line, flush=True)
+        with (self.folder / "log.txt").open("a", encoding="utf-8") as log:
+            print(f"===== {line}\n{outcome.output}", file=log)
+        self.results["jobs"][outcome.job.name] = outcome.text
+        self.results["machine"] |= machine.packages([*self.paths, *sys.path])
+        self.results |= saved.read_rows(self.options.rows)
+        (self.folder / "results.json").write_text(saved.dumps(self.results))
+        text = f"{self.report()}\n\n{saved.summary(self.results)}\n"
+        (self.folder / "table.md").write_text(text, "utf-8")
 
 
 def workload(name: str) -> str:
@@ -73,34 +99,41 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses without a GPU")
-    add("--stages", nargs="+", choices=SHARES, default=list(SHARES))
+    add("--stages", nargs="+", choices=STAGES, default=FIRST_CALL, help="default: the first five")
     add("--workloads", nargs="+", type=workload, help="such as sac, or LSTM,B=64,T=16,I=32,H=128")
     add("--parts", nargs="+", choices=PARTS, help="default: all, or timings with --workloads")
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     add("--precisions", nargs="+", choices=PRECISIONS, help="default: all on a GPU, else float32")
     add("--threads", nargs="+", type=int, help="default: 1 and 2 on the CPU")
-    add("--seconds-per-arm", type=float, help="to time each for: 0.2, or 1.5 on the CPU")
-    add("--shape-limit", type=float, help="seconds for one shape: 90, or 300 on the CPU")
-    add("--limit", type=float, help="seconds for everything: 570, or 3600 on the CPU")
+    add("--seconds-per-arm", type=float, help="to time each for: 0.2; later stages on the CPU, 1.5")
+    add("--shape-limit", type=float, help="seconds for one job: 60; on the CPU 90, or later 300")
+    add("--limit", type=float, help=f"seconds for all: {LIMIT}; later stages on the CPU, 3600")
     add("--out", type=Path, default=ROOT / "runs" / time.strftime("benchmark-%Y%m%d-%H%M%S"))
     given = parser.parse_args(arguments)
     parser.set_defaults(
         workloads=[*WORKLOADS, *ODD, *TINY], parts=["timings"] if given.workloads else PARTS
     )
+    parser.set_defaults(limit=LIMIT, seconds_per_arm=0.2)
     if given.device == "cuda":
-        parser.set_defaults(shape_limit=90, limit=570, seconds_per_arm=0.2)
-        parser.set_defaults(threads=[1], precisions=list(PRECISIONS))
+        parser.set_defaults(shape_limit=60, threads=[1], precisions=list(PRECISIONS))
     else:
-        parser.set_defaults(shape_limit=300, limit=3600, seconds_per_arm=1.5)
-        parser.set_defaults(threads=[1, 2], precisions=["float32"])
+        parser.set_defaults(shape_limit=90, threads=[1, 2], precisions=["float32"])
+        if set(given.stages) - set(FIRST_CALL):
+            parser.set_defaults(shape_limit=300, limit=3600, seconds_per_arm=1.5)
         if set(given.precisions or ()) - {"float32"}:
             parser.error("the CPU is measured in float32 alone")
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.device == "cpu":
+        options.workloads = [name for name in options.workloads if not named(name).gpu_only]
+        if not options.workloads:
+            parser.error("expected a workload for the CPU, found only those that need a GPU")
+    options.main = [n for n in options.workloads if n not in ODD + TINY] or options.workloads
+    return options
 
 
 def deadlines(stages: list[str], limit: float) -> dict[str, float]:
     """When each stage must have ended, so that a slow one leaves the later ones their share."""
-    shares = {stage: share for stage, share in SHARES.items() if stage in stages}
+    shares = {name: stage.share for name, stage in STAGES.items() if name in stages}
     ends = itertools.accumulate(shares.values())
     return {s: limit * end / sum(shares.values()) for s, end in zip(shares, ends, strict=True)}
 
@@ -111,28 +144,20 @@ def main(arguments: list[str] | None = None) -> int:
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch finds no GPU here; --device cpu rehearses without one")
     options.out.mkdir(parents=True, exist_ok=True)
-    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")]), str(SITE)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-    if options.device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    results: dict[str, Any] = {"machine": None, "jobs": {}, "timings": []}
-
+    if "training" in options.stages:  # or an arm that fails would show an earlier call's figure
+        (options.out / "training.json").unlink(missing_ok=True)
+    run = Run(options)
     with tempfile.TemporaryDirectory() as folder:
         options.rows = Path(folder, "rows.jsonl")
-        for stage, deadline in deadlines(options.stages, options.limit).items():
-            for job in jobs(stage, options):
-                began = time.monotonic()
-                seconds = min(job.seconds, start + deadline - began)
-                outcome = execute(job, seconds, options.out / "log.txt", environment)
-                print(f"{job.name}: {outcome} ({time.monotonic() - began:.0f} s)", flush=True)
-                results["jobs"][job.name] = outcome
-                results["machine"] = machine.describe(options.device, [*paths, *sys.path])
-                results |= read_rows(options.rows)
-                (options.out / "results.json").write_text(saved.dumps(results))
-                (options.out / "table.md").write_text(saved.summary(results) + "\n", "utf-8")
-    print(f"\n{saved.summary(results)}\n\nresults and log in {options.out}")
-    return int(any(outcome != "ok" for outcome in results["jobs"].values()))
+        try:
+            run.stages(start)
+        finally:
+            if "benchmarks" in options.stages:
+                print(f"\n{saved.summary(run.results)}")
+            print(f"\n{run.report()}\n\nresults and log in {options.out}")
+    return int(any(outcome != "ok" for outcome in run.results["jobs"].values()))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no job outlives the command
     sys.exit(main())

@@ -1,9 +1,10 @@
 """All the results of a run, as text: to read, and to keep."""
 
 import json
+from pathlib import Path
 
 from benchmarks import tables, targets
-from benchmarks.tables import Results
+from benchmarks.tables import Results, Row
 from benchmarks.training import tables as training
 
 
@@ -11,19 +12,19 @@ def summary(results: Results) -> str:
     """Everything that was measured."""
     if "training" in results:
         return "\n\n".join(training.of(results).values())
-    rows = [row for row in results["timings"] if not row.get("graphed")]
-    graphed = [row for row in results["timings"] if row.get("graphed")]
+    rows = [row for row in results["timings"] if not row.get("graphed")]  # as older results have
     parts = {
+        "Worst error against float64": tables.errors(results),
         "Wall time, and each baseline's over it": tables.times(results, rows),
-        "Device time": tables.times(results, rows, "device_ms"),
-        "Replayed as a graph": tables.times(results, graphed),
+        "Device time, of a graph's replay": tables.times(results, rows, "device_ms"),
+        "The kernels that take longest": tables.kernels(results),
         "Peak memory": tables.memory(rows),
         "Growth, for the same amount of work": tables.scaling(results),
         "First call": tables.first_calls(results),
         "Ceilings": tables.ceilings(results),
         "Targets": targets.table(results) if results.get("ceilings") else "",
     }
-    return "\n\n".join(f"{title}:\n\n{text}" for title, text in parts.items() if text)
+    return tables.titled(parts)
 
 
 def dumps(results: Results) -> str:
@@ -35,3 +36,27 @@ def dumps(results: Results) -> str:
         return json.dumps(value, indent=1)
 
     return "{\n" + ",\n".join(f'"{key}": {dump(value)}' for key, value in results.items()) + "\n}\n"
+
+
+def read_rows(path: Path) -> Results:
+    """By part, every result that a job finished writing, even if it hung later."""
+    parts: dict[str, list[Row]] = {}
+    for line in path.read_text().split("\n")[:-1] if path.exists() else []:
+        row = json.loads(line)
+        parts.setdefault(row.pop("part"), []).append(row)
+    return merged([parts])
+
+
+def merged(runs: list[Results]) -> Results:
+    """Several runs as one. A later timing of the same call updates the earlier one."""
+    results: Results = {}
+    for run in runs:
+        for key, value in run.items():
+            if key in results and key != "machine":
+                value = results[key] + value if isinstance(value, list) else results[key] | value
+            results[key] = value
+    timings: dict[tuple[object, ...], Row] = {}
+    for row in results.get("timings", []):
+        call = tuple(row.get(key) for key in ("workload", "arm", "threads", "precision", "graphed"))
+        timings[call] = timings.get(call, {}) | row
+    return results | {"timings": [*timings.values()]}

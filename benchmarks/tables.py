@@ -1,17 +1,15 @@
 """Tables of the results of `benchmarks.run`, in Markdown. A table with no results is empty."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 from benchmarks.workloads import WORKLOADS, named
+from fastrnn._bench.calls import PRECISIONS
+from fastrnn._bench.text import label, markdown, number, ratio
+from fastrnn._bench.timing import Row
 
-Row = dict[str, Any]
 Results = dict[str, Any]
-
-
-def markdown(header: list[str], lines: list[list[str]]) -> str:
-    rule = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines)) if lines else ""
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], dict[str, Row]]:
@@ -20,10 +18,6 @@ def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], dict[str, 
     for row in rows:
         groups.setdefault(tuple(row.get(key) for key in keys), {})[row["arm"]] = row
     return {key: arms for key, arms in groups.items() if "fastrnn" in arms}
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
 def over_floor(results: Results, row: Row, key: str = "median_ms") -> float | None:
@@ -100,6 +94,31 @@ def scaling(results: Results) -> str:
     return markdown(["workload", *columns], lines)
 
 
+def errors(results: Results) -> str:
+    """For each of our backends and each precision, the workload that is furthest from float64."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in results.get("parity", []) + results["timings"]:
+        if row["arm"].startswith("fastrnn") and "error" in row:
+            groups.setdefault((row["arm"], row["precision"]), []).append(row)
+    lines = []
+    for (arm, precision), rows in sorted(groups.items()):
+        worst = max(rows, key=lambda row: (math.isnan(row["error"]), row["error"]))
+        error, limit = worst["error"], PRECISIONS[precision]
+        found = f"{error:.1e}" if error <= limit else f"**{error:.1e}**"
+        count = len({row["workload"] for row in rows})
+        lines.append([label(arm), precision, found, f"{limit:.0e}", worst["workload"], str(count)])
+    return markdown(["arm", "precision", "error", "limit", "on", "workloads checked"], lines)
+
+
+def kernels(results: Results) -> str:
+    lines = [
+        [row["workload"], label(row["arm"]), str(row["launches"]), f"`{name}`", f"{us:,}"]
+        for row in results.get("kernels", [])
+        for name, us in row["us"].items()
+    ]
+    return markdown(["workload", "arm", "launches of all kernels", "kernel", "µs"], lines)
+
+
 def first_calls(results: Results) -> str:
     lines = [
         [label(row["arm"]), row["workload"], row["cache"], f"{row['seconds']:.3f}"]
@@ -125,12 +144,12 @@ def eager(results: Results, names: Iterable[str] = WORKLOADS) -> list[Row]:
     return [r for r in results["timings"] if r["workload"] in names and not r.get("graphed")]
 
 
+def titled(parts: dict[str, str]) -> str:
+    return "\n\n".join(f"{title}:\n\n{text}" for title, text in parts.items() if text)
+
+
 def on(threads: int) -> str:
     return f"{threads} thread{'s' * (threads > 1)}"
-
-
-def label(arm: str) -> str:
-    return arm.replace("_", " ")
 
 
 def _baselines(rows: list[Row]) -> list[str]:
@@ -138,7 +157,4 @@ def _baselines(rows: list[Row]) -> list[str]:
 
 
 def _ratio(arms: dict[str, Row], arm: str, key: str) -> str:
-    if arm not in arms:
-        return "-"
-    ratio = arms[arm][key] / arms["fastrnn"][key]
-    return f"**{ratio:.2f}x**" if ratio < 1 else f"{ratio:.2f}x"
+    return ratio(arms.get(arm, {}).get(key), arms["fastrnn"][key])

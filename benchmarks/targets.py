@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from benchmarks.tables import Results, Row, eager, grouped, growth, markdown, on
 from benchmarks.workloads import ODD, TINY, WORKLOADS
+from fastrnn._bench.arms import RESETTING
 
-RESETTING = ("segment_loop", "split_and_pad", "step_loop")
 _AVERAGED = ("sac", "ant", "legged", "long_gru", "long_lstm")
 # Estimates for an H100 in tf32: over plain cuDNN's device time, and the segment loop's wall time.
 _ON_A_GPU = {
@@ -62,9 +62,9 @@ def _cpu(results: Results) -> Lines:
         rows = [row for row in eager(results, _AVERAGED) if row["threads"] == threads]
         if len(found := ratios(rows, RESETTING)) == len(_AVERAGED):
             what = f"speed over the best that resets, mean on {on(threads)}"
-            yield from _judge(what, {"": statistics.geometric_mean(found.values())}, 1.6)
+            yield from _judge(what, {"": statistics.geometric_mean(found.values())}, 2.5)
     tiny = _inverse(ratios(eager(results, TINY), ["plain"]))
-    yield from _judge("time over plain, worst tiny call", tiny, most=1.5)
+    yield from _judge("time over plain, worst tiny call", tiny, most=1)
 
 
 def _gpu(results: Results) -> Lines:
@@ -76,6 +76,8 @@ def _gpu(results: Results) -> Lines:
             ("speed over the segment loop", "segment_loop", "median_ms", over_loop),
         ):
             yield from _judge(what, ratios(own, [arm], key), least)
+    worst = ratios(rows, ["plain"], "device_ms")
+    yield from _judge("device speed over plain, worst workload", worst, 1)
     yield from _judge("speed over TorchRL, worst workload", ratios(rows, ["torchrl"]), 1)
 
 

@@ -6,10 +6,10 @@ pytest benchmarks -k sac --threads 1
 import pytest
 import torch
 
-from benchmarks import meters, race
-from benchmarks.arms import ARMS, GPU_ARMS
-from benchmarks.calls import Call
+from benchmarks.arms import ARMS, GPU_ARMS, arms
 from benchmarks.workloads import WORKLOADS
+from fastrnn._bench import meters
+from fastrnn._bench.calls import Call, Problem
 
 
 @pytest.mark.parametrize("arm", ARMS)
@@ -19,7 +19,8 @@ def test_layer(benchmark, pytestconfig, name, arm):
     if device != "cuda" and (workload.gpu_only or arm in GPU_ARMS):
         pytest.skip("needs a GPU")
     torch.set_num_threads(pytestconfig.getoption("threads"))
-    call = Call(workload, arm, device, "tf32" if device == "cuda" else "float32")
-    race.entered(call)
+    problem = Problem(workload, device, "tf32" if device == "cuda" else "float32")
+    call = Call(problem, arms(device)[arm])
+    call.check(call.error(call()))
     benchmark.group = name
     benchmark(meters.wall_seconds, call, device)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.arms import ARMS
+from benchmarks.arms import arms
 from tests.oracle import CELLS, as_hx, assert_close, by_episode
 
 
@@ -12,6 +12,6 @@ def test_an_arm_that_resets_equals_the_oracle(cell, rate, arm):
     layer = getattr(torch.nn, cell.upper())(4, 6, num_layers=2)
     x, done = torch.randn(7, 5, 4), torch.rand(7, 5) < rate
     state = torch.randn(1 + (cell == "lstm"), 2, 5, 6).unbind()
-    found = ARMS[arm](layer, done)(x, state)
+    found = arms("cpu")[arm].prepare(layer, done)(x, state)
     hx = as_hx([part.double() for part in state])
     assert_close({"out": found}, {"out": by_episode(layer.double(), x.double(), hx, done)[0]})

@@ -1,8 +1,9 @@
+import json
 import shutil
 
 import pytest
 
-from benchmarks import publishing, report, saved, tables, targets
+from benchmarks import headline, publishing, report, saved, tables, targets
 
 
 def timing(arm, ms, **fields):
@@ -40,8 +41,37 @@ def test_targets_are_judged(results):
     assert targets.table(results).splitlines()[2:] == [
         "| device speed over plain | ≥ 1.8 | 2.50 (sac) | yes |",
         "| speed over the segment loop | ≥ 10 | 12.00 (sac) | yes |",
+        "| device speed over plain, worst workload | ≥ 1 | 2.50 (sac) | yes |",
         "| memory over plain | ≤ 1.1 | 1.33 (sac) | **no** |",
     ]
+
+
+def test_the_headlines_show_what_was_measured_and_what_was_not(results):
+    parity = {"arm": "fastrnn_triton", "precision": "tf32"}
+    errors = {"sac": 1e-3, "ant": float("nan"), "step": 2e-3}
+    results["parity"] = [parity | {"workload": name, "error": e} for name, e in errors.items()]
+    results["timings"][0]["error"] = 3e-4
+    results["timings"] += [timing("fastrnn_triton", 6), timing("step_loop", 60, no_graph="refused")]
+    rates = {"fastrnn, eager": 30, "stock": 4}
+    rows = [{"workload": "sac", "arm": a, "iterations_a_second": r} for a, r in rates.items()]
+    text = headline.of(results, {"machine": results["machine"], "training": rows}, ["sac"])
+    assert {
+        "| fastrnn | tf32 | 3.0e-04 | 5e-03 | sac | 1 |",
+        "| fastrnn triton | tf32 | **nan** | 5e-03 | ant | 3 |",
+        "| sac | fastrnn | 4.00 | **0.75x** | 12.00x | 2.00 | 2.50x |",
+        "| sac | fastrnn triton | 6.00 | **0.50x** | 8.00x | - | - |",
+        "| sac | - | 30.0 | 4.00 | - | 7.50x |",
+        "- step_loop on sac in tf32 has only a wall time: refused",
+    } <= set(text.splitlines())
+
+
+def test_the_files_of_several_calls_are_joined(results, tmp_path, capsys):
+    later = results | {"jobs": {"b": "ok"}, "timings": [timing("torchrl", 8), timing("plain", 6)]}
+    paths = [tmp_path / "first.json", tmp_path / "later.json"]
+    for path, each in zip(paths, (results, later), strict=True):
+        path.write_text(json.dumps(each))
+    report.main(list(map(str, paths)))
+    assert "| 4.00x | 1.50x | 12.00x | 2.00x |" in capsys.readouterr().out
 
 
 def test_publishing_a_gpu_replaces_the_notice_and_keeps_the_cpu(results, tmp_path):
@@ -54,7 +84,7 @@ def test_publishing_a_gpu_replaces_the_notice_and_keeps_the_cpu(results, tmp_pat
     cpu, gpu = page.read_text("utf-8").split("### On a GPU")
     assert cpu == before
     assert "no GPU figures" not in gpu
-    assert all(text in gpu for text in ("Some GPU", "Device time", "| 2.50 |", "gpu-headline.png"))
+    assert all(text in gpu for text in ("Some GPU", "Device time", "| 2.00 |", "gpu-headline.png"))
     assert (tmp_path / publishing.KEPT / "gpu-headline.png").stat().st_size
 
 

@@ -2,13 +2,19 @@
 
 import contextlib
 import ctypes
+import gc
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
+
+_SAMPLES = 5
+_Result = TypeVar("_Result")
 
 
 def wall_seconds(function: Callable[[], object], device: str) -> float:
@@ -21,24 +27,35 @@ def wall_seconds(function: Callable[[], object], device: str) -> float:
     return time.perf_counter() - start
 
 
-def kernel_seconds(function: Callable[[], object], calls: int = 3) -> float | None:
-    """A call's GPU kernels and copies, without the gaps. None if the profiler cannot see them."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(calls):
-            wall_seconds(function, "cuda")
-    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    return sum(event.time_range.elapsed_us() for event in events) / calls / 1e6 or None
+def device_seconds(replay: Callable[[], object], seconds: float) -> float:
+    """A replay's time by the GPU's own clock, measured for about `seconds`."""
+
+    def mean(count: int) -> float:
+        event: Any = torch.cuda.Event
+        start, end = event(enable_timing=True), event(enable_timing=True)
+        replay()  # so that the GPU is busy while the next is launched
+        start.record()
+        for _ in range(count):
+            replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / count
+
+    count = max(1, round(seconds / _SAMPLES / mean(1)))
+    return statistics.median(mean(count) for _ in range(_SAMPLES))
 
 
-def graphed(function: Callable[[], object]) -> Callable[[], None]:
-    """Captures a function that has been called before, and returns its replay."""
+def capture(function: Callable[[], _Result]) -> tuple[Callable[[], None], _Result]:
+    """A CUDA graph's replay, and the results that it writes."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    gc.collect()  # an earlier graph that was freed during the capture would break it
     torch.cuda.synchronize()
+    # Also around the capture, which does not put the caller's stream back if it fails.
     with torch.cuda.stream(stream):
         function()  # the libraries set up for each new stream
-    with torch.cuda.graph(graph, stream=stream):
-        function()
-    return graph.replay
+        with torch.cuda.graph(graph, stream=stream):
+            results = function()
+    return graph.replay, results
 
 
 @contextlib.contextmanager

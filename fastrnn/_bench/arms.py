@@ -1,0 +1,105 @@
+"""fastrnn and its baselines, each written as well as its users would write it."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import fastrnn
+
+State = tuple[Tensor, ...]
+Forward = Callable[[Tensor, State], Tensor]
+
+
+class Arm(NamedTuple):
+    """One way to run a layer.
+
+    `prepare` takes torch's layer and a `done` mask `[T, B]`, does whatever its users do once a
+    rollout, and returns the function to time: from `x` and the state to the output `[T, B, H]`.
+    """
+
+    prepare: Callable[[nn.RNNBase, Tensor], Forward]
+    is_ours: bool = False
+    resets: bool = True
+    reads_on_host: bool = False  # so that no CUDA graph can hold it
+
+
+def ours(backend: str) -> Arm:
+    def prepare(layer: nn.RNNBase, done: Tensor) -> Forward:
+        sizes = layer.input_size, layer.hidden_size, layer.num_layers
+        twin = getattr(fastrnn, layer.mode)(*sizes, backend=backend).train(layer.training)
+        for name, parameter in layer.named_parameters():
+            setattr(twin, name, parameter)
+        return lambda x, state: _call(twin, x, state, done=done)[0]
+
+    return Arm(prepare, is_ours=True)
+
+
+def _call(layer: nn.RNNBase, x: Tensor, state: State, **masks: Tensor) -> tuple[Tensor, State]:
+    if layer.mode == "LSTM":
+        out, state = layer(x, state, **masks)
+        return out, state
+    out, h = layer(x, state[0], **masks)
+    return out, (h,)
+
+
+def _in_pieces(layer: nn.RNNBase, x: Tensor, state: State, done: Tensor, cuts: list[int]) -> Tensor:
+    bounds = [0, *cuts, len(x)]
+    pieces = x.split([end - begin for begin, end in itertools.pairwise(bounds)])
+    keep, outputs = ~done[..., None], []
+    for end, piece in zip(bounds[1:], pieces, strict=True):
+        out, state = _call(layer, piece, state)
+        state = tuple(part * keep[end - 1] for part in state)
+        outputs.append(out)
+    return torch.cat(outputs) if cuts else outputs[0]
+
+
+def plain(layer: nn.RNNBase, done: Tensor) -> Forward:
+    """No resets, so less work than any other: cuDNN on a GPU."""
+    return lambda x, state: _call(layer, x, state)[0]
+
+
+def segment_loop(layer: nn.RNNBase, done: Tensor) -> Forward:
+    """Cuts wherever any row is done, as skrl's documentation and rl_games do."""
+
+    def forward(x: Tensor, state: State) -> Tensor:
+        cuts = (done[:-1].any(dim=1).nonzero()[:, 0] + 1).tolist()
+        return _in_pieces(layer, x, state, done, cuts)
+
+    return forward
+
+
+def step_loop(layer: nn.RNNBase, done: Tensor) -> Forward:
+    """One call a step, as CleanRL and sb3-contrib do."""
+    return lambda x, state: _in_pieces(layer, x, state, done, list(range(1, len(x))))
+
+
+def split_and_pad(layer: nn.RNNBase, done: Tensor) -> Forward:
+    """Each episode is a padded row of one call, as in rsl_rl. Finding the episodes is not timed."""
+    steps, rows = done.shape
+    starts = torch.cat([torch.ones_like(done[:1]), done[:-1]])
+    step = torch.arange(steps, device=done.device)[:, None]
+    age = step - (step * starts).cummax(dim=0).values
+    episode = starts.flatten().cumsum(0).view(steps, rows) - 1  # first episodes keep their row
+    episode = episode.gather(0, step - age)
+    episodes, longest = int(episode.max()) + 1, int(age.max()) + 1
+    where = (age * episodes + episode).flatten()
+
+    def forward(x: Tensor, state: State) -> Tensor:
+        padded = x.new_zeros(longest * episodes, x.shape[-1]).index_copy_(0, where, x.flatten(0, 1))
+        state = tuple(nn.functional.pad(part, (0, 0, 0, episodes - rows)) for part in state)
+        out, _ = _call(layer, padded.view(longest, episodes, -1), state)
+        return out.flatten(0, 1).index_select(0, where).view(steps, rows, -1)
+
+    return forward
+
+
+BASELINES = {
+    "plain": Arm(plain, resets=False),
+    "segment_loop": Arm(segment_loop, reads_on_host=True),
+    "split_and_pad": Arm(split_and_pad),
+    "step_loop": Arm(step_loop),
+}
+RESETTING = tuple(name for name, arm in BASELINES.items() if arm.resets)

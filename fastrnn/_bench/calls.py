@@ -1,0 +1,74 @@
+"""A workload's tensors, an arm's call on them, and its error against the reference."""
+
+import copy
+import functools
+
+import torch
+from torch import Tensor
+
+from fastrnn._bench.arms import Arm, ours
+from fastrnn._bench.workloads import Workload
+
+# The largest relative error of an arm that is timed.
+PRECISIONS = {"tf32": 5e-3, "float32": 1e-4, "bfloat16": 5e-2}
+
+
+class Problem:
+    """The numbers that every arm gets.
+
+    They are drawn on the CPU, since a graph capture that fails leaves a GPU's generator unusable.
+    """
+
+    def __init__(self, workload: Workload, device: str, precision: str) -> None:
+        self.workload, self.device, self.precision = workload, device, precision
+        cell, rows, steps, inputs, hidden, layers = workload[:6]
+        self.dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+        torch.manual_seed(0)
+        self.layer = getattr(torch.nn, cell)(inputs, hidden, layers).to(self.dtype)
+        self.layer.train(workload.backward)  # or cuDNN would save for a backward that never comes
+        self.x = torch.randn(steps, rows, inputs).to(self.dtype)
+        self.state = torch.randn(1 + (cell == "LSTM"), layers, rows, hidden).tanh().to(self.dtype)
+        self.grad = torch.randn(steps, rows, hidden).to(self.dtype)
+        self.done = torch.rand(steps, rows) < workload.done
+        self._expected: dict[bool, list[Tensor]] = {}
+
+    def expected(self, resets: bool) -> list[Tensor]:
+        """What the reference gives in float64."""
+        resets = resets and bool(self.done[:-1].any())  # the last step's changes no output
+        if resets not in self._expected:
+            reference = ours("reference")._replace(resets=resets)
+            self._expected[resets] = Call(self, reference, torch.float64)()
+        return self._expected[resets]
+
+
+class Call:
+    """Gives the output, then the gradients of the input and the weights."""
+
+    def __init__(self, problem: Problem, arm: Arm, dtype: torch.dtype | None = None) -> None:
+        self.problem, self.arm, self.backward = problem, arm, problem.workload.backward
+        dtype = dtype or problem.dtype
+        if dtype == torch.bfloat16 and not arm.is_ours:
+            dtype = torch.float16  # which cuDNN has its fast kernels for
+        place = functools.partial(Tensor.to, device=problem.device, dtype=dtype, copy=True)
+        self.layer = copy.deepcopy(problem.layer).to(problem.device, dtype)
+        self.x = place(problem.x).requires_grad_(self.backward)
+        self.state, self.grad = place(problem.state).unbind(), place(problem.grad)
+        self.leaves = [self.x, *self.layer.parameters()]
+        self.forward = arm.prepare(self.layer, (problem.done & arm.resets).to(problem.device))
+
+    def __call__(self) -> list[Tensor]:
+        with torch.set_grad_enabled(self.backward):
+            out = self.forward(self.x, self.state)
+        if not self.backward:
+            return [out]
+        return [out.detach(), *torch.autograd.grad(out, self.leaves, self.grad)]
+
+    def error(self, results: list[Tensor]) -> float:
+        """The worst relative error among the results, or NaN."""
+        pairs = zip(results, self.problem.expected(self.arm.resets), strict=True)
+        errors = [(found.double() - exact).norm() / exact.norm() for found, exact in pairs]
+        return float(torch.stack(errors).max())  # unlike Python's max, it keeps a NaN
+
+    def check(self, error: float) -> None:
+        if not error <= (limit := PRECISIONS[self.problem.precision]):
+            raise ValueError(f"it differs from the reference by {error:.1e}, over {limit:.0e}")
