@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 
 def wall_seconds(function: Callable[[], object], device: str) -> float:
     """Until the device has finished too."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
     function()
