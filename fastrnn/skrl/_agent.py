@@ -1,5 +1,6 @@
 """What `PPO_RNN` and `SAC_RNN` share: acting, recording, and the states in between."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,9 +11,9 @@ from fastrnn.skrl import _models, _ranks, _scalers, _settings
 from fastrnn.skrl._checkpoints import Checkpoints
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Inputs, Outcome, Result, Seen
-from fastrnn.skrl._descent import Descent, updating
 from fastrnn.skrl._graphs import CudaGraph, Graphs
 from fastrnn.skrl._graphs.conditions import Conditions
+from fastrnn.skrl._optimizers import OptimizerSteps, updating
 from fastrnn.skrl._states import States
 from fastrnn.skrl._statistics import Statistics
 
@@ -34,7 +35,7 @@ class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
                 f"expected cuda_graph to be 'auto', True or False, found {cuda_graph!r}"
             )
         super().__init__(*args, **kwargs)
-        self._graphs, self._descent = Graphs(cuda_graph, self.device), Descent()
+        self._graphs, self._optimizer_steps = Graphs(cuda_graph, self.device), OptimizerSteps()
         self._add_extras_to_checkpoints()
 
     def reset_states(self, done: Tensor | None = None) -> None:
@@ -202,25 +203,40 @@ class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
         # A graph has to cast the weights again at each replay.
         return torch.autocast(self._device_type, None, self._common.mixed_precision, False)
 
-    def _descend(self, step: Callable[..., Report], *arguments: Any) -> Report:
-        """One gradient step, `step(self, *arguments)`."""
+    def _gradient_step(self, step: Callable[..., Report]) -> Callable[..., Report]:
+        """Gives `step(self, *arguments)` as a function of the arguments, good for one update."""
         optimizers = list(filter(None, map(vars(self).get, self._OPTIMIZERS)))
+        steps = self._optimizer_steps
+        steps.adopt(optimizers)
 
-        def conditions() -> Conditions:
-            held = self._conditions(*self.models)
-            held.add_tensors("the memory", self.memory.tensors_view.values())
-            self._descent.add_conditions(held, optimizers)
+        # Between two replays only schedulers run, so the models need no second look.
+        @functools.cache
+        def lasting_conditions() -> Conditions:
+            held = self._training_conditions(*self.models)
+            held.add_tensors("an optimiser's state", steps.tensors(optimizers))
             return held
 
-        def whole_step(*arguments: Any) -> Report:
-            with torch.enable_grad(), updating(self.scaler):
+        def conditions() -> Conditions:
+            return Conditions(lasting_conditions() + steps.settings(optimizers))
+
+        def eager_step(*arguments: Any) -> Report:
+            lasting_conditions.cache_clear()
+            with torch.enable_grad(), updating(self.scaler, optimizers):
                 return step(self, *arguments)
 
-        self._descent.prepare(optimizers)
-        return self._graphs.run("the update", conditions, whole_step, *arguments)
+        def take(*arguments: Any) -> Report:
+            steps.send_rates()
+            return self._graphs.run("the update", conditions, eager_step, *arguments)
+
+        return take
 
     def _acting_conditions(self) -> Conditions:
         return self._conditions(*self._ACTING)
+
+    def _training_conditions(self, *roles: str) -> Conditions:
+        held = self._conditions(*roles)
+        held.add_tensors("the memory", self.memory.tensors_view.values())
+        return held
 
     def _conditions(self, *roles: str) -> Conditions:
         held = Conditions([("mixed_precision", self._common.mixed_precision)])

@@ -17,7 +17,7 @@ import torch
 from skrl.agents.torch import Agent
 from torch import nn
 
-from fastrnn.skrl import _descent
+from fastrnn.skrl import _optimizers
 from fastrnn.skrl._compat import api
 
 _EXTRAS, _FORMAT = "fastrnn", 1
@@ -79,7 +79,7 @@ class Checkpoints(Agent):
 
     def _get_internal_value(self, part: Any) -> Any:
         """What skrl saves of each part."""
-        _descent.read_rates(getattr(self, "scheduler", None))
+        _optimizers.read_rates(getattr(self, "scheduler", None))
         return super()._get_internal_value(part)
 
     def _add_extras_to_checkpoints(self) -> None:

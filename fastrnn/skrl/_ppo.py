@@ -9,7 +9,7 @@ from torch import Tensor
 from fastrnn.skrl import _models, _settings
 from fastrnn.skrl._agent import RecurrentAgent
 from fastrnn.skrl._compat.hooks import Inputs, Outcome
-from fastrnn.skrl._descent import ReadsRates
+from fastrnn.skrl._optimizers import ReadsRates
 from fastrnn.skrl._ppo_update import update
 from fastrnn.skrl._states import States
 from fastrnn.skrl._windows import Windows

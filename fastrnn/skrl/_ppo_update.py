@@ -4,7 +4,7 @@ import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 from torch import Tensor
 
-from fastrnn.skrl import _descent, _models, _scalers
+from fastrnn.skrl import _models, _optimizers, _scalers
 from fastrnn.skrl._agent import RecurrentAgent
 from fastrnn.skrl._graphs import on_host
 from fastrnn.skrl._returns import estimate_advantages
@@ -26,18 +26,18 @@ def update(
     scheduler = vars(agent).get("scheduler")
     has_spread = len(agent.memory) > 1  # one transition has no variance to scale by
     _write_targets(agent, settings, last_values, has_spread)
-    taken, reports = [], list[Tensor]()
+    step, taken, reports = agent._gradient_step(_step), [], list[Tensor]()
     for _ in range(settings.learning_epochs):
         reports = []
         for chosen in windows.shuffled(settings.mini_batches):
             try:
-                reports.append(agent._descend(_step, settings, windows, chosen))
+                reports.append(step(settings, windows, chosen))
             except _Diverged as stop:
                 reports.append(stop.args[0])
                 break
             taken.append(reports[-1])
         if isinstance(scheduler, KLAdaptiveLR):
-            agent._descent.adapt(scheduler, torch.stack(reports)[:, _DIVERGENCE].mean())
+            agent._optimizer_steps.adapt(scheduler, torch.stack(reports)[:, _DIVERGENCE].mean())
         elif scheduler:
             scheduler.step()
     if has_spread:  # only now: the stored states and log-probabilities hold for the old scalers
@@ -73,7 +73,7 @@ def _step(agent: RecurrentAgent, settings: PpoSettings, windows: Windows, chosen
     with agent._autocast():
         loss, report = _loss(agent, settings, windows.minibatch(chosen))
     # The divergence goes with the gradients, so every process makes the same decisions.
-    _descent.differentiate(agent.scaler.scale(loss), [optimizer], report[_DIVERGENCE])
+    _optimizers.differentiate(agent.scaler.scale(loss), [optimizer], report[_DIVERGENCE])
 
     def stop_if_diverged() -> None:
         if report[_DIVERGENCE].item() > settings.kl_threshold:
@@ -81,7 +81,7 @@ def _step(agent: RecurrentAgent, settings: PpoSettings, windows: Windows, chosen
 
     if settings.kl_threshold:
         on_host(stop_if_diverged)
-    agent._descent.step(optimizer, agent.scaler, settings.grad_norm_clip)
+    agent._optimizer_steps.take(optimizer, agent.scaler, settings.grad_norm_clip)
     return report
 
 

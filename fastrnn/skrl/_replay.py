@@ -29,6 +29,9 @@ class Replay:
             for role, parts in states.items()
         }
 
+    def has_states(self, role: str) -> bool:
+        return bool(self._starts[role])
+
     def keep_start(self, role: str, states: list[Tensor]) -> None:
         """For the window that the next step starts. Each is `[environments, layers, H]`."""
         for ring, state in zip(self._starts[role], states, strict=True):
@@ -47,17 +50,14 @@ class Replay:
         bounds = windows.start * rows, windows.stop * rows
         return torch.randint(*bounds, (batches, count), device=self.memory.device)
 
-    def windows(self, numbers: Tensor) -> Sample:
-        """Each with the step after it."""
-        return self._gather(numbers, self.length + 1)
-
-    def just_finished(self) -> Sample:
-        """Every environment's last L steps."""
+    def just_finished(self) -> Tensor:
+        """The number of every environment's last window."""
         rows = self.memory.num_envs
         stop = self.recorded // self.length * rows
-        return self._gather(torch.arange(stop - rows, stop, device=self.memory.device), self.length)
+        return torch.arange(stop - rows, stop, device=self.memory.device)
 
-    def _gather(self, numbers: Tensor, steps: int) -> Sample:
+    def windows(self, numbers: Tensor, steps: int) -> Sample:
+        """The first `steps` of each: L, or L + 1 with the step after it."""
         rows = self.memory.num_envs
         first = numbers.add(numbers // rows, alpha=(self.length - 1) * rows)
         later = torch.arange(0, steps * rows, rows, device=numbers.device)

@@ -1,5 +1,6 @@
 """`SAC_RNN`: stores each network's own state where a window starts."""
 
+import functools
 from typing import Any
 
 import torch
@@ -71,20 +72,28 @@ class SAC_RNN(RecurrentAgent, sac.SAC_RNN):
         replay = self._replay
         if replay.recorded % self._length == 0:
             replay.keep_start("policy", [sample[name] for name in self._started().to_store()])
-            if replay.recorded:
+            if replay.recorded and any(map(replay.has_states, CRITICS)):
                 self._advance_critics(replay)
         replay.recorded += 1
 
     def _advance_critics(self, replay: Replay) -> None:
         """A window at a time: that is one call for L steps, and all that hand-written ones take."""
-        positions, states = replay.just_finished()
-        if roles := [role for role in CRITICS if states[role]]:
-            inputs = _sac_update.gather(self, positions, train=False)
-            inputs |= _models.flags(inputs["terminated"], inputs["truncated"])
-        for role in roles:
+        conditions = functools.partial(self._training_conditions, *CRITICS)
+        finals = self._graphs.run(
+            "advancing the critics", conditions, self._final_states, replay, replay.just_finished()
+        )
+        for role, states in finals.items():
+            replay.keep_start(role, [state.transpose(0, 1) for state in states])
+
+    def _final_states(self, replay: Replay, windows: Tensor) -> dict[str, list[Tensor]]:
+        positions, states = replay.windows(windows, self._length)
+        inputs, finals = _sac_update.gather(self, positions, train=False), {}
+        inputs |= _models.flags(inputs["terminated"], inputs["truncated"])
+        for role in filter(replay.has_states, CRITICS):
             with _models.in_training(self.models[role]) as critic, self._autocast():
                 done = _sequences.run(critic, role, inputs, states[role], self._length, final=True)
-            replay.keep_start(role, [state.transpose(0, 1) for state in done.states])
+            finals[role] = done.states
+        return finals
 
     def _update_weights(self) -> None:
         settings = _settings.read(_settings.SacSettings, self.cfg)

@@ -6,7 +6,7 @@ import torch
 from skrl.models.torch import Model
 from torch import Tensor
 
-from fastrnn.skrl import _descent, _models, _sequences
+from fastrnn.skrl import _models, _optimizers, _sequences
 from fastrnn.skrl._agent import RecurrentAgent
 from fastrnn.skrl._replay import Replay
 from fastrnn.skrl._returns import successor_values
@@ -30,8 +30,9 @@ def update(agent: RecurrentAgent, settings: SacSettings, replay: Replay) -> None
     # A coefficient that is learnt is a weight, and one that is not goes with the target.
     entropy = agent._target_entropy if settings.learn_entropy else agent._entropy_coefficient
     fixed = settings, replay, entropy, agent._time_limit_bootstrap, reporting
+    step = agent._gradient_step(_step)
     for drawn in replay.draw(settings.gradient_steps, settings.batch_size):
-        report = agent._descend(_step, *fixed, drawn)
+        report = step(*fixed, drawn)
         if report is not None:
             agent._track(_TAGS + _ENTROPY_TAGS * settings.learn_entropy, report)
         for name in ("policy", "critic"):
@@ -53,7 +54,8 @@ def _step(
     reporting: bool,
     drawn: Tensor,
 ) -> Tensor | None:
-    length, (positions, states) = agent._length, replay.windows(drawn)
+    length = agent._length
+    positions, states = replay.windows(drawn, length + 1)
     alpha = agent.log_entropy_coefficient.detach().exp() if settings.learn_entropy else entropy
     inputs = gather(agent, positions, train=True)
     taken, terminated = inputs.pop("taken_actions"), inputs.pop("terminated")
@@ -83,12 +85,12 @@ def _step(
             targets = rewards + settings.discount_factor * following
         q1, q2 = values(CRITICS, trained, taken[:, :length])
         critic_loss = (torch.stack([q1, q2]) - targets).square().mean()
-    _descent.differentiate(agent.scaler.scale(critic_loss), [agent.critic_optimizer])
-    agent._descent.step(agent.critic_optimizer, agent.scaler, settings.grad_norm_clip)
+    _optimizers.differentiate(agent.scaler.scale(critic_loss), [agent.critic_optimizer])
+    agent._optimizer_steps.take(agent.critic_optimizer, agent.scaler, settings.grad_norm_clip)
 
-    critics, optimizers = _descent.weights_of(agent.critic_optimizer), [agent.policy_optimizer]
-    shared = set(critics) & set(_descent.weights_of(*optimizers))
-    with agent._autocast(), _descent.frozen([p for p in critics if p not in shared]):
+    critics, optimizers = _optimizers.weights_of(agent.critic_optimizer), [agent.policy_optimizer]
+    shared = set(critics) & set(_optimizers.weights_of(*optimizers))
+    with agent._autocast(), _optimizers.frozen([p for p in critics if p not in shared]):
         if shared:
             actions, log_prob = act(trained)  # the critics' step has changed the policy too
         log_prob = log_prob[:, :length]
@@ -98,10 +100,10 @@ def _step(
         entropy_loss = -agent.log_entropy_coefficient[0] * (log_prob.detach().mean() + entropy)
         loss = loss + entropy_loss
         optimizers.append(agent.entropy_optimizer)
-    _descent.differentiate(agent.scaler.scale(loss), optimizers)
-    agent._descent.step(agent.policy_optimizer, agent.scaler, settings.grad_norm_clip)
+    _optimizers.differentiate(agent.scaler.scale(loss), optimizers)
+    agent._optimizer_steps.take(agent.policy_optimizer, agent.scaler, settings.grad_norm_clip)
     if settings.learn_entropy:
-        agent._descent.step(agent.entropy_optimizer, agent.scaler)
+        agent._optimizer_steps.take(agent.entropy_optimizer, agent.scaler)
 
     with torch.no_grad():
         _follow(agent.models, settings.polyak)

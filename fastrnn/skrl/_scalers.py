@@ -11,7 +11,12 @@ def learn(scaler: Any, values: Tensor) -> Tensor:
     skrl's scaler would bind new buffers, and a graph would go on reading the old ones.
     """
     homes: dict[str, Any] = dict(scaler._buffers) if isinstance(scaler, nn.Module) else {}
-    scaled: Tensor = scaler(values, train=True)
+    try:
+        scaled: Tensor = scaler(values, train=True)
+    except BaseException:
+        if homes:  # a capture that fails here has bound buffers that hold nothing
+            scaler._buffers.update(homes)
+        raise
     for name, home in homes.items():
         new = getattr(scaler, name)
         if new is not home and _alike(new, home):

@@ -1,5 +1,6 @@
 """skrl's statistics, under skrl's tags: gathered on the device, and read when someone looks."""
 
+import itertools
 import math
 from typing import Any
 
@@ -57,7 +58,10 @@ class Statistics(Agent):
             self._ledgers[tags] = _Ledger(values)
         self._ledgers[tags].append(values)
         if getattr(self.track_data, "__func__", None) is not Statistics.track_data:
-            self._read_ledgers()  # whoever has overridden it expects to hear at once
+            # Whoever has overridden it expects to hear at once.
+            for tag, column in self._ledgers.pop(tags).read(tags).items():
+                for value in column:
+                    self.track_data(tag, value)
 
     def _track_step(self, rewards: Tensor, done: Tensor) -> None:
         if self.write_interval > 0:
@@ -76,10 +80,8 @@ class Statistics(Agent):
     def _read_ledgers(self) -> None:
         ledgers, self._ledgers = self._ledgers, {}
         for tags, ledger in ledgers.items():
-            for row in ledger.read():
-                if all(row[len(tags) :]):
-                    for tag, value in zip(tags, row, strict=False):
-                        self.track_data(tag, value)
+            for tag, column in ledger.read(tags).items():
+                self._tracked[tag] += column
 
 
 class _Ledger:
@@ -96,8 +98,12 @@ class _Ledger:
         self._rows[self._count] = row
         self._count += 1
 
-    def read(self) -> list[list[float]]:
-        return self._rows[: self._count].tolist()
+    def read(self, tags: Tags) -> dict[str, list[float]]:
+        """By column: a list for each of thousands of rows would wake the garbage collector."""
+        columns = self._rows[: self._count].T.tolist()
+        if len(columns) > len(tags):
+            columns = [list(itertools.compress(column, columns[-1])) for column in columns]
+        return {tag: column for tag, column in zip(tags, columns, strict=False) if column}
 
 
 class _Episodes:

@@ -4,14 +4,14 @@ As on a GPU, a capture changes no tensor and draws no number, a read fails it, a
 none of the Python around the ops.
 """
 
-import contextlib
-from unittest import mock
+import weakref
+from typing import ClassVar
 
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastrnn.skrl._graphs import cuda
+from benchmarks.training import stand_in
 
 
 def tensors(tree):
@@ -29,10 +29,11 @@ def pinned(tree):
 
 class Tape(TorchDispatchMode):
     replays = 0
+    captured: ClassVar = weakref.WeakSet()
 
     def capture_begin(self, pool, capture_error_mode):
         assert capture_error_mode == "thread_local"
-        self.ops, self.before, self.made = [], {}, {}
+        self.ops, self.before, self.made, self.pool = [], {}, {}, pool
         self.random_state = torch.get_rng_state()
         self.__enter__()
 
@@ -57,6 +58,12 @@ class Tape(TorchDispatchMode):
         torch.set_rng_state(self.random_state)
         for storage, values in self.before.values():
             storage.copy_(values)
+        self.before.clear()
+        Tape.captured.add(self)
+        self.spoil()
+
+    def spoil(self):
+        """As another graph of its pool may."""
         for tensor in self.made.values():
             if tensor.is_floating_point():
                 tensor.fill_(torch.nan)
@@ -70,12 +77,5 @@ class Tape(TorchDispatchMode):
                     home.copy_(result)
 
 
-@contextlib.contextmanager
 def installed():
-    nothing = {name: lambda *_: contextlib.nullcontext() for name in ("aside", "never_waiting")}
-    theirs = {"CUDAGraph": Tape, "graph_pool_handle": object, "synchronize": lambda device: None}
-    with (
-        mock.patch.multiple(cuda, serves=lambda device: True, **nothing),
-        mock.patch.multiple(torch.cuda, **theirs),
-    ):
-        yield
+    return stand_in.installed(Tape)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import io
+import threading
 import warnings
 
 import pytest
@@ -12,18 +13,14 @@ from skrl.resources.schedulers.torch import KLAdaptiveLR
 
 from fastrnn._cli import recipe, tasks
 from fastrnn.skrl import PPO_RNN, SAC_RNN, _graphs
-from fastrnn.skrl._graphs import Graphs, recording
-from fastrnn.skrl._graphs.conditions import Conditions
-from fastrnn.skrl._graphs.watch import Watch
 from tests.oracle import GPU
-from tests.skrl import tape
 from tests.skrl.environments import Logged, Noise
+from tests.skrl.graphs import DEVICE, capturing
 from tests.skrl.models import ByHand, policy, value
 from tests.skrl.setups import make_agent, trainer
 from tests.skrl.versions import OBSERVATION_SCALER, V1, act, stock
 
-pytestmark = pytest.mark.device
-DEVICE = torch.device("cuda" if GPU else "cpu")
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("replays")]
 SMALL = {
     "ppo": dataclasses.replace(recipe.PPO, environments=5, timesteps=160, hidden=8).but(
         rollouts=16, learning_epochs=3, mini_batches=2
@@ -32,18 +29,8 @@ SMALL = {
         batch_size=3, learning_starts=24, random_timesteps=6, grad_norm_clip=0.5
     ),
 }
+BRIEFLY = {"ppo": {"mini_batches": 1, "learning_epochs": 2}, "sac": {"learning_starts": 42}}
 each_agent = pytest.mark.parametrize("name", SMALL)
-
-
-@pytest.fixture(autouse=True)
-def replays(monkeypatch):
-    """Lists, for each replay of a whole function, how many graphs it has."""
-    found, replay = [], recording.Recording.replay
-    monkeypatch.setattr(
-        recording.Recording, "replay", lambda self: found.append(len(self.graphs)) or replay(self)
-    )
-    with contextlib.nullcontext() if GPU else tape.installed():
-        yield found
 
 
 class Run:
@@ -81,18 +68,87 @@ def assert_graphed_equals_eager(name, folder, story, **cfg):
         run = Run(name, folder, cuda_graph, **cfg)
         story(run)
         outcomes.append(run.outcome())
+    assert_same(*outcomes)
+
+
+def assert_same(found, expected):
     tolerance = 1e-5 if GPU else 0  # cuBLAS may choose by a tensor's alignment
-    torch.testing.assert_close(*outcomes, rtol=100 * tolerance, atol=tolerance)
+    torch.testing.assert_close(found, expected, rtol=100 * tolerance, atol=tolerance)
 
 
 @each_agent
 @pytest.mark.parametrize("cfg", [{}, {"mixed_precision": True}], ids=["float32", "mixed"])
 def test_training_and_all_its_statistics(tmp_path, replays, name, cfg):
     assert_graphed_equals_eager(name, tmp_path, lambda run: run.train(), **cfg)
-    # All but three calls of each life: statistics, acting, and the update. PPO has two sizes of
-    # minibatch, and SAC acts with and without a random action.
-    calls, lives = {"ppo": (48 + 48 + 18, 4), "sac": (48 + 48 + 24, 4)}[name]
-    assert len(replays) == calls - 3 * lives
+    # All but three calls of each variant: statistics, acting, and the update. PPO has two sizes of
+    # minibatch. SAC acts with and without a random action, and then watches its statistics again.
+    calls, variants = {"ppo": (48 + 48 + 18, 4), "sac": (48 + 46 + 24, 4)}[name]
+    assert len(replays) == calls - 3 * variants
+
+
+def test_the_critics_states_advance_in_a_graph(tmp_path, replays):
+    starts = []
+    for cuda_graph in (False, True):
+        run = Run("sac", tmp_path, cuda_graph, learning_starts=999, random_timesteps=0)
+        trainer(run.env, run.agent, 81).train()
+        starts.append(run.agent._replay._starts)
+    assert_same(*starts)
+    assert len(replays) == 2 * (81 - 3) + 5 - 3  # acting and statistics, and then the critics
+
+
+class Nested(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, action):
+        ctx.action = action
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.action()
+        return grad, None
+
+
+def within_backward(action):
+    Nested.apply(torch.zeros((), requires_grad=True), action).backward()
+
+
+def with_backward_on_another_thread(action):
+    """As on a GPU. On the CPU, autograd turns to another thread only at a depth of 60 calls."""
+    threads = []
+    within_backward(lambda: threads.append(threading.get_ident()))
+    if GPU or threads != [threading.get_ident()]:
+        action()
+    else:
+        within_backward(lambda: with_backward_on_another_thread(action))
+
+
+@each_agent
+def test_backward_on_another_thread(tmp_path, name):
+    threads = set()
+
+    def story(run):
+        weight = next(run.agent.policy.head.parameters())
+        weight.register_hook(lambda grad: threads.add(threading.get_ident()))
+        with_backward_on_another_thread(run.train)
+        assert threads
+        assert threading.get_ident() not in threads
+
+    assert_graphed_equals_eager(name, tmp_path, story, **BRIEFLY[name])
+
+
+def test_what_a_scheduler_sets_reaches_the_next_step_of_the_same_update(tmp_path):
+    class Momentum(torch.optim.lr_scheduler.ExponentialLR):
+        def get_lr(self):
+            if self.last_epoch == 6:
+                self.optimizer.param_groups[0]["betas"] = 0.5, 0.999
+            return super().get_lr()
+
+    def story(run):
+        run.agent.critic_scheduler = Momentum(run.optimizer, 0.9)
+        run.train()
+
+    assert_graphed_equals_eager("sac", tmp_path, story, gradient_steps=8, learning_starts=47)
 
 
 def test_a_kl_stop_and_an_adaptive_rate(tmp_path, replays):
@@ -148,7 +204,7 @@ CHANGES = set_rate, update_scaler, change_setting, change_model, replace_weight,
 
 @each_agent
 def test_changes_reach_the_replay(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(_graphs, "_CALLS_TO_PAY", 0)  # or such short lives would stay eager
+    monkeypatch.setattr(_graphs, "_CALLS_TO_PAY", 0)  # or such short runs would stay eager
 
     def story(run):
         run.train()
@@ -192,129 +248,42 @@ def test_what_act_returns_is_the_callers(tmp_path, replays):
     assert not returned[-1][0].equal(returned[-2][0])
 
 
-class Faulty(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm = torch.nn.BatchNorm1d(3, device=DEVICE)
-        self.total, self.calls, self._calls = torch.zeros(3, device=DEVICE), 0, 0
-
-    def sound(self, x):
-        noise = torch.rand_like(x[0])
-        noise[0] = 1
-        return self.total.add_(self.norm(x)[0] + noise).clone()
-
-    def reads(self, x):
-        return self.sound(x) * x.max().item()
-
-    def selects(self, x):
-        return self.sound(x) + x[x > 0].sum()
-
-    def uploads(self, x):
-        return self.sound(x) + torch.tensor([1.0, 2, 3], device=DEVICE)
-
-    def counts(self, x):
-        self.calls += 1
-        return self.sound(x) * (self.calls > 6)
-
-    def counts_in_private(self, x):
-        self._calls += 1
-        return self.sound(x) * self._calls
-
-    def rebinds(self, x):
-        self.total = self.total + x[0]
-        return self.total
-
-    def differs_in_capture(self, x):
-        return self.sound(x) + float(capturing())
-
-    def fails_in_capture(self, x):
-        return self.sound(x) + (x.sum().item() if capturing() else 0)
+def run_out_in_capture(*_):
+    if capturing():
+        raise torch.OutOfMemoryError("no room")
 
 
-def capturing():
-    if GPU:
-        return torch.cuda.is_current_stream_capturing()
-    return isinstance(torch.utils._python_dispatch._get_current_dispatch_mode(), tape.Tape)
+def in_the_optimiser(run):
+    run.optimizer.register_step_pre_hook(run_out_in_capture)
 
 
-def live_through(method, mode):
-    torch.manual_seed(0)
-    model, graphs = Faulty(), Graphs(mode, DEVICE)
-
-    def conditions():
-        held = Conditions()
-        held.add_modules([model])
-        return held
-
-    function = torch.no_grad()(getattr(model, method))
-    results = [
-        graphs.run("it", conditions, function, torch.randn(4, 3, device=DEVICE)) for _ in range(9)
-    ]
-    return results, model.state_dict(), model.total
+def between_two_optimisers(run):
+    run.optimizer.register_step_post_hook(run_out_in_capture)
 
 
-def test_a_trial_leaves_state_and_random_numbers_as_they_were(replays):
-    torch.testing.assert_close(*(live_through("sound", m) for m in (True, False)), rtol=0, atol=0)
-    assert len(replays) == 6
+def once_the_scaler_has_new_buffers(run):
+    def hook(scaler, inputs, keywords, scaled):
+        if keywords.get("train"):
+            run_out_in_capture()
+
+    run.agent.checkpoint_modules[OBSERVATION_SCALER].register_forward_hook(hook, with_kwargs=True)
 
 
 @pytest.mark.parametrize(
-    ("method", "cause"),
-    [
-        ("reads", r"test_graphs.py:\d+ reads from the device"),
-        ("selects", "reads from the device"),
-        ("uploads", "from the host's data|between devices|waits for the device"),
-        ("counts", "each call sets 'calls' anew"),
-        ("counts_in_private", r"mul.* at .*test_graphs.py:\d+ gets another number"),
-        ("rebinds", "add.* gets another number or tensor"),
-        ("differs_in_capture", "first replay differs"),
-        ("fails_in_capture", "capture failed with"),
-    ],
+    "fail", [in_the_optimiser, between_two_optimisers, once_the_scaler_has_new_buffers]
 )
-def test_what_cannot_be_captured_runs_eagerly_after_one_warning(replays, method, cause):
-    with pytest.warns(match=cause) as caught:
-        found = live_through(method, "auto")
-    assert (sum("CUDA graph" in str(each.message) for each in caught), replays) == (1, [])
-    torch.testing.assert_close(found, live_through(method, False), rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match=cause):
-        live_through(method, True)
-
-
-@pytest.mark.parametrize(
-    "work", [lambda: torch.rand(()), torch.zeros(()).neg_], ids=["draws", "keeps"]
-)
-def test_the_hosts_own_work_is_an_obstacle(work):
-    watch = Watch(torch.device("cuda"))
-    watch.run(lambda: torch.ones(()) * 2)  # a constant is the same in every replay
-    assert watch.obstacle is None
-    watch.run(work)
-    assert "not on cuda" in watch.obstacle
-
-
-def test_captures_stop_while_a_setting_keeps_changing(replays):
-    graphs, x = Graphs(True, DEVICE), torch.ones(2, device=DEVICE)
-    for factor in range(8):
-        replays.clear()
-        for _ in range(10):
-            assert graphs.run("it", Conditions, torch.mul, x, factor)[0] == factor
-    assert not replays
-    for _ in range(20):
-        graphs.run("it", Conditions, torch.mul, x, factor)
-    assert replays
-
-
-def test_a_capture_that_fails_between_two_optimisers_leaves_mixed_precision_whole(tmp_path):
-    def run_out(*_):
-        if capturing():
-            raise torch.OutOfMemoryError("no room")
-
-    runs = []
+def test_a_capture_that_fails_leaves_the_agent_whole(tmp_path, fail):
+    outcomes = []
     for mode in ("auto", False):
-        runs.append(Run("sac", tmp_path, mode, mixed_precision=True))
-        runs[-1].optimizer.register_step_post_hook(run_out)
+        # Without clipping, the optimiser itself divides by the loss's scale.
+        cfg = {"mixed_precision": True, "grad_norm_clip": 0, "learning_starts": 42}
+        run = Run("sac", tmp_path, mode, **cfg)
+        run.agent.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=4.0)
+        fail(run)
         with pytest.warns(match="no room") if mode else contextlib.nullcontext():
-            runs[-1].train()
-    torch.testing.assert_close(*(run.agent.policy.state_dict() for run in runs))
+            run.train()
+        outcomes.append(run.outcome())
+    assert_same(*outcomes)
 
 
 @pytest.mark.skipif(GPU, reason="the hand-written models are on the CPU")
@@ -334,10 +303,10 @@ def test_a_segment_loop_trains_eagerly_after_one_warning():
 
 
 def test_a_copy_of_an_agent_has_no_graphs(tmp_path):
-    run = Run("sac", tmp_path, True)
+    run = Run("sac", tmp_path, True, learning_starts=999)
     run.train()
-    assert run.agent._graphs._lives
-    assert not copy.deepcopy(run.agent._graphs)._lives
+    assert run.agent._graphs._variants
+    assert not copy.deepcopy(run.agent._graphs)._variants
 
 
 @pytest.mark.slow

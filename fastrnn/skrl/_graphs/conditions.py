@@ -5,31 +5,48 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_NUMBERS = (bool, int, float)
+_NUMBERS = {bool, int, float}
 
 
 class Conditions(list[tuple[str, Any]]):
-    """Pairs of a name and a value. They are gathered anew before each replay."""
+    """Pairs of a name and a value."""
 
-    def add_tensors(self, name: str, tensors: Iterable[Tensor | None]) -> None:
-        found = [t for t in tensors if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)]
-        self.append((name, [(tensor.data_ptr(), tensor.requires_grad) for tensor in found]))
+    def add_tensors(self, name: str, tensors: Iterable[Any]) -> None:
+        self.append((name, list(map(_identity, tensors))))
 
     def add_modules(self, roots: Iterable[object]) -> None:
         """With their public numbers, such as a mode, a dropout rate or a scale of noise."""
-        for root in dict.fromkeys(root for root in roots if isinstance(root, nn.Module)):
-            modules = list(root.modules())
-            for module in modules:
-                self.extend(
-                    (name, value)
-                    for name, value in vars(module).items()
-                    if type(value) is float or (type(value) in _NUMBERS and name[0] != "_")
-                )
-            self.add_tensors("a weight", (p for m in modules for p in m._parameters.values()))
-            self.add_tensors("a buffer", (b for m in modules for b in m._buffers.values()))
+        modules = modules_in(roots)
+        self += [
+            item
+            for module in modules
+            for item in vars(module).items()
+            if type(item[1]) in _NUMBERS and (item[0][0] != "_" or type(item[1]) is float)
+        ]
+        self.add_tensors("a weight", [p for m in modules for p in m._parameters.values()])
+        self.add_tensors("a buffer", [b for m in modules for b in m._buffers.values()])
 
     def change_from(self, earlier: "Conditions") -> str | None:
         if self == earlier:
             return None
         name = next(pair[0] for pair in (*self, *earlier) if (pair in self) != (pair in earlier))
         return f"each call sets {name if ' ' in name else repr(name)} anew, which no replay would"
+
+
+def modules_in(roots: Iterable[object]) -> list[nn.Module]:
+    """Each once. `modules()` takes several times as long, since it builds their names."""
+    modules = list(dict.fromkeys(root for root in roots if isinstance(root, nn.Module)))
+    found = {None, *modules}
+    for module in modules:
+        for child in module._modules.values():
+            if child not in found:
+                found.add(child)
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
+
+
+def _identity(tensor: Tensor) -> tuple[int, bool] | None:
+    try:
+        return tensor.data_ptr(), tensor.requires_grad
+    except (AttributeError, ValueError, RuntimeError):  # no tensor, a lazy one, or a sparse one
+        return None

@@ -1,8 +1,9 @@
-"""All that graphs ask of `torch.cuda`."""
+"""Streams and captures: the part of graphs that only a GPU can run."""
 
 import contextlib
 import functools
 import gc
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 
 from fastrnn.skrl._graphs.host import Obstacle
+
+_WAITED = "called a synchronizing"  # in torch's warning
 
 
 def serves(device: torch.device) -> bool:
@@ -39,29 +42,39 @@ def aside(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def never_waiting() -> Iterator[None]:
-    """Raises afterwards if the host has waited for the device, even deep inside an op.
+    """Raises afterwards if this thread has waited for the device, even deep inside an op.
 
-    The mode is the whole process's, so "error" could raise in another thread.
+    A capture would find that too, but one that the driver ends leaves torch in disorder. The mode
+    and the warnings are the whole process's, so "error" could raise in another thread.
     """
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    mode, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
+    thread, places = threading.get_ident(), list[str]()
+
+    def hear(message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
+        if _WAITED not in str(message):
+            show(message, category, filename, line, *rest)
+        elif threading.get_ident() == thread:
+            places.append(f"{filename}:{line}")
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", f".*{_WAITED}")
+        warnings.showwarning = hear  # type: ignore[assignment]
         torch.cuda.set_sync_debug_mode("warn")
         try:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    for warning in caught:
-        if "called a synchronizing" in str(warning.message):
-            raise Obstacle(f"it waits for the device at {warning.filename}:{warning.lineno}")
+    if places:
+        raise Obstacle(f"it waits for the device at {places[0]}")
 
 
 class Capture:
-    """Captures the current stream's work into `graphs`, which share their memory."""
+    """Captures the current stream's work into `graphs`, with their memory in `pool`."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, pool: Any, device: torch.device) -> None:
         self.graphs: list[Any] = []
-        self._device = device
+        self._pool, self._device = pool, device
 
     def __enter__(self) -> "Capture":
         # From torch 2.14, dropping a graph frees the cuBLAS workspace of its stream, whoever else
@@ -69,7 +82,6 @@ class Capture:
         _capture_nothing(self._device)
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # of warm-up and of dead graphs: a capture cannot reclaim either
-        self._pool = torch.cuda.graph_pool_handle()
         self.graphs.append(_begin(self._pool))
         self._collecting = gc.isenabled()
         gc.disable()  # freeing an old graph would spoil the capture

@@ -15,6 +15,17 @@ class Obstacle(Exception):
     """Why a function cannot be a graph."""
 
 
+@contextlib.contextmanager
+def as_obstacle(what: str) -> Iterator[None]:
+    """Around work that an eager agent does not do."""
+    try:
+        yield
+    except Obstacle:
+        raise
+    except Exception as error:
+        raise Obstacle(f"{what} failed with {type(error).__name__}: {error}") from error
+
+
 def on_host(action: Action) -> None:
     """Ends one graph and starts the next; each replay calls `action` between the two.
 

@@ -1,7 +1,6 @@
-"""Captures a function, and compares its first replay with an eager call."""
+"""Captures a function, compares its first replay with an eager call, and replays it."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fastrnn.skrl._graphs import cuda, host
-from fastrnn.skrl._graphs.host import Obstacle
+from fastrnn.skrl._graphs.host import Obstacle, as_obstacle
+from fastrnn.skrl._graphs.snapshot import Snapshot, to_host
 
 # Of what a call changes in a tensor. Some of torch's kernels sum in no fixed order, and Adam makes
 # much of a small gradient's last bits; a faulty replay is wrong in the first.
@@ -17,71 +17,86 @@ _TOLERANCE = 1e-2
 _ROUNDING = 1e-6
 
 
+class Results:
+    """What a function returned, in tensors that its next call overwrites."""
+
+    def __init__(self, returned: Any) -> None:
+        self._leaves, self._structure = pytree.tree_flatten(returned)
+        self.tensors = list(dict.fromkeys(tensors_in(self._leaves)))
+
+    def cloned(self) -> Any:
+        clones = {id(tensor): torch.empty_like(tensor) for tensor in self.tensors}
+        copy(list(clones.values()), self.tensors)
+        leaves = [clones.get(id(leaf), leaf) for leaf in self._leaves]
+        return pytree.tree_unflatten(leaves, self._structure)
+
+
 class Recording(NamedTuple):
+    pool: object
     graphs: list[Any]
     between: list[host.Action]
-    returned: Any
+    results: Results
 
     def replay(self) -> Any:
         self.graphs[0].replay()
         for action, graph in zip(self.between, self.graphs[1:], strict=True):
             action()
             graph.replay()
-        return self.returned
+        return self.results.cloned()
 
 
-def capture(function: Callable[[], Any], written: list[Tensor], device: torch.device) -> Recording:
+def capture(
+    call: Callable[[], Any], written: list[Tensor], pool: object, device: torch.device
+) -> Recording:
     """Leaves `written` and the random state as they were, and raises `Obstacle` if it fails.
 
     Nothing runs on the host in between, so each process of a group may do this when it likes.
     """
-    written = list({(t.data_ptr(), t.shape, t.stride()): t for t in written}.values())
-    before = [tensor.clone() for tensor in written]
-
-    def outcome(returned: Any) -> list[Tensor]:
-        results = [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, Tensor)]
-        return [tensor.detach().double().nan_to_num(0, 0, 0) for tensor in written + results]
-
-    with cuda.aside(device):
-        with _undone(written, before, device), host.handled_by(lambda action: None):
-            with cuda.never_waiting():
-                returned = function()
-            expected = outcome(returned)
-        with _undone(written, before, device):
-            recording = _record(function, device)
+    with as_obstacle("its capture"), cuda.aside(device):
+        before = Snapshot(device, written)
+        try:
+            expected = [to_host(tensor) for tensor in written + _rehearse(call)]
+            before.restore()
+            recording = _record(call, pool, device)
             for graph in recording.graphs:
                 graph.replay()
-            found = outcome(recording.returned)
-
-        starts = [t.double().nan_to_num(0, 0, 0) for t in before] + [0] * (len(found) - len(before))
-        if [t.shape for t in found] != [t.shape for t in expected] or any(
-            (a - b).norm() > _TOLERANCE * (b - start).norm() + _ROUNDING * b.norm()
-            for a, b, start in zip(found, expected, starts, strict=True)
-        ):
-            raise Obstacle("its first replay differs from an eager call")
+            found = written + recording.results.tensors
+            starts = before.values() + [torch.zeros(())] * (len(found) - len(written))
+            if len(found) != len(expected) or not all(map(_agree, found, expected, starts)):
+                raise Obstacle("its first replay differs from an eager call")
+        finally:
+            before.restore()
     return recording
 
 
-def _record(function: Callable[[], Any], device: torch.device) -> Recording:
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)  # one launch, if they are alike
+
+
+def _rehearse(call: Callable[[], Any]) -> list[Tensor]:
+    with host.handled_by(lambda action: None), cuda.never_waiting():
+        return Results(call()).tensors
+
+
+def _record(call: Callable[[], Any], pool: object, device: torch.device) -> Recording:
     between: list[host.Action] = []
 
     def cut(action: host.Action) -> None:
         between.append(action)
         capturing.cut()
 
-    try:
-        with cuda.Capture(device) as capturing, host.handled_by(cut):
-            returned = function()
-    except Exception as error:  # an eager call has just passed, so the capture is the cause
-        raise Obstacle(f"its capture failed with {type(error).__name__}: {error}") from error
-    return Recording(capturing.graphs, between, returned)
+    with cuda.Capture(pool, device) as capturing, host.handled_by(cut):
+        returned = call()
+    return Recording(pool, capturing.graphs, between, Results(returned))
 
 
-@contextlib.contextmanager
-def _undone(tensors: list[Tensor], before: list[Tensor], device: torch.device) -> Iterator[None]:
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        for tensor, values in zip(tensors, before, strict=True):
-            tensor.copy_(values)
+def _agree(found: Tensor, expected: Tensor, start: Tensor) -> bool:
+    if found.shape != expected.shape:
+        return False
+    a, b, start = (t.double().nan_to_num(0, 0, 0) for t in (to_host(found), expected, start))
+    return bool((a - b).norm() <= _TOLERANCE * (b - start).norm() + _ROUNDING * b.norm())

@@ -1,7 +1,8 @@
 """Watches an eager call for what a replay would get wrong."""
 
-import sys
-from collections.abc import Callable
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +11,19 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastrnn.skrl._graphs import host
+from fastrnn.skrl._graphs.recording import tensors_in
+from fastrnn.skrl._graphs.snapshot import Snapshot
+
+# During a capture, torch 2.11 and earlier raise at any such draw. Later ones spoil the comparison.
+FOREIGN_DRAWS = (
+    "something else, such as another thread, draws from the GPU's default generator meanwhile: "
+    "give it a torch.Generator of its own"
+)
 
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+# Most ops hand a number in a CPU tensor to their kernel. These copy it to the device, and wait.
+_UPLOADING = ("copy_", "where", *_INDEXING)
 
 
 class Watch(TorchDispatchMode):
@@ -20,15 +32,32 @@ class Watch(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.obstacle: str | None = None
-        self.written: list[Tensor] = []  # those that predate the call
+        self.before = Snapshot(device)  # of the older tensors that the call writes
         self._ops: list[tuple[str, list[Any], str]] = []
         self._made: set[int] = set()
-        self._given: dict[int, Tensor] = {}  # kept, so that no later tensor takes their address
-        self._device, self._paused = device, False
+        # By address. They are kept, so that no later tensor takes it.
+        self._given: dict[int, Tensor] = {}
+        self._numbers: dict[int, Tensor] = {}  # on the CPU wherever the call runs, as in `x[0] = 1`
+        self._device, self._random_state = device, torch.cuda.get_rng_state(device)
+        self._on_host = self._communicated = False
 
     def run(self, function: Callable[[], Any]) -> Any:
         with self, host.handled_by(self._unwatched):
-            return function()
+            returned = function()
+        self._check_random_state()
+        return returned
+
+    @contextlib.contextmanager
+    def undone_if_failing(self) -> Iterator[None]:
+        """Some calls fail only when watched. Their error becomes an `Obstacle`, for another try."""
+        try:
+            yield
+        except Exception:
+            if self._on_host or self._communicated:  # an action's own, or other ranks have gone on
+                raise
+            self.before.restore()
+            with host.as_obstacle("watching it"):
+                raise
 
     def change_from(self, earlier: "Watch") -> str | None:
         for own, other in zip(self._ops, earlier._ops, strict=False):
@@ -37,37 +66,56 @@ class Watch(TorchDispatchMode):
         return None if len(self._ops) == len(earlier._ops) else "its ops differ from call to call"
 
     def _unwatched(self, action: host.Action) -> None:
-        self._paused = True
-        try:
-            action()
-        finally:
-            self._paused = False
+        self._on_host = True
+        action()
+        self._on_host = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or op.namespace == "profiler":
+        self._communicated |= op.namespace == "c10d"
+        if self._on_host or op.namespace == "profiler":
             return op(*args, **kwargs)
         where = _caller()
         if op is torch.ops.aten.lift_fresh.default and args[0].is_cpu and not args[0].dim():
-            self._made.add(_storage(args[0]))  # only a number, as in `x[0] = 1`
+            self._numbers[_storage(args[0])] = args[0]
+            self._made.add(_storage(args[0]))
             self._ops.append(("a number", [repr(args[0].item())], where))
             return op(*args)
-        if self.obstacle is None and (fault := _fault(op, args, kwargs)):
-            self.obstacle = f"{op} at {where} {fault}"
         leaves = pytree.tree_leaves((args, kwargs))
         self._ops.append((str(op), list(map(self._describe, leaves)), where))
-        self.written += [t for t in _written(op, args, kwargs) if _storage(t) in self._given]
+        for tensor in _written(op, args, kwargs):
+            if _storage(tensor) in self._given:
+                self.before.add(tensor)
 
+        may_draw = _draws(op) or op.namespace != "aten"
+        if may_draw:
+            self._check_random_state()
         returned = op(*args, **kwargs)
-        results = [leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, Tensor)]
+        if may_draw:
+            self._random_state = torch.cuda.get_rng_state(self._device)
+        results = tensors_in(returned)
         self._made.update(set(map(_storage, results)) - self._given.keys())
-        # The host's part runs during a capture, so the trial would pass, and then never again.
-        sources = [t for t in leaves if isinstance(t, Tensor) and _storage(t) in self._given]
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            sources += results[:1]
-        if self.obstacle is None and any(t.device.type != self._device.type for t in sources):
-            self.obstacle = f"{op} at {where} works on a tensor that is not on {self._device}"
+        fault = _fault(op, args, kwargs) or self._host_fault(op, tensors_in(leaves), results)
+        if fault and not self.obstacle:
+            self.obstacle = f"{op} at {where} {fault}"
         return returned
+
+    def _check_random_state(self) -> None:
+        if not torch.cuda.get_rng_state(self._device).equal(self._random_state):
+            self.obstacle = FOREIGN_DRAWS
+
+    def _host_fault(self, op: Any, inputs: list[Tensor], results: list[Tensor]) -> str | None:
+        def on_host(tensor: Tensor) -> bool:
+            return tensor.device.type != self._device.type or _storage(tensor) in self._numbers
+
+        hosts = list(filter(on_host, inputs))
+        # The host's part runs during a capture, so the comparison would pass, and then never again.
+        if any(_storage(t) in self._given for t in hosts) or (_draws(op) and on_host(results[0])):
+            return f"works on a tensor that is not on {self._device}"
+        uploads = op.overloadpacket.__name__ in _UPLOADING
+        if len(hosts) < len(inputs) and any(uploads or tensor.dim() for tensor in hosts):
+            return "copies from the host, as `x[0] = 1` does: write `x[0].fill_(1)`"
+        return None
 
     def _describe(self, leaf: object) -> object:
         if not isinstance(leaf, Tensor):
@@ -82,9 +130,13 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def _draws(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
 def _fault(op: Any, args: Any, kwargs: Any) -> str | None:
     name = op.overloadpacket.__name__
-    if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+    if name in _INDEXING:
         reads = any(index is not None and index.dtype == torch.bool for index in args[1])
     else:
         reads = not _READING.isdisjoint(op.tags)
@@ -107,12 +159,15 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
         if argument.name in ("running_mean", "running_var")
         or (argument.alias_info and argument.alias_info.is_write)
     ]
-    return [leaf for leaf in pytree.tree_leaves(found) if isinstance(leaf, Tensor)]
+    return tensors_in(found)
 
 
 def _caller() -> str:
-    """The innermost line that is not torch's."""
-    frame: Any = sys._getframe(2)
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] == "torch":
+    """The innermost line that is neither torch's nor this file's. Autograd's thread has none."""
+    frame = inspect.currentframe()
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module != __name__ and module.partition(".")[0] != "torch":
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "backward"
+    return "backward"

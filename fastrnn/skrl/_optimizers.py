@@ -15,40 +15,54 @@ from torch.optim import Optimizer
 
 from fastrnn._backends import gpu
 from fastrnn.skrl import _ranks
-from fastrnn.skrl._graphs.conditions import Conditions
 
 
 class _Fused(NamedTuple):
     state: object  # the optimiser's, which loading a checkpoint replaces
     rates: list[Tensor]  # one for each group
+    sent: list[float | None]  # what each of those holds, if the host knows
 
 
-class Descent:
+class OptimizerSteps:
     def __init__(self) -> None:
         self._fused: dict[Optimizer, _Fused] = {}
 
-    def prepare(self, optimizers: Iterable[Optimizer]) -> None:
-        """Outside the graph, before each step: brings it the learning rates of the moment."""
+    def adopt(self, optimizers: Iterable[Optimizer]) -> None:
+        """Before each update, since users replace optimisers and load their states."""
         before, self._fused = self._fused, {}
         for optimizer in optimizers:
             groups, fused = optimizer.param_groups, before.get(optimizer)
             if not fused or fused.state is not optimizer.state or len(fused.rates) != len(groups):
-                fused = _adopt(optimizer)
+                fused = _fuse(optimizer)
             if fused:
                 self._fused[optimizer] = fused
-                for group, rate in zip(groups, fused.rates, strict=True):
-                    rate.fill_(group["lr"])
 
-    def add_conditions(self, conditions: Conditions, optimizers: Iterable[Optimizer]) -> None:
+    def send_rates(self) -> None:
+        """Outside the graph, before each step: brings it the learning rates of the moment."""
+        for optimizer, (_, rates, sent) in self._fused.items():
+            for i, group in enumerate(optimizer.param_groups):
+                rate = group["lr"]
+                number = rate if isinstance(rate, float) else None
+                if number is None or number != sent[i]:
+                    rates[i].fill_(rate)
+                    sent[i] = number
+
+    def tensors(self, optimizers: Iterable[Optimizer]) -> list[Any]:
+        """Those whose addresses a graph holds fixed."""
+        states = [state for optimizer in optimizers for state in optimizer.state.values()]
+        rates = [rate for fused in self._fused.values() for rate in fused.rates]
+        return [value for state in states for value in state.values()] + rates
+
+    def settings(self, optimizers: Iterable[Optimizer]) -> list[tuple[str, Any]]:
+        """Those that a graph holds fixed."""
+        found: list[tuple[str, Any]] = []
         for optimizer in optimizers:
-            fused = self._fused.get(optimizer)
-            held = [t for state in optimizer.state.values() for t in state.values()]
-            conditions.add_tensors("an optimiser's state", held + (fused.rates if fused else []))
+            free = {"params": None, "lr": None} if optimizer in self._fused else {"params": None}
             for group in optimizer.param_groups:
-                free = ("params", "lr") if fused else ("params",)
-                conditions.extend(item for item in group.items() if item[0] not in free)
+                found += (group | free).items()
+        return found
 
-    def step(self, optimizer: Optimizer, scaler: Any, limit: float = 0) -> None:
+    def take(self, optimizer: Optimizer, scaler: Any, limit: float = 0) -> None:
         """`scaler` is for mixed precision, and a positive `limit` clips the gradients' norm."""
         if weights := [p for p in weights_of(optimizer) if p.grad is not None]:
             if limit > 0:
@@ -121,12 +135,15 @@ def frozen(weights: list[Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def updating(scaler: Any) -> Iterator[None]:
+def updating(scaler: Any, optimizers: list[Optimizer]) -> Iterator[None]:
     """Around a step in mixed precision. One that is cut short leaves the scaler ready again."""
     try:
         yield
     except BaseException:
         getattr(scaler, "_per_optimizer_states", {}).clear()
+        for optimizer in optimizers:  # the scaler lends it these, and multiplies into a stale one
+            vars(optimizer).pop("grad_scale", None)
+            vars(optimizer).pop("found_inf", None)
         raise
     scaler.update()
 
@@ -158,7 +175,7 @@ def read_rates(scheduler: Any) -> None:
         scheduler._last_lr = [float(rate) for rate in scheduler._last_lr]
 
 
-def _adopt(optimizer: Optimizer) -> _Fused | None:
+def _fuse(optimizer: Optimizer) -> _Fused | None:
     """Lays the state out as the fused kernel wants it. None for an optimiser that has no such."""
     weights = [p for group in optimizer.param_groups for p in group["params"]]
     devices = {weight.device for weight in weights}
@@ -176,4 +193,4 @@ def _adopt(optimizer: Optimizer) -> _Fused | None:
             elif value.stride() != weight.stride():
                 state[name] = torch.empty_like(weight).copy_(value)
     rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in optimizer.param_groups]
-    return _Fused(optimizer.state, rates)
+    return _Fused(optimizer.state, rates, [None] * len(rates))

@@ -1,0 +1,36 @@
+"""Lets agents take their graphed path on the CPU, with another class for `torch.cuda.CUDAGraph`."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+
+from fastrnn.skrl._graphs import cuda
+
+
+class IdleGraph:
+    """What it captures runs once, there and then. A replay does nothing, so nothing is learnt."""
+
+    def capture_begin(self, pool: object, capture_error_mode: str) -> None: ...
+
+    def capture_end(self) -> None: ...
+
+    def replay(self) -> None: ...
+
+
+@contextlib.contextmanager
+def installed(graph: type = IdleGraph) -> Iterator[None]:
+    nothing = {name: lambda *_: contextlib.nullcontext() for name in ("aside", "never_waiting")}
+    theirs = {
+        "CUDAGraph": graph,
+        "graph_pool_handle": object,
+        "synchronize": lambda device: None,
+        "get_rng_state": lambda device: torch.get_rng_state(),
+        "set_rng_state": lambda state, device: torch.set_rng_state(state),
+    }
+    with (
+        mock.patch.multiple(cuda, serves=lambda device: True, **nothing),
+        mock.patch.multiple(torch.cuda, **theirs),
+    ):
+        yield
