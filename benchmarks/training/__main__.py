@@ -29,10 +29,11 @@ import torch
 from torch import nn
 
 from benchmarks import machine, saved
-from benchmarks.training import counting
-from benchmarks.training.sessions import ARMS, EAGER, WORKLOADS, Session, Workload
+from benchmarks.training import counting, stand_in
+from benchmarks.training.sessions import ARMS, EAGER, WORKLOADS, WRITE_INTERVAL, Session, Workload
 
-_PARTS = ("timings", "counts")
+_PARTS = ("timings", "counts", "python")
+_PYTHON_ROWS = 128
 _SOAKED = {  # small, so that a leak of a few bytes a step stands out
     "sac": WORKLOADS["sac"]._replace(rows=8, cfg={"gradient_steps": 1, "batch_size": 2}),
     "ppo": WORKLOADS["ppo"]._replace(rows=8, cfg=WORKLOADS["ppo"].cfg | {"learning_epochs": 2}),
@@ -110,6 +111,25 @@ def count(workload: Workload, arm: str, folder: str) -> dict[str, float]:
     return {key: round(total / workload.gradient_steps, 1) for key, total in totals.items()}
 
 
+def python_time(name: str, options: argparse.Namespace, folder: str) -> dict[str, Any]:
+    """What a graphed iteration costs the host, with replays that do nothing. Always on the CPU.
+
+    The ops outside the graphs do run, so there are few rows, which Python does not notice.
+    """
+    torch.set_num_threads(1)
+    workload, times = WORKLOADS[name], []
+    workload = workload._replace(rows=min(workload.rows, _PYTHON_ROWS))
+    count = WRITE_INTERVAL + -WRITE_INTERVAL % workload.period  # each round writes statistics
+    with stand_in.installed():
+        session = Session(workload, "fastrnn", torch.device("cpu"), folder)
+        session.warm_up()
+        for _ in range(options.rounds):
+            began = time.thread_time()
+            session.iterate(count)
+            times.append(round(1e3 * (time.thread_time() - began) / count, 3))
+    return {"workload": name, "arm": "fastrnn", "ms": statistics.median(times), "rounds": times}
+
+
 def soak(name: str, options: argparse.Namespace, folder: str) -> dict[str, Any]:
     """The memory in use after each tenth of a long run: the GPU's, or all that is resident."""
     session, used = Session(_SOAKED[name], "fastrnn", options.device, folder), []
@@ -163,6 +183,10 @@ def main(arguments: list[str] | None = None) -> None:
                 with record.attempt(name, arm):
                     found = count(WORKLOADS[name], arm, folder)
                     record.keep("counts", {"workload": name, "arm": arm, **found})
+        for name in small if on_cpu and "python" in options.parts else ():
+            if "fastrnn" in options.arms:
+                with record.attempt(name, "fastrnn"):
+                    record.keep("python", python_time(name, options, folder))
     print(saved.summary(record.results), f"\n\nresults in {options.out}")
     if record.failed:
         raise SystemExit(1)

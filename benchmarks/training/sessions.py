@@ -15,6 +15,7 @@ from skrl.resources.schedulers.torch import KLAdaptiveLR
 import fastrnn.skrl
 from benchmarks.training import models
 from benchmarks.workloads import DONE_RATE
+from fastrnn.skrl._graphs import cuda
 
 EAGER = "fastrnn, eager"  # on a GPU, "fastrnn" is graphed
 # The trunk of each arm's models. "stock" is what skrl's documentation teaches.
@@ -26,8 +27,8 @@ ARMS = {
     "stock, no memory": models.Dense,
 }
 _POOL = 37  # steps of made-up experience, which come round again
-_WRITE_INTERVAL = 500
-_CALLS_TO_CAPTURE = 5  # so that acting, and a SAC step, are graphs before they are timed
+WRITE_INTERVAL = 500
+_CALLS_TO_CAPTURE = 4
 
 
 class Workload(NamedTuple):
@@ -75,8 +76,9 @@ class Session:
             self._fill()
 
     def warm_up(self) -> None:
-        """Ends with an update."""
-        self.iterate(max(self.workload.period, _CALLS_TO_CAPTURE * (self.arm == "fastrnn")))
+        """Ends with an update. SAC's critics advance once a sequence, and are the last graph."""
+        graphed = self.arm == "fastrnn" and cuda.serves(self.device)
+        self.iterate(_CALLS_TO_CAPTURE * models.LENGTH if graphed else self.workload.period)
         self.iterate(-self.timestep % self.workload.period)
 
     def iterate(self, count: int, after: Callable[[str], None] = lambda phase: None) -> None:
@@ -149,7 +151,7 @@ def _agent(workload: Workload, arm: str, device: torch.device, folder: str) -> A
         "action_space": gymnasium.spaces.Box(-1, 1, (workload.actions,)),
         "device": device,
     }
-    experiment = {"directory": folder, "write_interval": _WRITE_INTERVAL, "checkpoint_interval": 0}
+    experiment = {"directory": folder, "write_interval": WRITE_INTERVAL, "checkpoint_interval": 0}
     cfg = workload.cfg | {"experiment": experiment}
     scaled = {"observation": workload.observations} | ({"value": 1} if "rollouts" in cfg else {})
     for name, size in scaled.items():
@@ -160,7 +162,7 @@ def _agent(workload: Workload, arm: str, device: torch.device, folder: str) -> A
     package = {"ppo": ppo, "sac": sac}[workload.agent]
     if arm in ("fastrnn", EAGER):  # never "auto", which could time an eager agent as a graphed one
         kind = getattr(fastrnn.skrl, f"{name}_RNN")
-        keywords = {"cuda_graph": arm == "fastrnn" and device.type == "cuda"}
+        keywords = {"cuda_graph": arm == "fastrnn" and cuda.serves(device)}
     elif ARMS[arm] is models.Dense:
         kind = getattr(package, name)
         if "batch_size" in cfg:  # the same number of transitions

@@ -4,7 +4,13 @@ from benchmarks.tables import Results, Row, markdown, number
 
 
 def of(results: Results) -> dict[str, str]:
-    makers = {"training": _timings, "counts": _counts, "soaks": _soaks, "failures": _failures}
+    makers = {
+        "training": _timings,
+        "counts": _counts,
+        "python": _python,
+        "soaks": _soaks,
+        "failures": _failures,
+    }
     return {kind: make(results[kind]) for kind, make in makers.items() if kind in results}
 
 
@@ -23,6 +29,11 @@ def _counts(rows: list[Row]) -> str:
     keys = "ops", "reads", "layer_calls"
     lines = [[_title(row), *(f"{row[key]:,.0f}" for key in keys)] for row in rows]
     return markdown(["", "ops", "host reads", "recurrent layer calls"], lines)
+
+
+def _python(rows: list[Row]) -> str:
+    lines = [[row["workload"], number(row["ms"])] for row in rows]
+    return markdown(["", "Python of a graphed iteration, ms"], lines)
 
 
 def _soaks(rows: list[Row]) -> str:

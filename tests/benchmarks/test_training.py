@@ -26,6 +26,7 @@ def run(tmp_path, monkeypatch):
         workload = sessions.WORKLOADS[name]
         small = workload._replace(rows=4, memory=min(workload.memory, 80), cfg=workload.cfg | cfg)
         monkeypatch.setitem(sessions.WORKLOADS, name, small)
+    monkeypatch.setattr(training, "WRITE_INTERVAL", 8)
     flags = "--device cpu --threads 1 --rounds 1 --seconds 0 --out"
     return lambda *more: training.main([*flags.split(), str(tmp_path), *more])
 
@@ -41,7 +42,8 @@ def test_every_arm_trains_and_is_reported(tmp_path, run, capsys, name):
     assert {row["arm"] for row in results["training"]} == sessions.ARMS.keys() - {sessions.EAGER}
     reads = {row["arm"]: row["reads"] for row in results["counts"]}
     assert reads.pop("fastrnn") == 0 < min(reads.values())
-    assert capsys.readouterr().out.count(f"| {name}") == 4 + 4 + 1
+    assert results["python"][0]["ms"] > 0
+    assert capsys.readouterr().out.count(f"| {name}") == 4 + 4 + 1 + 1
 
 
 @pytest.mark.parametrize("stage", ["warm_up", "seconds_by_phase"])
