@@ -1,5 +1,5 @@
 # Each target creates the virtual environment and installs what it needs. For other versions:
-#   make suite VENV=.venv-2.7 PYTHON=python3.12 PINS=torch==2.7.1
+#   make suite VENV=.venv-2.9 PYTHON=python3.12 PINS=torch==2.9.1
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
@@ -16,14 +16,14 @@ OLD_SKRL := $(VENV)/skrl-1.4.3
 # Workers share the cores, so an idle thread must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full suite slow oldest middle lint format benchmark wheels
+.PHONY: demo test test-full suite slow oldest isaac middle lint format benchmark wheels
 
 demo: $(VENV)/skrl.installed
 	$(BIN)/fastrnn train $(ARGS)
 
 test: lint suite
 
-test-full: test slow oldest middle
+test-full: test slow oldest isaac middle
 
 suite: $(VENV)/dev.installed $(OLD_SKRL)
 	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) tests/skrl tests/cli
@@ -36,6 +36,10 @@ slow: $(VENV)/dev.installed
 # Triton 3.1, which comes with this torch, has an interpreter that needs NumPy 1.
 oldest:
 	$(MAKE) suite slow VENV=.venv-2.5 PYTHON=$(OLDEST_PYTHON) PINS="torch==2.5.1 'numpy<2'"
+
+# Isaac Sim's torch.
+isaac:
+	$(MAKE) suite slow VENV=.venv-2.7 PINS=torch==2.7.1
 
 middle:
 	$(MAKE) suite slow VENV=.venv-2.11 PINS=torch==2.11.0
