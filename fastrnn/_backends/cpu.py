@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from fastrnn._backends.contract import Call, Gradients, Job, Layout, Results, Ro
 _CELLS = {"lstm": 0, "gru": 1}
 
 INSTRUCTION_SETS = _native.instruction_sets()
-instruction_set = 0  # the fastest; tests run the others
+instruction_set = 0  # of the first route: the fastest, though tests run the others
 
 
 def _borrow_torch_threads() -> bool:
@@ -49,23 +50,24 @@ def saved_layout(job: Job) -> Layout:
 
 
 def routes(job: Job) -> list[Route]:
-    return [_Loop()]
+    return [_Loop(name) for name in INSTRUCTION_SETS]
 
 
-class _Loop:
-    """The one route. `csrc/cpu/plan.h` shares its work among threads."""
+class _Loop(NamedTuple):
+    """The time loop in one instruction set. `csrc/cpu/plan.h` shares its work among threads."""
 
-    name = "loop"
+    name: str
 
     def check_job(self, job: Job) -> None:
         return None
 
     def prepare(self, job: Job) -> "_Launcher":
-        return _Launcher(job)
+        return _Launcher(job, INSTRUCTION_SETS.index(self.name))
 
 
 class _Launcher:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, index: int) -> None:
+        self._instruction_set = index
         self._problem = (_CELLS[job.cell], *job.sizes[:4], job.batch_first)
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
@@ -86,7 +88,7 @@ class _Launcher:
     ) -> None:
         inputs = (call.x, call.done, call.reset, call.weight_ih, call.weight_hh)
         native(
-            instruction_set,
+            self._instruction_set or instruction_set,
             torch.get_num_threads() if THREADED and not forks.in_child else 1,
             *self._problem,
             *addresses(*inputs, saved[0] if saved else None, *rest),

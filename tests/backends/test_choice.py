@@ -257,7 +257,7 @@ def test_a_check_in_a_thread_that_outlives_the_main_one():
         import threading, torch
         from fastrnn._backends import choice, verify
         from tests.backends.test_choice import CPU, job
-        (candidate,) = choice.candidates(job(CPU), "cpu")
+        candidate, *_ = choice.candidates(job(CPU), "cpu")
         def train():
             threading.main_thread().join()
             print(verify.error(candidate))
