@@ -1,9 +1,8 @@
 """The few figures that a run prints last, and whatever went wrong."""
 
 from benchmarks import tables
-from benchmarks.tables import Results, Row
+from benchmarks.tables import Results, Row, label, markdown, number, ratio
 from fastrnn._bench.arms import RESETTING
-from fastrnn._bench.text import label, markdown, number, ratio
 
 AGENT_ARMS = {"fastrnn": "graphed", "fastrnn, eager": "eager", "stock": "stock"}
 _MOST_PROBLEMS, _LINE_LENGTH = 16, 240  # so that all of it fits the end of a terminal or a CI log

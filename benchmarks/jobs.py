@@ -20,7 +20,8 @@ ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / ".wheels"  # filled by `make wheels`
 SITE = ROOT / "build" / "site"
 PARTS = ("timings", "kernels", "first_calls", "scaling", "sweeps")
-OUR_KERNELS = "^(persistent|fused|library|resident|streamed)_|^project|^reduce_positions"
+# torch's kernels have mangled names, and the rest of these are cuBLAS's.
+OTHER_KERNELS = "^(_Z|nvjet_|cutlass|ampere_|sm[0-9]+_)"
 # Parts of the names of the tests that no emulator can stand in for.
 GPU_TESTS = ("repeats_bit_for_bit", "graph_replays_with_another_mask", "on_the_current_stream")
 SANITIZED = "rounded_operands"
@@ -144,8 +145,13 @@ def _sanitizer(options: Options) -> Iterator[Job]:
     for tool, backend in itertools.product(tools, ("cuda", "triton")):
         # torch's allocator would hide an overrun inside its own blocks.
         command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool]
-        command += ["--error-exitcode", "1", "--kernel-name", f"regex={OUR_KERNELS}", *PYTEST]
-        command += ["tests/backends/test_gpu.py", "-k", f"{SANITIZED} and tf32 and {backend}"]
+        command += ["--error-exitcode", "1", "--kernel-name-exclude", f"regex={OTHER_KERNELS}"]
+        command += [
+            *PYTEST,
+            "tests/backends/test_gpu.py",
+            "-k",
+            f"{SANITIZED} and tf32 and {backend}",
+        ]
         yield Job(f"sanitizer {tool}, {backend}", 130, command)
 
 

@@ -43,6 +43,7 @@ class Run:
             "PYTHONPATH": os.pathsep.join(self.paths),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
+            "FASTRNN_CACHE_DIR": str(ROOT / "build" / "cache"),  # the tests', with no saved routes
         }
         if options.device == "cpu":
             self.environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -6,10 +6,29 @@ from typing import Any
 
 from benchmarks.workloads import WORKLOADS, named
 from fastrnn._bench.calls import PRECISIONS
-from fastrnn._bench.text import label, markdown, number, ratio
 from fastrnn._bench.timing import Row
 
 Results = dict[str, Any]
+
+
+def markdown(header: list[str], lines: list[list[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines)) if lines else ""
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def ratio(theirs: float | None, ours: float | None) -> str:
+    """Their time or memory over ours. A loss is in bold."""
+    if not (theirs and ours):
+        return "-"
+    return f"**{theirs / ours:.2f}x**" if theirs < ours else f"{theirs / ours:.2f}x"
+
+
+def label(arm: str) -> str:
+    return arm.replace("_", " ")
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], dict[str, Row]]:

@@ -6,12 +6,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fastrnn._backends import choice, registry, verify
+from fastrnn._backends import choice, preferences, registry, verify
 from tests.oracle import GPU
 
 if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
-os.environ.setdefault("FASTRNN_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cache"))
+# Never the user's own folder, whose saved routes would change what "auto" takes.
+os.environ["FASTRNN_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "cache")
 
 settings.register_profile(
     "seeded",
@@ -70,3 +71,12 @@ def _kernels(request, monkeypatch):
 
             stack.enter_context(emulator.installed())
         yield
+
+
+@pytest.fixture
+def saved_routes(tmp_path, monkeypatch):
+    """A file for `fastrnn bench --save`, which no other test sees."""
+    monkeypatch.setenv("FASTRNN_CACHE_DIR", str(tmp_path / "cache"))
+    preferences.load.cache_clear()
+    yield preferences.path()
+    preferences.load.cache_clear()

@@ -1,4 +1,4 @@
-"""The rule that picks a backend and a route. It is never timed, so that runs repeat."""
+"""The rule that picks a backend and a route. It times nothing, so that runs repeat."""
 
 import threading
 import warnings
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastrnn._backends import gpu, registry, shapes, verify
+from fastrnn._backends import gpu, preferences, registry, shapes, verify
 from fastrnn._backends.contract import HALVES, Call, Job, KernelFailure
 from fastrnn._backends.launch import Candidate, Plan
 
@@ -83,8 +83,14 @@ def ban(candidate: Candidate, failure: KernelFailure) -> bool:
 
 
 def saved_preference(job: Job) -> str | None:
-    """The name of a candidate that "auto" tries before all others."""
-    return None
+    """The route that `fastrnn bench --save` kept for a job, which "auto" tries first."""
+    routes, notice = preferences.load(job.device)
+    name = routes.get(preferences.key(job))
+    if name and not any(candidates(job, name)):
+        name, notice = None, preferences.ignoring(f"its route {name!r} is no longer offered")
+    if notice:
+        _warn_once(notice, notice)
+    return name
 
 
 def _choose(name: str, job: Job) -> Choice | None:

@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = vars(parser.parse_args(arguments))
     try:
-        # Only now, so that `check` needs nothing but torch.
+        # Only now, so that `check` and `bench` need nothing but torch.
         command = importlib.import_module(f"fastrnn._cli.{options.pop('command')}")
     except ImportError as error:
         parser.exit(1, f"fastrnn: {error}. This command needs the [skrl] extra of fastrnn\n")
@@ -29,6 +29,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=fastrnn.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help="compare each backend with the reference on this machine")
+
+    about = "time each route beside torch's layer and the loops that reset it, on this machine"
+    add = commands.add_parser("bench", help=about, description=about).add_argument
+    shapes = "such as LSTM,B=64,T=16,I=32,H=128; add ,forward for a call without gradients"
+    add("--shape", action="append", dest="shapes", metavar="SHAPE", help=f"{shapes}. Repeatable")
+    add("--json", type=Path, dest="json_file", metavar="FILE", help="write every figure there too")
+    add("--save", action="store_true", help='make "auto" take the fastest route for each shape')
 
     about = "train a recurrent agent"
     add = commands.add_parser("train", help=about, description=about).add_argument
