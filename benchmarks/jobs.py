@@ -22,6 +22,7 @@ SITE = ROOT / "build" / "site"
 PARTS = ("timings", "kernels", "first_calls", "scaling", "sweeps")
 # torch's kernels have mangled names, and the rest of these are cuBLAS's.
 OTHER_KERNELS = "^(_Z|nvjet_|cutlass|ampere_|sm[0-9]+_)"
+GPU_FILE = "tests/backends/test_gpu.py"
 # Parts of the names of the tests that no emulator can stand in for.
 GPU_TESTS = ("repeats_bit_for_bit", "graph_replays_with_another_mask", "on_the_current_stream")
 SANITIZED = "rounded_operands"
@@ -66,7 +67,10 @@ def _parity(options: Options) -> Iterator[Job]:
     """Nothing is timed, so these run side by side, and compile the kernels for the later stages."""
     for arm, name in itertools.product(_ours(options), options.main):
         precisions = options.precisions[:1] if arm in GPU_ARMS else options.precisions
-        yield from _measure(options, "parity", [name], [arm], precisions=precisions, threads=1)
+        limit = 2 * options.shape_limit
+        yield from _measure(
+            options, "parity", [name], [arm], precisions=precisions, threads=1, limit=limit
+        )
 
 
 def _headline(options: Options) -> Iterator[Job]:
@@ -94,15 +98,16 @@ def _is_risky(options: Options, arm: str, name: str) -> bool:
 
 
 def _training(options: Options) -> Iterator[Job]:
-    for arm, agent in itertools.product(AGENT_ARMS, _AGENTS):
-        flags = ["--workloads", agent, "--arms", arm, "--parts", "timings", "--rounds", "3"]
+    rounds = "3" if options.device == "cuda" else "1"  # on a CPU, PPO's take seconds each
+    for agent, arm in itertools.product(_AGENTS, AGENT_ARMS):
+        flags = ["--workloads", agent, "--arms", arm, "--parts", "timings", "--rounds", rounds]
         yield Job(f"training {agent} ({arm})", options.shape_limit, _trainer(options, *flags))
 
 
 def _repeats(options: Options) -> Iterator[Job]:
     for backend in ("cuda", "triton"):
         chosen = ["-m", "device", "-k", f"({' or '.join(GPU_TESTS)}) and {backend}"]
-        command = [*PYTEST, *_IN_PARALLEL, "tests/backends", *chosen]
+        command = [*PYTEST, *_IN_PARALLEL, GPU_FILE, *chosen]
         yield Job(f"repeats, graphs and streams ({backend})", 2 * options.shape_limit, command)
 
 
@@ -148,7 +153,7 @@ def _sanitizer(options: Options) -> Iterator[Job]:
         command += ["--error-exitcode", "1", "--kernel-name-exclude", f"regex={OTHER_KERNELS}"]
         command += [
             *PYTEST,
-            "tests/backends/test_gpu.py",
+            GPU_FILE,
             "-k",
             f"{SANITIZED} and tf32 and {backend}",
         ]
@@ -189,11 +194,11 @@ def _measure(
 
 
 STAGES = {
-    "install": Stage(_install, 60),
-    "parity": Stage(_parity, 70, at_once=_WORKERS),
-    "headline": Stage(_headline, 160),
-    "training": Stage(_training, 140),
-    "repeats": Stage(_repeats, 50),
+    "install": Stage(_install, 40),
+    "parity": Stage(_parity, 80, at_once=_WORKERS),
+    "headline": Stage(_headline, 180),
+    "training": Stage(_training, 170),
+    "repeats": Stage(_repeats, 10),  # and what the headlines leave
     "tests": Stage(_tests, 420),
     "benchmarks": Stage(_benchmarks, 420),
     "soaks": Stage(_soaks, 240),

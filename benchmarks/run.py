@@ -25,6 +25,7 @@ from benchmarks.jobs import FIRST_CALL, PARTS, ROOT, SITE, STAGES, Job, jobs
 from benchmarks.tables import Results
 from benchmarks.workloads import ODD, TINY, WORKLOADS, named
 from fastrnn._bench.calls import PRECISIONS
+from fastrnn._bench.workloads import quick
 
 LIMIT = 480  # seconds: with torch's import and the report, a call ends within 510
 
@@ -121,6 +122,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.set_defaults(shape_limit=90, threads=[1, 2], precisions=["float32"])
         if set(given.stages) - set(FIRST_CALL):
             parser.set_defaults(shape_limit=300, limit=3600, seconds_per_arm=1.5)
+        else:
+            parser.set_defaults(workloads=quick("cpu"))
         if set(given.precisions or ()) - {"float32"}:
             parser.error("the CPU is measured in float32 alone")
     options = parser.parse_args(arguments)

@@ -46,6 +46,11 @@ WORKLOADS = {
 }
 
 
+def quick(device: str) -> list[str]:
+    """The workloads whose baselines and reference take seconds on a device, and not minutes."""
+    return [name for name in WORKLOADS if device == "cuda" or name not in ("hand", "factory")]
+
+
 def named(name: str) -> Workload:
     """A workload, changed by what follows it: `sac,H=400`. Or from nothing: `GRU,B=8,T=4,I=3,H=9`.
 

@@ -14,10 +14,9 @@ from fastrnn._bench import timing
 from fastrnn._bench.arms import BASELINES, RESETTING, ours
 from fastrnn._bench.calls import Problem
 from fastrnn._bench.timing import Row
-from fastrnn._bench.workloads import WORKLOADS, Workload, named
+from fastrnn._bench.workloads import WORKLOADS, Workload, named, quick
 
 _BACKENDS = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
-_TOO_SLOW_FOR_A_CPU = ("hand", "factory")  # either would take most of the minute
 _SECONDS = 20  # of timing in all; checks, warm-ups and the slowest arms take the rest of a minute
 _MOST_SECONDS_AN_ARM = 1
 
@@ -30,8 +29,7 @@ class Shape(NamedTuple):
 
 def run(shapes: list[str] | None, json_file: Path | None, save: bool) -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    usual = [name for name in WORKLOADS if device.type == "cuda" or name not in _TOO_SLOW_FOR_A_CPU]
-    todo = [_shape(name, device) for name in dict.fromkeys(shapes or usual)]
+    todo = [_shape(name, device) for name in dict.fromkeys(shapes or quick(device.type))]
     if json_file:
         _check_json_file(json_file)
     if save:

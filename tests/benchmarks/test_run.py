@@ -68,7 +68,7 @@ def test_a_rehearsal_with_a_crash_and_a_hang_reports_the_rest(tmp_path, monkeypa
     )
     assert "| fastrnn | float32 |" in errors
     measured = re.findall(r"^\| (\w+) \| fastrnn \|.*x", layers, re.M)
-    assert measured == ["sac", "legged", "factory", "long_gru", "long_lstm", "step"]
+    assert measured == ["sac", "legged", "long_gru", "long_lstm", "step"]
     assert re.search(r"\| sac \| - \| [\d.]+ \| [\d.]+ \| - \| .*x", agents)
     assert re.search(r"\| ppo( \| [\d.]+){3}( \| \S+x\S*){2}", agents)
     assert problems.count("\n- ") == 2
@@ -134,8 +134,9 @@ def test_a_backend_that_failed_its_parity_is_timed_apart_from_the_others():
 
 
 def test_the_tests_that_jobs_name_exist():
-    text = "".join(path.read_text() for path in (jobs.ROOT / "tests").rglob("test_*.py"))
-    for name in (*jobs.GPU_TESTS, jobs.SANITIZED, jobs.LEARNS):
+    files = dict.fromkeys((*jobs.GPU_TESTS, jobs.SANITIZED), jobs.GPU_FILE)
+    for name, pattern in (files | {jobs.LEARNS: "tests/skrl/*.py"}).items():
+        text = "".join(path.read_text() for path in jobs.ROOT.glob(pattern))
         assert re.search(rf"def (?=test_)\w*{name}", text), name
 
 
