@@ -33,8 +33,10 @@ class TorchLayer(nn.RNNBase):
 
     def _weights(self, names: list[str]) -> list[Any]:
         """Read afresh, since they may be computed or swapped. `getattr` is slow on a parameter."""
-        parameters = self._parameters
-        return [parameters[name] if name in parameters else getattr(self, name) for name in names]
+        parameters, weights = self._parameters, []
+        for name in names:
+            weights.append(parameters[name] if name in parameters else getattr(self, name))
+        return weights
 
     def _stack(self) -> segments.Stack:
         """All layers, as torch's own takes them."""
@@ -102,12 +104,9 @@ class TorchLayer(nn.RNNBase):
                 self._update_flat_weights()  # which those checks read, and which may be stale
         self.check_forward_args(x, self._as_hx(state), sizes)
 
-    def _check_axes(self, state: list[Tensor], axes: int) -> None:
-        if state[0].dim() != axes or state[-1].dim() != axes:
-            kind, names = "batched" if axes == 3 else "unbatched", "hx"
-            found = f"{state[0].dim()}-D tensor"
-            if len(state) == 2:
-                names, found = "hx and cx", f"({state[0].dim()}-D, {state[1].dim()}-D) tensors"
-            raise RuntimeError(
-                f"For {kind} {axes}-D input, {names} should also be {axes}-D but got {found}"
-            )
+    def _wrong_axes(self, state: list[Tensor], axes: int) -> str:
+        kind, names = "batched" if axes == 3 else "unbatched", "hx"
+        found = f"{state[0].dim()}-D tensor"
+        if len(state) == 2:
+            names, found = "hx and cx", f"({state[0].dim()}-D, {state[1].dim()}-D) tensors"
+        return f"For {kind} {axes}-D input, {names} should also be {axes}-D but got {found}"

@@ -64,8 +64,8 @@ class _Resettable(TorchLayer):
             done = as_mask("done", done, x, self.batch_first)
         if reset is not None:
             reset = as_mask("reset", reset, x, self.batch_first)
-        if given is not None:
-            self._check_axes(given, axes)
+        if given is not None and (given[0].dim() != axes or given[-1].dim() != axes):
+            raise RuntimeError(self._wrong_axes(given, axes))
         if axes == 2:
             x = x.unsqueeze(row_axis)
             done = None if done is None else done.unsqueeze(row_axis)

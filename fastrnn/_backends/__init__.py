@@ -36,10 +36,11 @@ def run(backend: str, call: Call) -> _Results:
 
 def attempt(backend: str, call: Call) -> _Results | None:
     """As `run`, but None in place of calling torch's own layer, which can take a whole stack."""
-    if dtype := autocast_dtype(call):
+    direct = call.weight_hr is None and watchers.absent(call[2:])
+    if (not direct or torch._C._is_any_autocast_enabled()) and (dtype := autocast_dtype(call)):
         with torch.autocast(call.x.device.type, enabled=False):
             return run(backend, _cast(call, dtype))
-    if call.weight_hr is not None or not watchers.absent(call[2:]):
+    if not direct:
         return _attempt_indirectly(backend, call)
 
     job = shapes.describe(call)

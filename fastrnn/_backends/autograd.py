@@ -17,7 +17,7 @@ _Grads = tuple[Tensor | None, ...]
 
 def run(choice: Choice, call: Call) -> tuple[Tensor, list[Tensor]]:
     if choice.plan.job.gradients:
-        out, *state = FastRnn.apply(choice, *call[2:-1])
+        out, *state = _apply(choice, call, *call[2:-1])
         return out, state
     (out, h, c), _ = choice.plan.forward(call)
     return out, [h] if c is None else [h, c]  # type: ignore[list-item, return-value]
@@ -35,9 +35,8 @@ class FastRnn(torch.autograd.Function):
     """Neither function saves a result, so the caller may change any of them in place."""
 
     @staticmethod
-    def forward(ctx: Any, choice: Choice, *tensors: Any) -> tuple[Tensor | None, ...]:
-        job = choice.plan.job
-        results, saved = choice.plan.forward(Call(job.cell, job.batch_first, *tensors))
+    def forward(ctx: Any, choice: Choice, call: Call, *tensors: Any) -> tuple[Tensor | None, ...]:
+        results, saved = choice.plan.forward(call)
         ctx.save_for_backward(*tensors, *saved)
         ctx.set_materialize_grads(False)
         ctx.choice = choice
@@ -46,12 +45,16 @@ class FastRnn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> _Grads:
         (candidate, plan), kept = ctx.choice, ctx.saved_tensors
-        job, needs = plan.job, ctx.needs_input_grad[1:]
+        job, needs = plan.job, ctx.needs_input_grad[2:]
         call, saved = Call(job.cell, job.batch_first, *kept[:9]), list(kept[9:])
         if torch.is_grad_enabled() or not watchers.absent_from_backward(kept, incoming):
-            return None, *_by_ops(candidate.name, job.precision, call, saved, incoming, needs)
+            return None, None, *_by_ops(candidate.name, job.precision, call, saved, incoming, needs)
         grads = plan.backward(call, saved, _as_results(incoming), _wanted(needs))
-        return None, *_by_input(call, grads, needs)
+        return None, None, *_by_input(call, grads, needs)
+
+
+# Past the Python in `Function.apply`, which is all for `torch.func`: no call here is under it.
+_apply = super(torch.autograd.Function, FastRnn).apply  # type: ignore[misc]
 
 
 class FastRnnOps(torch.autograd.Function):

@@ -152,4 +152,7 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 def addresses(*arrays: Tensor | None) -> list[int]:
     """As `fastrnn._native` takes arrays."""
-    return [0 if array is None else array.data_ptr() for array in arrays]
+    found = []
+    for array in arrays:  # a comprehension would cost a call
+        found.append(0 if array is None else array.data_ptr())
+    return found

@@ -54,16 +54,15 @@ class Plan:
         self.job, self._launcher = job, launcher
         self._saved = saved if job.gradients else []
         sizes, dtype = job.sizes, job.dtype
-        # Both are by the number of axes of the state.
-        self._inputs: dict[int, list[Expected]] = {}
-        self._incoming: dict[int, list[Expected]] = {}
-        for axes in (2, 3):
-            inputs = shapes.of_inputs(
-                job.cell, job.batch_first, sizes, dtype, axes == 3, sizes.hidden
+        # Both are by whether the state has an axis of layers.
+        self._inputs: dict[bool, list[Expected]] = {}
+        self._incoming: dict[bool, list[Expected]] = {}
+        self._out = (*shapes.positions(sizes, job.batch_first), sizes.hidden)
+        for layer_axis in (False, True):
+            _, _, _, h, c, *_ = self._inputs[layer_axis] = shapes.of_inputs(
+                job.cell, job.batch_first, sizes, dtype, layer_axis, sizes.hidden
             )
-            _, done, _, h, c, *_ = self._inputs[axes] = inputs
-            self._out = (*(done.shape or ()), sizes.hidden)
-            self._incoming[axes] = [
+            self._incoming[layer_axis] = [
                 Expected("grad_out", self._out, dtype),
                 Expected("grad_h", h.shape, dtype),
                 Expected("grad_c", c.shape, dtype),
@@ -72,12 +71,15 @@ class Plan:
 
     def forward(self, call: Call) -> tuple[Results, list[Tensor]]:
         """The results, and what backward needs besides the call."""
-        call = self._admit(call)
+        if not shapes.check(call[2:], self._inputs[call.h.dim() == 3], self.job.device):
+            call = Call(*call[:2], *_contiguous(call[2:]))
         x, c = call.x, call.c
         # torch reads sizes faster one by one than as a tuple.
         out, h_n = x.new_empty(*self._out), torch.empty_like(call.h)
         results = Results(out, h_n, None if c is None else torch.empty_like(c))
-        saved = [x.new_empty(*shape, dtype=dtype) for shape, dtype in self._saved]
+        saved = []
+        for shape, dtype in self._saved:
+            saved.append(x.new_empty(*shape, dtype=dtype))
         if self._launcher is not None:
             try:
                 self._launcher.forward(call, results, saved)
@@ -89,8 +91,10 @@ class Plan:
         self, call: Call, saved: list[Tensor], incoming: Results, needs: tuple[bool, bool, bool]
     ) -> Gradients:
         """`needs` is for the gradients of x, of the state, and of the weights."""
-        call, job = self._admit(call), self.job
-        if not shapes.check((*incoming, *saved), self._incoming[call.h.dim()], job.device):
+        job, layer_axis = self.job, call.h.dim() == 3
+        if not shapes.check(call[2:], self._inputs[layer_axis], job.device):
+            call = Call(*call[:2], *_contiguous(call[2:]))
+        if not shapes.check((*incoming, *saved), self._incoming[layer_axis], job.device):
             incoming, saved = Results(*_contiguous(incoming)), _contiguous(saved)
         need_x, need_state, need_weights = needs
         x, c = call.x, call.c
@@ -108,12 +112,6 @@ class Plan:
         elif grads.weights is not None:
             grads.weights.zero_()  # the sum over no rows
         return grads
-
-    def _admit(self, call: Call) -> Call:
-        expected = self._inputs.get(call.h.dim()) or self._inputs[2]
-        if shapes.check(call[2:], expected, self.job.device):
-            return call
-        return Call(*call[:2], *_contiguous(call[2:]))
 
 
 def _contiguous(tensors: Iterable[Tensor | None]) -> list[Any]:

@@ -60,18 +60,23 @@ def measure(call: Call) -> Sizes:
     return sizes
 
 
+def positions(sizes: Sizes, batch_first: bool) -> tuple[int, int]:
+    """The shape of x without its features."""
+    return (sizes.rows, sizes.steps) if batch_first else (sizes.steps, sizes.rows)
+
+
 def of_inputs(
     cell: str, batch_first: bool, sizes: Sizes, dtype: torch.dtype, layer_axis: bool, width: int
 ) -> list[Expected]:
     """In the order of `Call`. `width` is that of h, which a projection makes less than H."""
-    steps, rows, inputs, hidden, gates = sizes
-    positions = (rows, steps) if batch_first else (steps, rows)
+    _, rows, inputs, hidden, gates = sizes
+    leading = positions(sizes, batch_first)
     states = (1, rows) if layer_axis else (rows,)
     has_c = cell == "lstm"
     return [
-        Expected("the input", (*positions, inputs), dtype, True),
-        Expected("done", positions, torch.bool),
-        Expected("reset", positions, torch.bool),
+        Expected("the input", (*leading, inputs), dtype, True),
+        Expected("done", leading, torch.bool),
+        Expected("reset", leading, torch.bool),
         Expected("the state h", (*states, width), dtype, True),
         Expected("the state c", (*states, hidden) if has_c else None, dtype, has_c),
         Expected("weight_ih", (gates * hidden, inputs), dtype, True),

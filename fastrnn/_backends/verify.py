@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._backends import reference
+from fastrnn._backends import reference, shapes
 from fastrnn._backends.contract import Call, Job, KernelFailure, Results
 from fastrnn._backends.launch import Candidate
 
@@ -94,8 +94,8 @@ def _compare(job: Job, candidate: Candidate | None) -> float:
 def _draw(job: Job) -> tuple[Call, list[Any]]:
     """A call on the CPU, and the gradients of its results. The random state is not touched."""
     generator = torch.Generator().manual_seed(0)
-    steps, rows, inputs, hidden, gates = job.sizes
-    positions, has_c = (rows, steps) if job.batch_first else (steps, rows), job.cell == "lstm"
+    _, rows, inputs, hidden, gates = job.sizes
+    positions, has_c = shapes.positions(job.sizes, job.batch_first), job.cell == "lstm"
 
     def draw(*shape: int, scale: float = 1.0, low: float = -1.0) -> Tensor:
         values = torch.empty(shape, device="cpu", dtype=torch.float32)

@@ -9,7 +9,8 @@ from fastrnn._backends.contract import constant_when_compiled
 TRANSFORM = "torch.func or forward-mode differentiation"
 EXPORT = "a trace or an export, which has to run without fastrnn,"
 
-_PLAIN = frozenset((type(None), Tensor, nn.Parameter))
+_PLAIN = (Tensor, nn.Parameter)
+_has_storage = torch._C._has_storage
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -24,17 +25,18 @@ def absent(tensors: tuple[Tensor | None, ...]) -> bool:
         or torch._C._is_tracing()
     ):
         return False
-    return _PLAIN.issuperset(map(type, tensors))
+    for tensor in tensors:
+        # The wrappers of `vmap` and `torch.func` have the plain type, and may outlive their call.
+        if tensor is not None and (type(tensor) not in _PLAIN or not _has_storage(tensor)):
+            return False
+    return True
 
 
 def absent_from_backward(kept: tuple[Tensor | None, ...], grads: tuple[Tensor | None, ...]) -> bool:
-    """A gradient may also be a batch of them, or the zeros without memory that `sgn` gives."""
+    """A gradient may also be zeros without memory, as that of `sgn` is."""
     if not absent(kept + grads):
         return False
-    for grad in grads:
-        if grad is not None and (_is_batched(grad) or grad._is_zerotensor()):
-            return False
-    return True
+    return not any(grad is not None and grad._is_zerotensor() for grad in grads)
 
 
 def active() -> str | None:
