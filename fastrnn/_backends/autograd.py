@@ -54,7 +54,7 @@ class FastRnn(torch.autograd.Function):
 
 
 # Past the Python in `Function.apply`, which is all for `torch.func`: no call here is under it.
-_apply = super(torch.autograd.Function, FastRnn).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, FastRnn).apply
 
 
 class FastRnnOps(torch.autograd.Function):

@@ -104,8 +104,9 @@ def _choose(name: str, job: Job) -> Choice | None:
                 break
             except KernelFailure as failure:
                 reason = str(failure)
-        key = candidate.name, candidate.route.check_job(candidate.job), reason
-        passed_over[key] = f"route {candidate.name!r}: {reason}"
+        small = candidate.route.check_job(candidate.job)
+        key = job if reason == _UNCHECKED else (candidate.name, small)
+        passed_over.setdefault(key, f"route {candidate.name!r}: {reason}")
 
     if named and choice is None:
         raise registry.refused(name, "; ".join(passed_over.values()) or "it has no such route")
@@ -113,12 +114,17 @@ def _choose(name: str, job: Job) -> Choice | None:
         _warn_once(each, f"fastrnn is passing over its {message}")
     if choice is not None and job.gradients:
         # A warm-up often keeps the gradients that the captured call then goes without.
-        next((c for c in _in_order(name, job._replace(gradients=False)) if not _verdict(c)), None)
+        for candidate in _in_order(name, job._replace(gradients=False)):
+            if _verdict(candidate) is None:
+                break
     return choice
 
 
 def _in_order(name: str, job: Job) -> Iterator[Candidate]:
-    """Lazily, so that a backend is imported only once those before it have failed."""
+    """Lazily, so that a backend is imported only once those before it have failed.
+
+    A job with no rows is offered the routes for one row, and launches none of them.
+    """
     job = job._replace(sizes=job.sizes._replace(rows=max(job.sizes.rows, 1)))
     names = _PREFERRED.get(job.device.type, ()) if name == "auto" else (name,)
     if name == "auto" and (preferred := saved_preference(job)):

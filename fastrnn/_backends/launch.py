@@ -20,9 +20,9 @@ from fastrnn._backends.contract import (
 )
 from fastrnn._backends.shapes import Expected
 
-# As the driver, NVRTC, Triton, cuBLAS (whose status 3 it is) and torch's CPU allocator put it.
+# As the driver, NVRTC, Triton, torch's CPU allocator and cuBLAS (whose status 3 it is) put it.
 _OUT_OF_MEMORY = re.compile(
-    r"out.of.memory|alloc_failed|cublas\w* failed with status 3\b|can't allocate memory",
+    r"out.of.memory|can't allocate memory|alloc_failed|cublasCreate|cublas.* status 3\b",
     re.IGNORECASE,
 )
 

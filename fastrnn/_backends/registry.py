@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from fastrnn._backends import gpu
 from fastrnn._backends.contract import Backend
 
 WITH_KERNELS = ("cuda", "triton", "cpu")
@@ -28,11 +29,11 @@ def load(name: str) -> Backend | str:
         if name == "triton":
             return f"Triton did not load ({error}); it comes with torch's CUDA builds for Linux"
         if sys.platform == "win32":
-            return "fastrnn's C++ extension does not build on Windows; it does under WSL 2"
+            return "the C++ extension does not build on Windows; it needs Linux, such as WSL 2"
         return (
-            f"the C++ extension did not load ({error}); install g++ or clang++ and Python's "
-            "headers (python3-dev on Debian and Ubuntu), then reinstall fastrnn with "
-            "pip's --no-cache-dir"
+            f"the C++ extension did not load ({error}); install g++ or clang++, and Python's "
+            "headers (python3-dev on Ubuntu), then install fastrnn again with pip's "
+            "--force-reinstall --no-deps --no-cache-dir"
         )
 
 
@@ -43,6 +44,9 @@ def get(name: str) -> Backend:
 
 def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a backend with kernels cannot serve such tensors, or None if it can."""
+    # First, since no advice about the installation would help such a card.
+    if name != "cpu" and device.type == "cuda" and (reason := gpu.device_refusal(device)):
+        return reason
     backend = load(name)
     return backend if isinstance(backend, str) else backend.refusal(device, dtype)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import fastrnn
+from fastrnn._backends.registry import NAMES
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +29,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fastrnn", description="Recurrent layers that reset.")
     parser.add_argument("--version", action="version", version=fastrnn.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("check", help="compare each backend with the reference on this machine")
+
+    about = "compare each backend with the reference on this machine"
+    add = commands.add_parser("check", help=about, description=about).add_argument
+    add("--backend", dest="backends", action="append", choices=NAMES[1:], default=[],
+        help="only this one; may be repeated")  # fmt: skip
 
     about = "time each route beside torch's layer and the loops that reset it, on this machine"
     add = commands.add_parser("bench", help=about, description=about).add_argument

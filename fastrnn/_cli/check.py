@@ -1,57 +1,173 @@
-"""`fastrnn check`: each backend against the reference, on this machine."""
+"""`fastrnn check`: every route of every backend against the reference, on this machine.
+
+Each backend's kernels run in a process of their own, since one that faults ends its process.
+"""
 
 import itertools
-from collections.abc import Iterator
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
 
 import torch
 
-import fastrnn
 from fastrnn._backends import choice, registry, verify
 from fastrnn._backends.contract import GATES, Job, KernelFailure, Sizes
+from fastrnn._backends.launch import Candidate
+from fastrnn._cli import machine
 
-_STEPS, _ROWS, _INPUTS = 6, 40, 24
-# In a GPU's default precision, a size for each way that the time loop is launched.
-_HIDDEN, _HIDDEN_IN_TF32 = (100,), (64, 100, 200, 320)
+# Compiled code may depend on H in steps of 32 up to 128, on whether sizes are aligned, on whether
+# T is 1, and on whether rows are few. Each route turns these into its own check jobs.
+_WIDTHS = ((19, 30), (24, 64), (37, 90), (32, 128))
+_SHAPES = [  # T, B, I, H
+    *((5, rows, inputs, hidden) for inputs, hidden in _WIDTHS for rows in (5, 70)),
+    *((steps, rows, 48, 264) for steps in (1, 3) for rows in (5, 70)),
+    (1, 5, 24, 64),
+]
+_PATIENCE = 300.0  # seconds for one job, compilation included
+_WORKER = "from fastrnn._cli import check; check.work(*sys.argv[1:])"
+_BEGINS = "begins "  # a worker says so before each job, in case it is its last word
+_FAILURES = ("FAILED", "MISMATCH")
+_SLOWER = "Layers there call torch's own layer between resets, which is slower."
+_UNUSABLE = (
+    "This torch cannot use it: that takes one of torch's CUDA builds that the driver supports, and "
+    "a CUDA_VISIBLE_DEVICES that does not hide the card."
+)
 
 
-def run() -> int:
-    print(f"fastrnn {fastrnn.__version__}, torch {torch.__version__}")
-    failed = False
-    for backend in registry.NAMES[1:]:
-        for passed, line in _report(backend):
+def run(backends: Sequence[str] = ()) -> int:
+    for name, value in machine.describe().items():
+        print(f"{name:<10} {value}")
+    if torch.cuda.is_available():
+        print("\nThe first check compiles every kernel, which takes minutes.", end="")
+    print(flush=True)
+
+    chosen = [name for name in registry.NAMES[1:] if name in backends or not backends]
+    failed, working = False, set()
+    for backend in chosen:
+        for line in _report(backend):
             print(f"{backend:<10} {line}", flush=True)
-            failed |= not passed
+            failed |= line.startswith(_FAILURES)
+            working |= {backend} if line.startswith("ok") else set()
+    on_a_gpu = {"cuda", "triton"}
+    if on_a_gpu <= set(chosen) and not on_a_gpu & working and (gpu := machine.gpu()):
+        print(f"\nNo kernel of fastrnn serves this machine's GPU, {gpu.name}.")
+        print(_SLOWER if gpu.usable else _UNUSABLE)
     return int(failed)
 
 
-def _report(backend: str) -> Iterator[tuple[bool, str]]:
-    device = torch.device("cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu")
-    if backend != "reference" and (reason := registry.refusal(backend, device, torch.float32)):
-        yield True, f"unavailable: {reason}"
-        return
-    every_precision = device.type == "cuda" and backend != "reference"
-    for precision in verify.TOLERANCES if every_precision else ["float32"]:
-        where, limit = f"{precision} on {device}", verify.TOLERANCES[precision]
+def _report(backend: str) -> Iterator[str]:
+    device = _device(backend)
+    if backend == "reference":
+        jobs = [job for job in _jobs(device, "float32") if job.sizes[:4] == _SHAPES[0]]
+        errors = [verify.error_of_the_reference(job) for job in jobs]
+        yield _summary(f"float32 on {device}", jobs, errors)
+    elif reason := registry.refusal(backend, device, torch.float32):
+        yield f"unavailable: {reason}"
+    else:
+        yield from _supervise(backend)
+
+
+def _device(backend: str) -> torch.device:
+    if backend == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _supervise(backend: str) -> Iterator[str]:
+    """A worker's report. If it dies on a route, another goes on with the routes after that."""
+    # With `-m`, a checkout in the working directory would hide the installed package.
+    code = f"import sys; sys.path[:] = {sys.path!r}; {_WORKER}"
+    begun: set[str] = set()
+    while True:
+        route, job, hung = None, "", threading.Event()
+        command = [sys.executable, "-c", code, backend, *begun]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
+            for line in _lines(worker, hung):
+                if line.startswith(_BEGINS):
+                    route, job = line.removeprefix(_BEGINS).split(maxsplit=1)
+                    begun.add(route)
+                else:
+                    yield line
+        if not worker.returncode:
+            return
+        end = f"ended with status {worker.returncode}"
+        end = f"gave no answer in {_PATIENCE:.0f} s" if hung.is_set() else end
+        if route is None:
+            yield f"FAILED: its process {end}"
+            return
+        yield f"FAILED: route {route} at {job}: its process {end}"
+
+
+def _lines(worker: "subprocess.Popen[str]", hung: threading.Event) -> Iterator[str]:
+    def give_up() -> None:
+        hung.set()
+        worker.kill()
+
+    assert worker.stdout is not None
+    while True:
+        timer = threading.Timer(_PATIENCE, give_up)
+        timer.start()
         try:
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"):
-                error = _worst_error(backend, device, precision)
-        except KernelFailure as failure:
-            yield False, f"FAILED: {where}: {failure}"
-            continue
-        verdict = "ok" if error <= limit else "MISMATCH"
-        yield verdict == "ok", f"{verdict}: {where}, error {error:.1e} (limit {limit:.1e})"
+            line = worker.stdout.readline()
+        finally:
+            timer.cancel()
+        if not line:
+            return
+        yield line.rstrip()
 
 
-def _worst_error(backend: str, device: torch.device, precision: str) -> float:
+def work(backend: str, *skipped: str) -> None:
+    """Prints a line for each route and precision."""
+    for route, by_precision in _check_jobs(backend).items():
+        for candidates in () if route in skipped else by_precision.values():
+            print(_check(list(candidates.values())), flush=True)
+
+
+def _jobs(device: torch.device, precision: str) -> Iterator[Job]:
     dtype = getattr(torch, precision, torch.float32)
+    for cell, shape, gradients in itertools.product(GATES, _SHAPES, (True, False)):
+        yield Job(
+            cell, False, Sizes(*shape, GATES[cell]), device, dtype, precision, gradients, True
+        )
+
+
+def _check_jobs(backend: str) -> dict[str, dict[str, dict[Job, Candidate]]]:
+    """All that the backend offers for the shapes, by route, then by precision."""
+    found: dict[str, dict[str, dict[Job, Candidate]]] = {}
+    for precision in verify.TOLERANCES:
+        if backend == "cpu" and precision == "tf32":
+            continue
+        for job in _jobs(_device(backend), precision):
+            for candidate in choice.candidates(job, backend):
+                small = candidate.route.check_job(candidate.job) or candidate.job
+                group = found.setdefault(candidate.route.name, {}).setdefault(small.precision, {})
+                group[small] = candidate._replace(job=small)
+    return found
+
+
+def _check(candidates: list[Candidate]) -> str:
+    """They are one route in one precision."""
+    _, route, first = candidates[0]
     errors = []
-    for cell, hidden in itertools.product(
-        GATES, _HIDDEN_IN_TF32 if precision == "tf32" else _HIDDEN
-    ):
-        sizes = Sizes(_STEPS, _ROWS, _INPUTS, hidden, GATES[cell])
-        job = Job(cell, False, sizes, device, dtype, precision, gradients=True, bias=True)
-        if backend == "reference":
-            errors.append(verify.error_of_the_reference(job))
-        else:
-            errors += map(verify.error, choice.candidates(job, backend))
-    return float(torch.tensor(errors).max())  # keeps a NaN
+    for candidate in candidates:
+        job = verify.in_words(candidate.job)
+        print(f"{_BEGINS}{route.name} {job}", flush=True)
+        try:
+            errors.append(verify.error(candidate))
+        except (KernelFailure, torch.OutOfMemoryError) as failure:
+            return f"FAILED: route {route.name} at {job}: {failure}"
+        except verify.DeviceFault as fault:
+            print(f"FAILED: {fault}", flush=True)
+            raise SystemExit(1) from None
+    what = f"route {route.name} in {first.precision} on {first.device}"
+    return _summary(what, [candidate.job for candidate in candidates], errors)
+
+
+def _summary(what: str, jobs: list[Job], errors: list[float]) -> str:
+    worst = int(torch.tensor(errors).argmax())  # a NaN counts as the largest
+    error, limit = errors[worst], verify.TOLERANCES[jobs[0].precision]
+    figures = f"{what}, {len(jobs)} cases, error {error:.1e} (limit {limit:.1e})"
+    if error <= limit:
+        return f"ok: {figures}"
+    return f"MISMATCH: {figures} at {verify.in_words(jobs[worst])}"

@@ -1,66 +1,26 @@
-"""Which backend serves a call, and what happens when one cannot, or is wrong."""
+"""Which backend serves a call, and what happens when one cannot."""
 
-import contextlib
-import warnings
 from unittest import mock
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+import triton
 
 import fastrnn
-from fastrnn._backends import autograd, choice, cpu, gpu, segments, verify
+from fastrnn._backends import autograd, choice, cpu, gpu, registry, segments
 from fastrnn._backends import triton as triton_backend
-from fastrnn._backends.contract import GATES, Job, Sizes
 from fastrnn._backends.cuda import card, nvrtc
-from tests import emulator
+from fastrnn._backends.triton import toolchain
+from tests.backends.stand_ins import StandIn, job, one_warning, warnings_of_ours
 from tests.oracle import CELLS, GPU, Problem, assert_close
 from tests.processes import python
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
-def job(device, precision="float32", cell="gru", steps=3, inputs=4, hidden=6):
-    dtype = getattr(torch, precision, torch.float32)
-    sizes = Sizes(steps, 19, inputs, hidden, GATES[cell])
-    return Job(cell, False, sizes, device, dtype, precision, gradients=True, bias=True)
-
-
 def chosen(device, precision="float32"):
     found = choice.choose("auto", job(device, precision))
     return found and found.candidate.backend
-
-
-@contextlib.contextmanager
-def warnings_of_ours():
-    ours = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield ours
-    ours += [str(w.message) for w in caught if str(w.message).startswith("fastrnn")]
-
-
-@contextlib.contextmanager
-def one_warning(message):
-    with warnings_of_ours() as ours:
-        yield
-    assert len(ours) == 1
-    assert message in ours[0]
-
-
-@pytest.fixture
-def served(monkeypatch):
-    """Makes "auto" treat the CPU as a GPU. Lists the backends whose kernels serve a call."""
-    monkeypatch.setitem(choice._PREFERRED, "cpu", choice._PREFERRED["cuda"])
-    names, run = [], autograd.run
-
-    def record(chosen, call):
-        results = run(chosen, call)
-        names.append(chosen.candidate.backend)
-        return results
-
-    monkeypatch.setattr(autograd, "run", record)
-    return names
 
 
 @pytest.mark.device
@@ -93,6 +53,35 @@ def test_a_named_backend_never_falls_back(name, dtype, device, reason):
         layer(torch.zeros(5, 3, 4, dtype=dtype, device=device))
 
 
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretends to a card, with a Triton that starts. Nothing is compiled for it."""
+
+    def pretend(capability, hip=None, triton_version="3.3.1"):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(triton, "__version__", triton_version)
+
+    for module, name in ((gpu, "device_refusal"), (card, "find"), (toolchain, "refusal")):
+        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+    monkeypatch.setattr(registry, "load", registry.load.__wrapped__)
+    monkeypatch.setattr(toolchain, "_start", lambda: None)
+    monkeypatch.setattr(gpu, "is_capturing", lambda device: False)
+    monkeypatch.setattr(choice, "_prepare", lambda candidate, job: None)
+    monkeypatch.setattr(triton_backend, "routes", lambda job: [StandIn("only")])
+    return pretend
+
+
+@pytest.fixture
+def _no_extension(monkeypatch):
+    def import_module(name):
+        if not name.endswith("triton"):
+            raise ImportError("No module named 'fastrnn._native'")
+        return triton_backend
+
+    monkeypatch.setattr(registry, "importlib", mock.Mock(import_module=import_module))
+
+
 @pytest.mark.parametrize(
     ("capability", "hip", "compiler", "expected", "reason"),
     [
@@ -103,18 +92,54 @@ def test_a_named_backend_never_falls_back(name, dtype, device, reason):
     ],
 )
 def test_what_a_machine_lacks_gives_the_next_backend(
-    monkeypatch, capability, hip, compiler, expected, reason
+    monkeypatch, machine, capability, hip, compiler, expected, reason
 ):
-    monkeypatch.setattr(gpu, "device_refusal", gpu.device_refusal.__wrapped__)
-    monkeypatch.setattr(card, "find", card.find.__wrapped__)
-    monkeypatch.setattr(gpu, "is_capturing", lambda device: False)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(choice, "_prepare", lambda candidate, job: None)
+    machine(capability, hip)
     if compiler:
         monkeypatch.setattr(nvrtc, "load", lambda: compiler)
     with one_warning(reason):
         assert chosen(CUDA) == chosen(CUDA) == expected
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "refused"),
+    [((12, 0), "3.3.0", True), ((12, 0), "3.3.1+git96", False), ((8, 9), "3.3.0", False)],
+)
+def test_a_triton_that_would_abort_on_the_card_is_refused(machine, capability, version, refused):
+    machine(capability, triton_version=version)
+    message = "Triton 3.3.0 cannot compile for sm_120; torch 2.7.1 and later bring one that can"
+    assert registry.refusal("triton", CUDA, torch.float32) == (message if refused else None)
+
+
+@pytest.mark.usefixtures("_no_extension")
+def test_an_old_card_is_not_told_to_reinstall(machine):
+    machine((7, 5))
+    with one_warning("sm_80 or later, found sm_75"):
+        assert chosen(CUDA) is None
+
+
+@pytest.mark.usefixtures("_no_extension")
+def test_windows_is_not_told_to_install_a_compiler(monkeypatch, machine):
+    machine((8, 9))
+    monkeypatch.setattr(registry, "sys", mock.Mock(platform="win32"))
+    with warnings_of_ours() as ours:
+        assert chosen(CPU) is None
+    assert ours == [
+        "fastrnn is taking a slower path: the C++ extension does not build on Windows; it needs "
+        "Linux, such as WSL 2"
+    ]
+
+
+@pytest.mark.usefixtures("_no_extension")
+def test_without_a_c_compiler_triton_is_no_way_out(monkeypatch, machine):
+    machine((8, 9))
+    monkeypatch.setattr(toolchain, "_start", mock.Mock(side_effect=RuntimeError("No C compiler")))
+    with warnings_of_ours() as ours:
+        assert chosen(CUDA) is None
+    assert [("Python's headers" in each, "No C compiler" in each) for each in ours] == [
+        (True, False),
+        (True, True),
+    ]
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -129,147 +154,23 @@ def test_the_last_resort_calls_torch_once_a_segment_for_all_layers(monkeypatch, 
     assert_close(found, problem.solve(None))
 
 
-FAULTS = {
-    "differ from the reference": lambda text: text.replace("grad.h + saved.grad_out", "grad.h"),
-    "not declared": lambda text: text.replace("leaving.h =", "typo ="),
-}
-
-
-@pytest.mark.emulated
-@pytest.mark.first_use
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_in_cuda(served, fault):
-    with emulator.reloaded({"units.cuh": FAULTS[fault]}):
-        with one_warning(fault):
-            Problem("gru").check("auto")
-            Problem("gru", steps=4).check("auto")
-        with pytest.raises(RuntimeError, match=f"(?s)backend 'cuda' cannot serve.*{fault}"):
-            Problem("gru").solve("cuda")
-    assert served == ["triton", "triton"]
-
-
-@pytest.mark.emulated
-@pytest.mark.first_use
-@pytest.mark.parametrize("fault", ["differ from the reference", "OutOfResources"])
-def test_a_planted_fault_in_triton(monkeypatch, served, fault):
-    def forward(launcher, call, results, saved, real=triton_backend._Launcher.forward):
-        if fault == "OutOfResources":
-            raise type(fault, (Exception,), {})
-        real(launcher, call, results, saved)
-        results.h.mul_(1.001)
-
-    monkeypatch.setitem(choice._PREFERRED, "cpu", ("triton",))
-    monkeypatch.setattr(triton_backend._Launcher, "forward", forward)
-    with one_warning(fault):
-        Problem("gru").check("auto")
-        Problem("gru").check("auto")
-    with pytest.raises(RuntimeError, match=f"backend 'triton' cannot serve.*{fault}"):
-        Problem("gru").solve("triton")
-    assert not served
-
-
-@pytest.mark.emulated
-@pytest.mark.first_use
-def test_a_launch_that_fails_after_its_check(served):
-    Problem("gru").check("auto")
-    with one_warning("cuLaunchKernel failed"), emulator.setting("calls_until_failure", 1):
-        Problem("gru").check("auto")
-    assert served == ["cuda", "triton"]
-
-
-@pytest.mark.emulated
-@pytest.mark.first_use
-def test_running_out_of_memory_condemns_no_kernel(served):
-    problem = Problem("gru", frozen=("",))
-    failing = mock.patch.object(gpu, "new_slots", side_effect=torch.OutOfMemoryError)
-    with failing, pytest.raises(torch.OutOfMemoryError):
-        problem.solve("auto")
-    problem.check("auto")
-    assert served == ["cuda"]
-
-
-@pytest.mark.emulated
-@pytest.mark.first_use
-@pytest.mark.parametrize(
-    "mode", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")]
-)
-def test_the_check_runs_once_in_any_mode_and_leaves_the_random_state_alone(served, mode):
-    layer, x = fastrnn.GRU(4, 6), torch.randn(5, 3, 4)
-    before = torch.get_rng_state()
-    with mock.patch.object(verify, "error", wraps=verify.error) as error, mode():
-        layer(x)
-        checks = error.call_count
-        layer(x[:2])
-    assert 0 < checks == error.call_count
-    assert served == ["cuda", "cuda"]
-    assert torch.equal(torch.get_rng_state(), before)
-
-
-@pytest.mark.device
-@pytest.mark.first_use
-@pytest.mark.parametrize("backend", ["cuda"])
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_check_inside_activation_checkpointing(backend, reentrant):
-    layer = fastrnn.GRU(4, 6, backend=backend, device=CUDA if GPU else CPU)
-    x = torch.randn(5, 3, 4, device=layer.weight_hh_l0.device, requires_grad=True)
-    checkpoint(lambda x: layer(x)[0], x, use_reentrant=reentrant).sum().backward()
-    torch.testing.assert_close(x.grad, torch.autograd.grad(layer(x)[0].sum(), x)[0])
-
-
-@pytest.mark.emulated
-@pytest.mark.first_use
-def test_no_route_is_checked_during_graph_capture(served):
-    with mock.patch.object(gpu, "is_capturing", return_value=True):
-        with pytest.warns(UserWarning, match="before graph capture"):
-            Problem("gru").check("auto")
-        assert not served
-    Problem("gru").check("auto")
-    with mock.patch.object(gpu, "is_capturing", return_value=True):
-        Problem("gru").check("auto")
-    assert served == ["cuda", "cuda"]
-
-
-@pytest.mark.device
-@pytest.mark.first_use
-@pytest.mark.parametrize("backend", ["cuda"])
-@pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("precision", verify.TOLERANCES)
-@pytest.mark.parametrize("steps", [1, 3])
-@pytest.mark.parametrize(("inputs", "hidden"), [(1, 1), (3, 2), (60, 64), (17, 265)])
-def test_right_kernels_pass_with_room_to_spare(backend, cell, precision, steps, inputs, hidden):
-    small = job(CUDA if GPU else CPU, precision, cell, steps, inputs, hidden)
-    errors = [verify.error(candidate) for candidate in choice.candidates(small, backend)]
-    assert errors
-    assert all(error < verify.TOLERANCES[precision] / 2 for error in errors), errors
-
-
-@pytest.mark.emulated
-@pytest.mark.first_use
-def test_one_check_serves_many_lengths_and_batches():
-    layer = fastrnn.GRU(4, 6, backend="cuda").requires_grad_(False)
-    with mock.patch.object(verify, "error", wraps=verify.error) as error:
-        layer(torch.zeros(4, 17, 4)), layer(torch.zeros(9, 20, 4))
-    assert error.call_count == 1
-
-
-def test_a_check_in_a_thread_that_outlives_the_main_one():
-    code = """if True:
-        import threading, torch
-        from fastrnn._backends import choice, verify
-        from tests.backends.test_choice import CPU, job
-        candidate, *_ = choice.candidates(job(CPU), "cpu")
-        def train():
-            threading.main_thread().join()
-            print(verify.error(candidate))
-        threading.Thread(target=train).start()
-        """
-    assert float(python("-c", code).stdout) < 1e-5
-
-
 def test_tf32_follows_cudnns_flag():
     for allowed in (False, True):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
             assert gpu.precision(CUDA, torch.float32) == ("tf32" if allowed else "float32")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="has one flag for all of cuDNN")
+def test_tf32_follows_the_flag_for_rnns_once_a_submodule_hides_it():
+    code = """if True:
+        import torch
+        from fastrnn._backends import gpu
+        flags = torch.backends.cudnn.rnn
+        import torch.backends.cudnn.rnn  # as moving a recurrent layer to a GPU does
+        for flags.fp32_precision in ("ieee", "tf32"):
+            print(gpu.precision(torch.device("cuda"), torch.float32))
+        """
+    assert python("-c", code).stdout.split() == ["float32", "tf32"]
 
 
 def test_without_the_extension_auto_says_so_once():

@@ -4,7 +4,6 @@ import re
 import pytest
 import torch
 
-from fastrnn._backends.launch import Plan
 from fastrnn._cli import main, recipe, tasks
 from tests.processes import python
 
@@ -101,26 +100,6 @@ def test_train_without_skrl_names_the_extra():
 
 
 @pytest.mark.device
-def test_check_lists_every_backend():
-    output = python("-m", "fastrnn", "check").stdout
-    gpu = "ok" if torch.cuda.is_available() else "unavailable"
-    for line in (f"cuda +{gpu}", f"triton +{gpu}", "cpu +ok", "reference +ok"):
-        assert re.search(f"^{line}: ", output, re.MULTILINE), output
-
-
-@pytest.mark.parametrize("factor", [1.001, float("nan")])
-def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys, factor):
-    def wrong(plan, *arguments, backward=Plan.backward):
-        grads = backward(plan, *arguments)
-        grads.weights.mul_(factor)
-        return grads
-
-    monkeypatch.setattr(Plan, "backward", wrong)
-    monkeypatch.setattr("fastrnn._backends.registry.NAMES", ("auto", "cpu", "reference"))
-    assert main(["check"]) == 1
-    assert re.search("cpu +MISMATCH.*\nreference +ok", capsys.readouterr().out)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_the_demo_learns(tmp_path, seed):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastrnn._backends import gpu
 from fastrnn._backends.contract import MANY_ROWS, Call, Gradients, Job, Results, Route, Sizes
-from fastrnn._backends.triton import plan, products
+from fastrnn._backends.triton import plan, products, toolchain
 from fastrnn._backends.triton.kernels import resident, streamed
 from fastrnn._backends.triton.kernels.numerics import INTERPRETED
 
@@ -20,7 +20,7 @@ saved_layout = gpu.saved_layout
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
-    reason = None if INTERPRETED and device.type == "cpu" else gpu.device_refusal(device)
+    reason = None if INTERPRETED and device.type == "cpu" else toolchain.refusal(device)
     return reason or gpu.dtype_refusal(dtype)
 
 

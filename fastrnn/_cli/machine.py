@@ -1,0 +1,66 @@
+"""The hardware and the versions that a bug report needs."""
+
+import platform
+import subprocess
+from typing import NamedTuple
+
+import torch
+
+import fastrnn
+from fastrnn._backends import registry
+
+
+class Gpu(NamedTuple):
+    name: str
+    usable: bool  # by this torch
+
+
+def describe() -> dict[str, str]:
+    found = gpu()
+    build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return {
+        "fastrnn": fastrnn.__version__,
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "torch": f"{torch.__version__}, {build.replace('CUDA None', 'without CUDA')}",
+        "Triton": _triton(),
+        "NVRTC": _nvrtc(),
+        "GPU": found.name if found else "none",
+        "driver": _ask_the_driver("driver_version") or "none",
+    }
+
+
+def gpu() -> Gpu | None:
+    if torch.cuda.is_available():
+        card = torch.cuda.get_device_properties(torch.cuda.current_device())
+        arch = "" if torch.version.hip else f"sm_{card.major}{card.minor}, "
+        return Gpu(f"{card.name} ({arch}{card.total_memory / 2**30:.0f} GiB)", usable=True)
+    if torch.backends.mps.is_available():
+        return Gpu("Apple's MPS", usable=True)
+    name = _ask_the_driver("name")
+    return Gpu(name, usable=False) if name else None
+
+
+def _ask_the_driver(field: str) -> str | None:
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    try:
+        answer = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=20)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return answer.partition("\n")[0].strip()
+
+
+def _triton() -> str:
+    try:
+        import triton
+    except ImportError:
+        return "none"
+    return str(triton.__version__)
+
+
+def _nvrtc() -> str:
+    if isinstance(registry.load("cuda"), str):
+        return "unused, without the C++ extension"
+    from fastrnn._backends.cuda import nvrtc
+
+    compiler = nvrtc.load()
+    return "none" if isinstance(compiler, str) else compiler.version.removeprefix("NVRTC ")

@@ -1,0 +1,114 @@
+"""`fastrnn check`. In its worker processes, stand-ins take a GPU backend's place."""
+
+import os
+import re
+import time
+
+import pytest
+import torch
+
+from fastrnn._backends import verify
+from fastrnn._cli import check, machine, main
+from tests.backends import stand_ins
+from tests.backends.stand_ins import StandIn
+from tests.oracle import GPU
+from tests.processes import python
+
+without_a_gpu = pytest.mark.skipif(GPU, reason="the stand-ins run on the CPU")
+
+
+def at(stage, action):
+    """A fault in a single case: the LSTM of 90 in tf32."""
+
+    def fault(now, job, filled):
+        if (now, job.cell, job.sizes.hidden, job.precision) == (stage, "lstm", 90, "tf32"):
+            action(filled)
+
+    return fault
+
+
+def lose_the_device(filled):
+    verify._wait_for = lambda device: torch.empty(-1)
+    raise RuntimeError("an illegal memory access")
+
+
+ROUTES = [
+    StandIn("wrong", at("backward", lambda grads: grads.weights.mul_(1.01))),
+    StandIn("nan", at("forward", lambda results: results.h.mul_(torch.nan))),
+    StandIn("broken", at("prepare", lambda _: 1 / 0)),
+    StandIn("rollout", serves=lambda job: job.sizes.steps == 1 and not job.gradients),
+    StandIn("crashes", at("forward", lambda _: os._exit(139))),
+    StandIn("faults", at("forward", lose_the_device)),
+    StandIn("hangs", at("forward", lambda _: time.sleep(600))),
+    StandIn("last"),
+]
+
+
+def work(names, *arguments):
+    torch.set_num_threads(1)
+    with stand_ins.installed(cuda=[route for route in ROUTES if route.name in names]):
+        check.work(*arguments)
+
+
+def report(monkeypatch, capsys, *names, status):
+    worker = f"from tests.cli.test_check import work; work({names}, *sys.argv[1:])"
+    monkeypatch.setattr(check, "_WORKER", worker)
+    with stand_ins.installed(cuda=[]):
+        assert main(["check", "--backend", "cuda"]) == status
+    return capsys.readouterr().out
+
+
+def assert_lines(output, *patterns):
+    for pattern in patterns:
+        assert re.search(f"^{pattern}", output, re.MULTILINE), (pattern, output)
+
+
+@pytest.mark.skipif(GPU, reason="compiles every kernel; the benchmarks' command runs it")
+def test_lists_the_machine_and_every_backend():
+    output = python("-m", "fastrnn", "check").stdout
+    assert_lines(output, f"torch +{re.escape(torch.__version__)}", r"Triton +\d", r"NVRTC +\d")
+    assert_lines(output, "GPU +none", "driver +none", "cuda +unavailable", "triton +unavailable")
+    assert_lines(output, r"cpu +ok: route \w+ in float32", "reference +ok: ")
+    assert "No kernel" not in output
+
+
+@without_a_gpu
+def test_covers_each_route_and_precision_and_outlives_a_crash(monkeypatch, capsys):
+    output = report(monkeypatch, capsys, "wrong", "nan", "broken", "crashes", "rollout", status=1)
+    case = "LSTM,B=19,T=3,I=37,H=90 in tf32"
+    assert_lines(
+        output,
+        "cuda +ok: route wrong in float32",
+        f"cuda +MISMATCH: route wrong in tf32.* at {case}",
+        f"cuda +MISMATCH: route nan in tf32.* error nan .* at {case}",
+        f"cuda +FAILED: route broken at {case}: .*ZeroDivisionError",
+        f"cuda +FAILED: route crashes at {case}: its process ended with status 139",
+        "cuda +ok: route rollout in float32",
+        "cuda +ok: route rollout in tf32",
+    )
+
+
+@without_a_gpu
+@pytest.mark.slow
+def test_outlives_a_device_fault_and_a_hang(monkeypatch, capfd):
+    monkeypatch.setattr(check, "_PATIENCE", 30)
+    output = report(monkeypatch, capfd, "faults", "hangs", "last", status=1)
+    assert_lines(
+        output,
+        "cuda +FAILED: fastrnn's route 'cuda/faults' crashed",
+        "cuda +FAILED: route hangs at .*no answer in 30 s",
+        "cuda +ok: route last in tf32",
+    )
+
+
+@without_a_gpu
+@pytest.mark.parametrize(
+    ("usable", "advice"), [(True, "torch's own layer"), (False, "This torch cannot use it")]
+)
+def test_says_when_no_kernel_serves_the_gpu(monkeypatch, capsys, usable, advice):
+    monkeypatch.setattr(machine, "gpu", lambda: machine.Gpu("Tesla T4 (sm_75, 15 GiB)", usable))
+    monkeypatch.setattr(check.registry, "refusal", lambda *_: "expected a GPU of sm_80 or later")
+    assert main(["check"]) == 0
+    output = capsys.readouterr().out
+    assert_lines(output, r"GPU +Tesla T4", "No kernel of fastrnn serves this machine's GPU, Tesla")
+    assert advice in output
