@@ -29,7 +29,11 @@ class TorchLayer(nn.RNNBase):
 
     def _zeros(self, x: Tensor, rows: int) -> list[Tensor]:
         count = self.num_layers * (2 if self.bidirectional else 1)
-        return [x.new_zeros([count, rows, size]) for size in self._state_sizes()]
+        sizes = self._state_sizes()
+        if self.proj_size > 0:
+            return [x.new_zeros([count, rows, size]) for size in sizes]
+        zeros = x.new_zeros([count, rows, self.hidden_size])  # one launch for h and c
+        return [zeros for _ in sizes]
 
     def _weights(self, names: list[str]) -> list[Any]:
         """Read afresh, since they may be computed or swapped. `getattr` is slow on a parameter."""

@@ -87,8 +87,9 @@ class _Resettable(TorchLayer):
         count, weights = len(self._all_weights), self._weights(self._all_weights[0])
         shape = x.shape
         expected = (count, shape[0 if self.batch_first else 1], self.hidden_size)
-        if not (
-            shape[2] == self.input_size
+        if not (  # torch's checks are slow, so they get only what looks wrong, or is being traced
+            isinstance(shape[2], int)
+            and shape[2] == self.input_size
             and x.dtype == weights[0].dtype
             and state[0].shape == expected
             and state[-1].shape == expected

@@ -151,6 +151,11 @@ def test_without_a_mask_an_export_takes_any_shape_as_torchs_does(cell, tmp_path)
     replay({path.name: ((x,), flat(theirs(x))) for path in list(tmp_path.iterdir())}, tmp_path)
 
 
+def test_without_a_mask_a_trace_gives_no_warning_of_ours(cell, recwarn):
+    torch.jit.trace(pair(cell)[0], (torch.randn(5, 3, 4), state(cell, 1, 3, 6)))
+    assert not [w for w in recwarn if w.filename.startswith(fastrnn.__path__[0])]
+
+
 @pytest.mark.slow
 def test_without_a_mask_the_newer_onnx_exporter_works_too(cell, tmp_path, request):
     if cell == "lstm" and torch.__version__ < "2.6":

@@ -1,5 +1,6 @@
 """The eager call's short way to a kernel, and the calls that must not take it."""
 
+import gc
 import sys
 
 import pytest
@@ -33,6 +34,7 @@ def test_a_masked_step_makes_few_python_calls_and_only_allocates(cell, x, done, 
 
     with torch.set_grad_enabled(gradients):
         layer(*arguments)
+        gc.collect()  # now, or its callbacks might be counted
         sys.setprofile(count)
         layer(*arguments)
         sys.setprofile(None)
@@ -41,7 +43,8 @@ def test_a_masked_step_makes_few_python_calls_and_only_allocates(cell, x, done, 
     assert 0 < len(calls) <= 35, calls
     ops = {event.name for event in profile.events() if event.name.startswith("aten::")}
     assert ops
-    assert all("empty" in op for op in ops), ops
+    mask_for_backward = {"aten::clone", "aten::copy_"} if gradients else set()
+    assert all("empty" in op for op in ops - mask_for_backward), ops
 
 
 @pytest.mark.parametrize("name", ["weight_ih_l0", "weight_hh_l0", "bias_hh_l0"])
@@ -106,7 +109,8 @@ def test_a_graph_of_ops_holds_the_kernel(cell, x, done, options):
     def run(weights, x, done):
         return torch.func.functional_call(ours, weights, (x, None, done))
 
-    graph = make_fx(run, **options)(ours.state_dict(), x, done)
+    weights = dict(ours.state_dict())
+    graph = make_fx(run, **options)(weights, x, done)
     assert "fastrnn.forward" in graph.code
-    found = graph(ours.state_dict(), -x, ~done)
+    found = graph(weights, -x, ~done)
     torch.testing.assert_close(found, by_episode(theirs, -x, done=~done))

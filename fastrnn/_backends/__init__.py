@@ -41,7 +41,14 @@ def attempt(backend: str, call: Call) -> _Results | None:
         with torch.autocast(call.x.device.type, enabled=False):
             return run(backend, _cast(call, dtype))
     if not direct:
-        return _attempt_indirectly(backend, call)
+        check_name(backend)
+        watcher = watchers.active()
+        if special := watcher or (None if call.weight_hr is None else "proj_size"):
+            if backend not in ("auto", "reference"):
+                raise registry.refused(backend, f"{special} needs backend='reference'")
+            return _without_kernels(backend, call, watcher)
+        if torch.compiler.is_compiling() or not all(isinstance(n, int) for n in call.x.shape):
+            return _attempt_symbolically(backend, call)
 
     job = shapes.describe(call)
     chosen = choice.choose(backend, job, call)
@@ -50,7 +57,9 @@ def attempt(backend: str, call: Call) -> _Results | None:
     if chosen.plan.job.dtype != job.dtype:
         return _in_float32(backend, call)
     try:
-        return autograd.run(chosen, call)
+        if direct:
+            return autograd.run(chosen, call)
+        return autograd.run_ops(chosen.candidate.name, chosen.plan.job.precision, call)
     except KernelFailure as failure:
         if backend != "auto" or not choice.ban(chosen.candidate, failure):
             raise
@@ -76,23 +85,12 @@ def autocast_dtype(call: Call) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if kind == "cuda" else call.weight_hh.dtype
 
 
-def _attempt_indirectly(backend: str, call: Call) -> _Results | None:
-    """For a call that a tool has to see: as the registered ops if it can, or as plain torch."""
-    check_name(backend)
-    watcher = watchers.active()
-    if special := watcher or (None if call.weight_hr is None else "proj_size"):
-        if backend not in ("auto", "reference"):
-            raise registry.refused(backend, f"{special} needs backend='reference'")
-        return _without_kernels(backend, call, watcher)
-
-    x = call.x
-    if torch.compiler.is_compiling() or not all(isinstance(size, int) for size in x.shape):
-        inputs, hidden = (operator.index(w.shape[1]) for w in (call.weight_ih, call.weight_hh))
-        options = call.batch_first, shapes.needs_gradients(call), call.bias_ih is not None
-        found = _for_any_length(backend, call.cell, inputs, hidden, x.device, x.dtype, *options)
-    else:
-        chosen = choice.choose(backend, shapes.describe(call), call)
-        found = chosen and (chosen.candidate.name, chosen.plan.job.precision)
+def _attempt_symbolically(backend: str, call: Call) -> _Results | None:
+    """With T and B unknown, only the backend is chosen. Its op picks the route when it runs."""
+    x, bias = call.x, call.bias_ih is not None or call.bias_hh is not None
+    inputs, hidden = (operator.index(w.shape[1]) for w in (call.weight_ih, call.weight_hh))
+    options = call.batch_first, shapes.needs_gradients(call), bias
+    found = _choose_backend(backend, call.cell, inputs, hidden, x.device, x.dtype, *options)
     if found is None:
         return _without_kernels(backend, call, None)
     name, precision = found
@@ -102,7 +100,7 @@ def _attempt_indirectly(backend: str, call: Call) -> _Results | None:
 
 
 @constant_when_compiled
-def _for_any_length(
+def _choose_backend(
     name: str,
     cell: str,
     inputs: int,
@@ -113,16 +111,14 @@ def _for_any_length(
     gradients: bool,
     bias: bool,
 ) -> tuple[str, str] | None:
-    """The backend and the precision where T and B may be symbolic. The op picks the route."""
-    precision, sizes = (
-        gpu.precision(device, dtype),
-        Sizes(3, MANY_ROWS, inputs, hidden, GATES[cell]),
+    """Its name and the precision, by a job of ordinary T and B."""
+    backend, sizes = name.partition("/")[0], Sizes(3, MANY_ROWS, inputs, hidden, GATES[cell])
+    job = Job(
+        cell, batch_first, sizes, device, dtype, gpu.precision(device, dtype), gradients, bias
     )
-    job = Job(cell, batch_first, sizes, device, dtype, precision, gradients, bias)
-    if "/" in name:  # that route may serve the real T and B, and not these
-        return name, precision
-    chosen = choice.choose(name, job)
-    return chosen and (chosen.candidate.backend, chosen.plan.job.precision)
+    if chosen := choice.choose(backend, job):
+        return chosen.candidate.backend if name == "auto" else name, chosen.plan.job.precision
+    return None
 
 
 def _without_kernels(backend: str, call: Call, watcher: str | None) -> _Results | None:

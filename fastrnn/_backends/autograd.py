@@ -19,7 +19,7 @@ def run(choice: Choice, call: Call) -> tuple[Tensor, list[Tensor]]:
     if choice.plan.job.gradients:
         out, *state = _apply(choice, call, *call[2:-1])
         return out, state
-    (out, h, c), _ = choice.plan.forward(call)
+    (out, h, c), _, _ = choice.plan.forward(call)
     return out, [h] if c is None else [h, c]  # type: ignore[list-item, return-value]
 
 
@@ -36,8 +36,8 @@ class FastRnn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, choice: Choice, call: Call, *tensors: Any) -> tuple[Tensor | None, ...]:
-        results, saved = choice.plan.forward(call)
-        ctx.save_for_backward(*tensors, *saved)
+        results, saved, masks = choice.plan.forward(call)
+        ctx.save_for_backward(call.x, *masks, *tensors[3:], *saved)
         ctx.set_materialize_grads(False)
         ctx.choice = choice
         return results[: 2 if results.c is None else 3]
@@ -64,7 +64,8 @@ class FastRnnOps(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         returned = ops.forward(backend, precision, True, cell, batch_first, *tensors)
         count = 3 if cell == "lstm" else 2
-        ctx.save_for_backward(*tensors, *returned[count:])
+        masks = [mask if mask.dim() == 2 else None for mask in returned[-2:]]
+        ctx.save_for_backward(tensors[0], *masks, *tensors[3:], *returned[count:-2])
         ctx.set_materialize_grads(False)
         ctx.backend, ctx.precision = backend, precision
         ctx.cell, ctx.batch_first = cell, batch_first
@@ -87,6 +88,9 @@ def _by_ops(
     needs: tuple[bool, ...],
 ) -> list[Tensor | None]:
     if torch.is_grad_enabled() or watchers.batches(incoming):
+        if saved[-1].dtype == torch.bool:  # the closed boundaries, in place of the masks
+            done, reset = (m.T if call.batch_first else m for m in (saved[-1][1:], saved[-1][:-1]))
+            call = call._replace(done=done, reset=reset)
         return _by_reference(call, incoming, needs)
     need_x, need_state, need_weights = wanted = _wanted(needs)
     returned = ops.backward(backend, precision, *wanted, saved, *_as_results(incoming), *call[:-1])

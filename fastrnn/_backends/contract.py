@@ -137,7 +137,13 @@ class Backend(Protocol):
         """Every route that can serve the job, the preferred first."""
 
     def saved_layout(self, job: Job) -> Layout:
-        """What forward keeps for backward, on any route. T and B may be symbolic, and B zero."""
+        """What forward keeps for backward, on any route. T and B may be symbolic, and B zero.
+
+        A caller may overwrite its masks before backward, so backward's `Call` has copies of them,
+        at a launch for each. A backend spares those by listing last a bool `[T + 1, B]`, which its
+        forward fills as `boundaries.py` describes, with or without masks, in either layout.
+        Backward's `Call` then has no masks.
+        """
 
 
 class KernelFailure(RuntimeError):

@@ -20,6 +20,8 @@ from fastrnn._backends.contract import (
 )
 from fastrnn._backends.shapes import Expected
 
+Masks = tuple[Tensor | None, Tensor | None]  # done and reset
+
 # As the driver, NVRTC, Triton, torch's CPU allocator and cuBLAS (whose status 3 it is) put it.
 _OUT_OF_MEMORY = re.compile(
     r"out.of.memory|can't allocate memory|alloc_failed|cublasCreate|cublas.* status 3\b",
@@ -53,6 +55,7 @@ class Plan:
     def __init__(self, job: Job, saved: Layout, launcher: Launcher | None) -> None:
         self.job, self._launcher = job, launcher
         self._saved = saved if job.gradients else []
+        self._copies_masks = job.gradients and saved[-1][1] != torch.bool
         sizes, dtype = job.sizes, job.dtype
         # Both are by whether the state has an axis of layers.
         self._inputs: dict[bool, list[Expected]] = {}
@@ -69,8 +72,8 @@ class Plan:
                 *(Expected("a saved tensor", *array, required=True) for array in self._saved),
             ]
 
-    def forward(self, call: Call) -> tuple[Results, list[Tensor]]:
-        """The results, and what backward needs besides the call."""
+    def forward(self, call: Call) -> tuple[Results, list[Tensor], Masks]:
+        """The results, the saved arrays, and the masks to give backward in place of the call's."""
         if not shapes.check(call[2:], self._inputs[call.h.dim() == 3], self.job.device):
             call = Call(*call[:2], *_contiguous(call[2:]))
         x, c = call.x, call.c
@@ -85,7 +88,9 @@ class Plan:
                 self._launcher.forward(call, results, saved)
             except Exception as error:
                 _fail(error)
-        return results, saved
+        done, reset = (call.done, call.reset) if self._copies_masks else (None, None)
+        masks = None if done is None else done.clone(), None if reset is None else reset.clone()
+        return results, saved, masks
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, needs: tuple[bool, bool, bool]

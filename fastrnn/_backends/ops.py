@@ -27,9 +27,14 @@ _BACKWARD = (
 
 
 def _forward(launch: bool, backend: str, precision: str, save: bool, *fields: Any) -> list[Tensor]:
-    """Returns the output, the final state, then what was saved."""
+    """Returns the output and the final state; with `save`, then the saved arrays and two masks.
+
+    Those are backward's done and reset, where an empty vector stands for None.
+    """
     call = Call(*fields)
-    results, saved = _plan(launch, backend, precision, save, call).forward(call)
+    results, saved, masks = _plan(launch, backend, precision, save, call).forward(call)
+    if save:
+        saved += [call.x.new_empty(0, dtype=torch.bool) if m is None else m for m in masks]
     return _present(results) + saved
 
 

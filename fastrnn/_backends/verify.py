@@ -142,7 +142,8 @@ def _by_reference(job: Job, call: Call, incoming: list[Any]) -> list[Tensor]:
 
 def _by_kernels(candidate: Candidate, call: Call, incoming: Results) -> list[Tensor]:
     plan = candidate.prepare()
-    results, saved = plan.forward(call)
+    results, saved, (done, reset) = plan.forward(call)
+    call = call._replace(done=done, reset=reset)
     found = list(results)
     if candidate.job.gradients:
         *grads, weights = plan.backward(call, saved, incoming, (True, True, True))

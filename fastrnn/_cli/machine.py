@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import fastrnn
-from fastrnn._backends import registry
+from fastrnn._backends import preferences, registry
 
 
 class Gpu(NamedTuple):
@@ -17,13 +17,15 @@ class Gpu(NamedTuple):
 
 def describe() -> dict[str, str]:
     found = gpu()
-    build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    cuda, rocm = torch.version.cuda, torch.version.hip
+    build = f"ROCm {rocm}" if rocm else f"CUDA {cuda}" if cuda else "without CUDA"
     return {
         "fastrnn": fastrnn.__version__,
         "Python": f"{platform.python_version()} on {platform.platform()}",
-        "torch": f"{torch.__version__}, {build.replace('CUDA None', 'without CUDA')}",
+        "torch": f"{torch.__version__}, {build}",
         "Triton": _triton(),
         "NVRTC": _nvrtc(),
+        "CPU": preferences.device_name(torch.device("cpu")),
         "GPU": found.name if found else "none",
         "driver": _ask_the_driver("driver_version") or "none",
     }

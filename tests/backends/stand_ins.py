@@ -53,7 +53,7 @@ class StandIn:
 
 
 @contextlib.contextmanager
-def installed(**routes):
+def installed(saved_layout=cpu.saved_layout, **routes):
     """Gives each named backend these routes, and has "auto" try those backends on the CPU."""
 
     def load(name, real=registry.load):
@@ -62,7 +62,7 @@ def installed(**routes):
         return mock.Mock(
             refusal=lambda device, dtype: None if dtype == torch.float32 else "float32 only",
             routes=lambda job: [route for route in routes[name] if route.serves(job)],
-            saved_layout=cpu.saved_layout,
+            saved_layout=saved_layout,
         )
 
     with mock.patch.object(registry, "load", load), mock.patch.dict(choice._PREFERRED, cpu=routes):

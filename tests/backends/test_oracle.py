@@ -177,6 +177,21 @@ def test_results_may_be_changed_in_place(cell, backend, steps):
     assert_close(problem.solve(backend, call=zero_state), problem.solve(None))
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_masks_may_be_overwritten_before_backward(cell, backend, inference):
+    def reuse_masks(layer, x, hx, *masks):
+        with torch.inference_mode(inference):
+            masks = [mask.clone() for mask in masks]
+        results = layer(x, hx, *masks)
+        with torch.inference_mode(inference):
+            for mask in masks:
+                mask.logical_not_()
+        return results
+
+    problem = Problem(cell, 3, reset=0.2)
+    assert_close(problem.solve(backend, call=reuse_masks), problem.solve(None))
+
+
 def test_backward_twice_and_from_a_sum(layer, x):
     out, _ = layer(x)
     summed = torch.autograd.grad(out.sum(), list(layer.parameters()), retain_graph=True)

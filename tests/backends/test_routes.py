@@ -5,15 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import fastrnn
-from fastrnn._backends import choice, gpu, verify
+from fastrnn._backends import choice, cpu, gpu, verify
+from fastrnn._backends.boundaries import closed_boundaries
 from tests import emulator
 from tests.backends import stand_ins
 from tests.backends.stand_ins import CHECKED_ROWS, StandIn, job, one_warning, warnings_of_ours
-from tests.oracle import CELLS, GPU, Problem, assert_close, tf32
+from tests.oracle import CELLS, GPU, Problem, assert_close, by_episode, pair, tf32
 from tests.processes import python
 
 pytestmark = pytest.mark.first_use
@@ -106,11 +107,13 @@ def test_a_later_failure_of_the_same_backend_is_not_silent(routes):
         Problem("lstm").check("auto")
 
 
-def test_a_launch_that_fails_after_its_check(routes):
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, BaseTorchDispatchMode])
+def test_a_launch_that_fails_after_its_check(routes, mode):
     Problem("gru").check("auto")
     routes[0].fault = raising(RuntimeError("no launch"))
-    with one_warning("no launch"):
-        Problem("gru").check("auto")
+    with one_warning("no launch"), mode():
+        found = Problem("gru").solve("auto")
+    assert_close(found, Problem("gru").solve(None))
     assert [route.passes for route in routes] == [BOTH, BOTH, []]
 
 
@@ -183,7 +186,7 @@ def test_backward_has_the_route_and_the_precision_of_its_forward(routes, way):
     routes[0].serves = lambda job: job.precision == "float32"
     layer = fastrnn.GRU(4, 6)
     run = compiled(layer) if way == "compiled" else layer
-    with FlopCounterMode(display=False) if way == "mode" else contextlib.nullcontext():
+    with BaseTorchDispatchMode() if way == "mode" else contextlib.nullcontext():
         with tf32():
             out, _ = run(torch.randn(5, 3, 4))
         out.sum().backward()
@@ -191,6 +194,50 @@ def test_backward_has_the_route_and_the_precision_of_its_forward(routes, way):
         [],
         [("forward", "tf32"), ("backward", "tf32")],
     ]
+
+
+def test_compiled_code_keeps_its_own_masks_for_backward():
+    torch.compiler.reset()
+    gru = torch.compile(fastrnn.functional.gru, fullgraph=True, backend="aot_eager")
+    layer, x, done = torch.nn.GRU(4, 6), torch.randn(5, 3, 4), torch.rand(5, 3) < 0.3
+    outs = (
+        gru(x.requires_grad_(), None, *layer.parameters(), done)[0],
+        by_episode(layer, x, None, done)[0],
+    )
+    done.logical_not_()
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in outs))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_backend_may_keep_the_boundaries_in_place_of_copies(batch_first, create_graph):
+    def prepare(job):
+        real = StandIn("real").prepare(job)
+
+        def forward(call, results, saved):
+            real.forward(call, results, saved[:-1])
+            saved[-1].copy_(closed_boundaries(call.done, call.reset, batch_first))
+
+        def backward(call, saved, *rest):
+            assert (call.done, call.reset) == (None, None)
+            masks = saved[-1][1:], saved[-1][:-1]
+            done, reset = (mask.movedim(0, int(batch_first)).contiguous() for mask in masks)
+            real.backward(call._replace(done=done, reset=reset), saved[:-1], *rest)
+
+        return mock.Mock(forward=forward, backward=backward)
+
+    def layout(job):
+        return [*cpu.saved_layout(job), ((job.sizes.steps + 1, job.sizes.rows), torch.bool)]
+
+    route = StandIn("keeps")
+    route.prepare, route.check_job = prepare, lambda job: job
+    ours, theirs = pair("gru", batch_first=batch_first)
+    x, masks = torch.randn(5, 3, 4, requires_grad=True), torch.rand(2, 5, 3) < 0.3
+    with stand_ins.installed(layout, cuda=[route]), warnings_of_ours() as warned:
+        outs = ours(x, None, *masks)[0], by_episode(theirs, x, None, *masks)[0]
+        grads = [torch.autograd.grad(out.sum(), x, create_graph=create_graph) for out in outs]
+    assert not warned
+    torch.testing.assert_close(*grads)
 
 
 def test_compiled_code_takes_the_route_for_the_rows_that_it_is_run_with(routes):
