@@ -2,8 +2,8 @@
 // and the weights' follow once a chunk, while the gates' gradients are still in cache.
 #pragma once
 
-#include "cpu/gemm.h"
 #include "cpu/plan.h"
+#include "cpu/unpacked.h"
 
 namespace fastrnn::cpu {
 namespace {
@@ -13,19 +13,27 @@ class BackwardPass {
   using Kind = Cell<Math<Bundle<1>>>;
   // Longer than forward's, since each chunk reads and writes the whole of the weights' gradient.
   static constexpr Index kChunkPositions = 96;
+  // Weights that no more positions than this will read are not worth a packed copy.
+  static constexpr Index kFewPositions = 8;
 
   // The positions of a block of rows over some steps, numbered step after step.
   struct Chunk {
     Range steps, rows;
 
     Index size() const { return steps.size() * rows.size(); }
-    Index step(Index i) const { return steps.begin + i / rows.size(); }
-    Index row(Index i) const { return rows.begin + i % rows.size(); }
+
+    template <class Use>
+    FASTRNN_INLINE void for_each(const Use& use) const {
+      for (Index i = 0, step = steps.begin; step < steps.end; ++step) {
+        for (Index row = rows.begin; row < rows.end; ++row) use(i++, step, row);
+      }
+    }
   };
 
  public:
   BackwardPass(const Backward& problem, int threads)
       : p(problem), plan(problem, Kind::kGates, threads, kChunkPositions) {
+    arena.allocate();
     expect_first_write(p.grad_x, p.steps * p.rows * p.inputs);
     expect_first_write(p.grad_weights, weight_count);
   }
@@ -51,28 +59,52 @@ class BackwardPass {
  private:
   const Index gate_rows = Kind::kGates * p.hidden;
   const Index weight_count = gate_rows * (p.inputs + p.hidden + 2);
-  const PackedScratch w_ih{p.grad_x ? Kind::kGates : 0, p.hidden, p.inputs};
-  const PackedScratch w_hh{Kind::kGates, p.hidden, p.hidden};
-  const Scratch grad_states{plan.teams, plan.block_rows, plan.padded};
-  const Scratch grad_carries{plan.teams, plan.block_rows, plan.padded};
-  const Scratch grad_sums{plan.teams, plan.positions, kSlots * plan.padded};
-  const Scratch grad_inputs{p.grad_x ? plan.teams : 0, plan.positions, p.inputs + kLanes};
-  const PackedScratch operands{plan.threads, plan.positions, max(p.inputs, p.hidden)};
-  const Scratch other_grad_weights{p.grad_weights ? plan.teams - 1 : 0, 1, weight_count};
+  // Nobody may need the gradient that leaves the first step.
+  const Index hidden_steps = p.steps - !p.grad_h0;
+  const bool packed[2] = {p.grad_x && p.steps * p.rows > kFewPositions,
+                          hidden_steps * p.rows > kFewPositions};
+  Arena arena;
+  const PackedScratch panels[2] = {{arena, packed[kInput] * Kind::kGates, p.hidden, p.inputs},
+                                   {arena, packed[kHidden] * Kind::kGates, p.hidden, p.hidden}};
+  const Scratch grad_states{arena, plan.teams, plan.block_rows, plan.padded};
+  const Scratch grad_carries{arena, plan.teams, plan.block_rows, plan.padded};
+  const Scratch grad_sums{arena, plan.teams, plan.positions, kSlots * plan.padded};
+  const Scratch grad_inputs{arena, p.grad_x ? plan.teams : 0, plan.positions, p.inputs + kLanes};
+  const PackedScratch operands{arena, plan.threads, plan.positions, max(p.inputs, p.hidden)};
+  const Scratch other_grad_weights{arena, p.grad_weights ? plan.teams - 1 : 0, 1, weight_count};
 
   float* grad_weights_of(int team) const {
     return team ? other_grad_weights[team - 1][0] : p.grad_weights;
   }
 
   void pack_weights(int thread) const {
-    auto pack = [&](const PackedScratch& to, ConstMatrix from) {
-      const Range columns = Range{0, from.stride}.share(thread, plan.threads, kPanel);
-      for (int gate = 0; gate < Kind::kGates && columns.size(); ++gate) {
-        to[gate].from(columns.begin).pack(from.at(gate * p.hidden, columns.begin), columns.size());
+    for (const Side side : {kInput, kHidden}) {
+      const Range columns = Range{0, width(p, side)}.share(thread, plan.threads, kPanel);
+      for (int gate = 0; gate < Kind::kGates && packed[side] && columns.size(); ++gate) {
+        const Panels mine = panels[side][gate].from(columns.begin);
+        mine.pack(weights(p, side, gate).at(0, columns.begin), columns.size());
       }
+    }
+  }
+
+  // Takes the gates' gradients back through one side's weights, into `columns` of `to`. Every other
+  // step takes the gates from the last, whose weights are still in cache.
+  void project(Worker& me, Side side, Matrix to, ConstMatrix slots, Index rows, Range columns,
+               bool flip) const {
+    auto sum = [&](auto terms, auto weights_of) {
+      for (int i = 0; i < Kind::kGates; ++i) {
+        const int gate = flip ? Kind::kGates - 1 - i : i;
+        const int slot = side == kInput ? gate : Kind::hidden_slot(gate);
+        terms.add(slots.at(0, slot * plan.padded), weights_of(gate));
+      }
+      gemm({to.at(0, columns.begin), kZero, rows, columns.size()}, terms, me.ahead);
     };
-    pack(w_hh, {p.w_hh, p.hidden});
-    if (p.grad_x) pack(w_ih, {p.w_ih, p.inputs});
+    if (packed[side]) {
+      sum(Terms<Panels>(), [&](int gate) { return panels[side][gate].from(columns.begin); });
+    } else {
+      sum(Terms<Rows>(),
+          [&](int gate) { return Rows{weights(p, side, gate).at(0, columns.begin), p.hidden}; });
+    }
   }
 
   void run_block(Worker& me, Range block) const {
@@ -82,31 +114,28 @@ class BackwardPass {
       load_state(grad_h[i], p.grad_h_n, p, block.begin + i, me);
       load_state(grad_carry[i], p.grad_c_n, p, block.begin + i, me);
     }
+    auto cross = [&](Index boundary) {
+      for_each_closed(p, boundary, block, [&](Index i) { clear(me, grad_h[i], grad_carry[i]); });
+    };
 
     for (Index end = p.steps; end > 0; end -= plan.chunk_steps) {
       const Chunk chunk{{max(end - plan.chunk_steps, 0), end}, block};
       for (Index step = end - 1; step >= chunk.steps.begin; --step) {
         const Matrix slots = grad_sums[me.team].at((step - chunk.steps.begin) * rows, 0);
-        for (Index i = 0; i < rows; ++i) {
-          cut_if_closed(me, step + 1, block.begin + i, grad_h[i], grad_carry[i]);
-          retreat(me, step, block.begin + i, slots[i], grad_h[i], grad_carry[i]);
-        }
+        cross(step + 1);
+        backward_cells(me, step, block, slots, grad_h, grad_carry);
         look_ahead(me, block, step);
         plan.wait_for_team();
         if (step == 0 && !p.grad_h0) break;
-        const Matrix mine = grad_h.at(0, me.units.begin);
-        for (int gate = 0; gate < Kind::kGates; ++gate) {
-          gemm(mine, gate ? mine : kZero, slots.at(0, Kind::hidden_slot(gate) * plan.padded),
-               w_hh[gate].from(me.units.begin), rows, me.unit_span, me.ahead);
-        }
+        project(me, kHidden, grad_h, slots, rows, me.units, step % 2);
       }
       if (p.grad_x) write_grad_x(me, chunk);
       if (p.grad_weights) add_grad_weights(me, chunk);
       plan.wait_for_team();  // the next chunk overwrites the gates' gradients
     }
 
+    cross(0);
     for (Index i = 0; i < rows; ++i) {
-      cut_if_closed(me, 0, block.begin + i, grad_h[i], grad_carry[i]);
       if (Kind::kStates == 1) {
         add(grad_h[i] + me.units.begin, grad_carry[i] + me.units.begin, me.units.size());
       }
@@ -120,50 +149,46 @@ class BackwardPass {
     me.ahead.clear();
     me.ahead.add(at_step(p, p.grad_x, p.inputs, step), block, {0, p.inputs});
     if (p.grad_weights) me.ahead.add(at_step(p, p.x, p.inputs, step), block, {0, p.inputs});
-    if (step) return expect_step<Kind>(p, p.grad_out, step - 1, block, me);
-    expect_step<Kind>(p, p.grad_out, p.steps - 1, plan.block(me, block.end), me);
+    if (step) {
+      expect_step<Kind>(p, p.grad_out, step - 1, block, me);
+    } else {
+      expect_step<Kind>(p, p.grad_out, p.steps - 1, plan.block(me, block.end), me);
+    }
+    const Index products = plan.chunk_steps == 1 && p.grad_weights ? 2 : 1;
+    me.ahead.spread_over(products * block.size() * Kind::kGates * me.unit_span * p.hidden);
   }
 
-  void cut_if_closed(const Worker& me, Index boundary, Index row, float* grad_h,
-                     float* grad_carry) const {
-    if (!is_closed(p, boundary, row)) return;
-    zero(grad_h + me.units.begin, me.unit_span);
-    zero(grad_carry + me.units.begin, me.unit_span);
-  }
-
-  // Takes one row back through its cell.
-  FASTRNN_INLINE void retreat(const Worker& me, Index step, Index row, float* row_sums,
-                              float* grad_h, float* grad_carry) const {
-    const Index padded = plan.padded, hidden = p.hidden;
-    const Matrix saved = saved_at<Kind>(p, step, row);
-    const float* const grad_out = at_step(p, p.grad_out, hidden, step)[row];
-    for_each_bundle(me.units, [&](auto bundle, Index unit) FASTRNN_INLINE_LAMBDA {
-      using Value = decltype(bundle);
-      const Index left = hidden - unit;
-      Value slots[kSlots];
-      FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s] = Value::load(saved[s] + unit, left);
-      const Value carry = Value::load(saved[kSlots + Kind::kStates - 1] + unit, left);
-      Value grad = Value::load(grad_h + unit), carried = Value::load(grad_carry + unit);
-      if (grad_out) grad += Value::load(grad_out + unit, left);
-      Cell<Math<Value>>::backward(slots, carry, grad, carried);
-      carried.store(grad_carry + unit);
-      FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s].store(row_sums + s * padded + unit);
-    });
+  // Takes a block back through its cells.
+  void backward_cells(const Worker& me, Index step, Range block, Matrix sums, ConstMatrix grad_h,
+                      Matrix grad_carry) const {
+    const Index padded = plan.padded;
+    const Range units = me.units;
+    const ConstMatrix records = saved_at<Kind>(p, step, block.begin);
+    const ConstMatrix grad_out = at_step(p, p.grad_out, p.hidden, step);
+    for (Index i = 0; i < block.size(); ++i) {
+      for_each_bundle(units, [&](auto bundle, Index unit, Index floats) FASTRNN_INLINE_LAMBDA {
+        using Value = decltype(bundle);
+        const ConstMatrix saved = records.at(i * (kSlots + Kind::kStates), unit);
+        Value slots[kSlots];
+        FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s] = Value::load(saved[s], floats);
+        const Value carry = Value::load(saved[kSlots + Kind::kStates - 1], floats);
+        Value grad = Value::load(grad_h[i] + unit), carried = Value::load(grad_carry[i] + unit);
+        if (grad_out.data) grad += Value::load(grad_out[block.begin + i] + unit, floats);
+        Cell<Math<Value>>::backward(slots, carry, grad, carried);
+        carried.store(grad_carry[i] + unit);
+        FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s].store(sums[i] + s * padded + unit);
+      });
+    }
   }
 
   void write_grad_x(Worker& me, const Chunk& chunk) const {
     const Range columns = Range{0, p.inputs}.share(me.thread % plan.members, plan.members, kPanel);
     if (!columns.size()) return;
     const Matrix mine = grad_inputs[me.team].at(0, columns.begin);
-    for (int gate = 0; gate < Kind::kGates; ++gate) {
-      gemm(mine, gate ? mine : kZero, grad_sums[me.team].at(0, gate * plan.padded),
-           w_ih[gate].from(columns.begin), chunk.size(), round_up(columns.size(), kLanes),
-           me.ahead);
-    }
-    for (Index i = 0; i < chunk.size(); ++i) {
-      float* to = at_step(p, p.grad_x, p.inputs, chunk.step(i))[chunk.row(i)];
-      copy(to + columns.begin, mine[i], columns.size());
-    }
+    project(me, kInput, grad_inputs[me.team], grad_sums[me.team], chunk.size(), columns, false);
+    chunk.for_each([&](Index i, Index step, Index row) {
+      copy(at_step(p, p.grad_x, p.inputs, step)[row] + columns.begin, mine[i], columns.size());
+    });
   }
 
   void add_grad_weights(Worker& me, const Chunk& chunk) const {
@@ -175,18 +200,18 @@ class BackwardPass {
     auto add_gate = [&](Matrix grad_w, int gate, int slot) {
       const Matrix to = grad_w.at(gate * p.hidden + me.units.begin, 0);
       const ConstMatrix from = grad_sums[me.team].at(0, slot * plan.padded + me.units.begin);
-      gemm_transposed(to, first ? kZero : to, from, operand, me.units.size(), grad_w.stride,
+      gemm_transposed({to, first ? kZero : to, me.units.size(), grad_w.stride}, from, operand,
                       me.ahead);
     };
 
-    for (Index i = 0; i < chunk.size(); ++i) {
-      operand.pack_row(i, at_step(p, p.x, p.inputs, chunk.step(i))[chunk.row(i)], p.inputs);
-    }
+    chunk.for_each([&](Index i, Index step, Index row) {
+      operand.pack_row(i, at_step(p, p.x, p.inputs, step)[row], p.inputs);
+    });
     for (int gate = 0; gate < Kind::kGates; ++gate) add_gate(grad_w_ih, gate, gate);
 
-    for (Index i = 0; i < chunk.size(); ++i) {
-      operand.pack_row(i, saved_at<Kind>(p, chunk.step(i), chunk.row(i))[kSlots], p.hidden);
-    }
+    chunk.for_each([&](Index i, Index step, Index row) {
+      operand.pack_row(i, saved_at<Kind>(p, step, row)[kSlots], p.hidden);
+    });
     for (int gate = 0; gate < Kind::kGates; ++gate) {
       add_gate(grad_w_hh, gate, Kind::hidden_slot(gate));
     }
@@ -197,18 +222,21 @@ class BackwardPass {
   void add_grad_biases(const Worker& me, const Chunk& chunk, Matrix to, bool first) const {
     for (int slot = 0; slot < kSlots; ++slot) {
       const ConstMatrix from = grad_sums[me.team].at(0, slot * plan.padded);
-      for_each_bundle(me.units, [&](auto bundle, Index unit) FASTRNN_INLINE_LAMBDA {
-        using Value = decltype(bundle);
-        Value sum = 0.0f;
-        for (Index i = 0; i < chunk.size(); ++i) sum += Value::load(from[i] + unit);
-        auto add_to = [&](float* bias) FASTRNN_INLINE_LAMBDA {
-          (first ? sum : sum + Value::load(bias, p.hidden - unit)).store(bias, p.hidden - unit);
-        };
-        for (int gate = 0; gate < Kind::kGates; ++gate) {
-          if (slot == gate) add_to(to[0] + gate * p.hidden + unit);
-          if (slot == Kind::hidden_slot(gate)) add_to(to[1] + gate * p.hidden + unit);
-        }
-      });
+      for_each_bundle<8>(me.units,
+                         [&](auto bundle, Index unit, Index floats) FASTRNN_INLINE_LAMBDA {
+                           using Value = decltype(bundle);
+                           Value sum = 0.0f;
+                           for (Index i = 0; i < chunk.size(); ++i)
+                             sum += Value::load(from[i] + unit);
+                           auto add_to = [&](float* bias) FASTRNN_INLINE_LAMBDA {
+                             (first ? sum : sum + Value::load(bias, floats)).store(bias, floats);
+                           };
+                           for (int gate = 0; gate < Kind::kGates; ++gate) {
+                             if (slot == gate) add_to(to[0] + gate * p.hidden + unit);
+                             if (slot == Kind::hidden_slot(gate))
+                               add_to(to[1] + gate * p.hidden + unit);
+                           }
+                         });
     }
   }
 };

@@ -57,42 +57,59 @@ struct Bundle {
   }
 };
 
-// Calls `work(Bundle(), unit)` for bundles that cover `units`, the widest first.
+// Calls `work(Bundle(), unit, floats)` for bundles that cover `units`, the widest first. Only the
+// last may be cut short, so the others' `floats` is a constant.
 template <int kCount = 2, class Work>
 FASTRNN_INLINE void for_each_bundle(Range units, const Work& work) {
-  for (; units.size() > (kCount - 1) * kLanes; units.begin += kCount * kLanes) {
-    work(Bundle<kCount>(), units.begin);
+  constexpr Index kFloats = kCount * kLanes;
+  for (; units.size() >= kFloats; units.begin += kFloats) {
+    work(Bundle<kCount>(), units.begin, kFloats);
   }
-  if constexpr (kCount > 1) for_each_bundle<kCount / 2>(units, work);
+  if (units.size() > kFloats - kLanes) {
+    work(Bundle<kCount>(), units.begin, units.size());
+  } else if constexpr (kCount > 1) {
+    for_each_bundle<kCount / 2>(units, work);
+  }
 }
 
 template <class Values>
 struct Math {
   using Value = Values;
 
-  static FASTRNN_INLINE Value sigmoid(Value x) { return 1.0f / (expm1<-1>(x) + 2.0f); }
+  static FASTRNN_INLINE Value sigmoid(Value x) {
+    const auto [power, even, odd] = exp<-1>(x);
+    const Value below = even - odd;
+    return below / (power * (even + odd) + below);
+  }
 
   static FASTRNN_INLINE Value tanh(Value x) {
-    const Value e = expm1<2>(x);
-    return e / (e + 2.0f);
+    const auto [power, even, odd] = exp<2>(x);
+    const Value below = even - odd;
+    // (e^2x - 1) below, in a form that is accurate for small x too.
+    const Value rise = (power - 1.0f) * below + (power + power) * odd;
+    return rise / (below * 2.0f + rise);
   }
 
  private:
-  // e^(kFactor x) - 1, accurate for small x too. NaN stays NaN.
+  // Stands for power (even + odd) / (even - odd). An activation divides anyway, so a ratio is free.
+  struct Exponential {
+    Value power, even, odd;
+  };
+
+  // e^(kFactor x). NaN stays NaN.
   template <int kFactor>
-  static FASTRNN_INLINE Value expm1(Value x) {
-    constexpr float kLimit = 87.0f / (kFactor < 0 ? -kFactor : kFactor);  // e^-87 is still normal
+  static FASTRNN_INLINE Exponential exp(Value x) {
+    constexpr float kLimit = 86.0f / (kFactor < 0 ? -kFactor : kFactor);  // no result overflows
     constexpr float kScale = kFactor * 1.44269504f;                       // over ln 2
     constexpr float kRound = 12582912.0f + 127;  // a sum with it is whole, and a biased exponent
     FASTRNN_UNROLL for (Vec& part : x.parts) part = clamp(part, kLimit);
 
-    // kScale x = n + f with |f| <= 1/2, where this polynomial is within 2e-8 of (2^f - 1) / f.
+    // kScale x = n + f with |f| <= 1/2, where `even` is within 2e-8 of f (2^f + 1) / (2^f - 1).
     Value power = x * kScale + kRound;
-    const Value f = x * kScale - (power - kRound);
-    Value series = (f * 1.53952526e-4f + 1.33907003e-3f) * f + 9.61826276e-3f;
-    series = (((series * f + 5.5503577e-2f) * f + 0.240226492f) * f + 0.693147182f) * f;
+    const Value f = x * kScale - (power - kRound), square = f * f;
+    const Value even = (square * -9.243e-4f + 0.11552502f) * square + 2.88539004f;
     FASTRNN_UNROLL for (Vec& part : power.parts) part = (Vec)((Bits)part << 23);  // 2^n
-    return power * series + (power - 1.0f);
+    return {power, even, f};
   }
 };
 

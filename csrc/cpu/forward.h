@@ -1,8 +1,8 @@
 // The forward time loop: both products, the cell and the reset, a block of rows at a time.
 #pragma once
 
-#include "cpu/gemm.h"
 #include "cpu/plan.h"
+#include "cpu/unpacked.h"
 
 namespace fastrnn::cpu {
 namespace {
@@ -11,13 +11,13 @@ template <template <class> class Cell>
 class ForwardPass {
   using Kind = Cell<Math<Bundle<1>>>;
   static constexpr Index kChunkPositions = 48;
-  // Weights that no more tiles than this will read are not worth packing.
-  static constexpr Index kFewTiles = 2;
-  enum Side { kInput, kHidden };
+  // Weights that pass through no more products than this are not worth a packed copy.
+  static constexpr Index kFewPasses = 2;
 
  public:
   ForwardPass(const Forward& problem, int threads)
       : p(problem), plan(problem, Kind::kGates, threads, kChunkPositions) {
+    arena.allocate();
     expect_first_write(p.saved, p.steps * p.rows * (kSlots + Kind::kStates) * p.hidden);
     expect_first_write(p.out, p.steps * p.rows * p.hidden);
   }
@@ -35,22 +35,20 @@ class ForwardPass {
   const Plan plan;
 
  private:
-  const bool packed[2] = {ceil_div(p.steps * p.rows, kTileRows) > kFewTiles,
-                          p.steps * ceil_div(p.rows, kTileRows) > kFewTiles};
-  const PackedScratch panels[2] = {{packed[kInput] * Kind::kGates, p.inputs, p.hidden},
-                                   {packed[kHidden] * Kind::kGates, p.hidden, p.hidden}};
-  const Scratch biases{kSlots, 1, plan.padded};
-  const Scratch inputs{plan.threads, plan.positions, p.inputs};
-  const Scratch sums{plan.teams, plan.positions, kSlots * plan.padded};
+  // With one step in a chunk, the two sides' products are summed as one.
+  const bool together = plan.chunk_steps == 1;
+  const Index blocks = ceil_div(ceil_div(p.rows, plan.teams), plan.block_rows);
+  const bool packed[2] = {blocks * ceil_div(p.steps, plan.chunk_steps) > kFewPasses,
+                          blocks * p.steps > kFewPasses};
+  Arena arena;
+  const PackedScratch panels[2] = {{arena, packed[kInput] * Kind::kGates, p.inputs, p.hidden},
+                                   {arena, packed[kHidden] * Kind::kGates, p.hidden, p.hidden}};
+  const Scratch biases{arena, kSlots, 1, plan.padded};
+  const Scratch inputs{arena, plan.threads, plan.positions, p.inputs};
+  const Scratch sums{arena, plan.teams, plan.positions, kSlots * plan.padded};
   // Two of h, since a member writes the next one while others still read the last.
-  const Scratch states{2 * plan.teams, plan.block_rows, plan.padded};
-  const Scratch carries{plan.teams, plan.block_rows, plan.padded};
-
-  ConstMatrix weights(Side side, int gate, Index unit) const {
-    const ConstMatrix all =
-        side == kInput ? ConstMatrix{p.w_ih, p.inputs} : ConstMatrix{p.w_hh, p.hidden};
-    return all.at(gate * p.hidden + unit, 0);
-  }
+  const Scratch states{arena, 2 * plan.teams, plan.block_rows, plan.padded};
+  const Scratch carries{arena, plan.teams, plan.block_rows, plan.padded};
 
   void prepare_weights(Range units) const {
     if (!units.size()) return;
@@ -63,24 +61,35 @@ class ForwardPass {
       for (const Side side : {kInput, kHidden}) {
         if (!packed[side]) continue;
         const Panels mine = panels[side][gate].from(units.begin);
-        mine.pack_transposed(weights(side, gate, units.begin), units.size());
+        mine.pack_transposed(weights(p, side, gate).at(units.begin, 0), units.size());
       }
     }
   }
 
-  // Adds one side's products into `slots`. The first product into a slot starts from its bias.
-  void project(Worker& me, Side side, Matrix slots, ConstMatrix from, Index rows) const {
+  // Adds the products of `x` and of `h` into `slots`. Either may be left to another call, and the
+  // first product into a slot starts from its bias. Every other step takes the slots from the last,
+  // whose weights are still in cache.
+  void project(Worker& me, Matrix slots, ConstMatrix x, ConstMatrix h, Index rows,
+               bool flip) const {
     const Index unit = me.units.begin;
-    for (int gate = 0; gate < Kind::kGates; ++gate) {
-      const int slot = side == kInput ? gate : Kind::hidden_slot(gate);
+    for (int i = 0; i < kSlots; ++i) {
+      const int slot = flip ? kSlots - 1 - i : i;
       const Matrix to = slots.at(0, slot * plan.padded + unit);
-      const bool first = side == kInput || slot >= Kind::kGates;
+      const bool first = x.data || slot >= Kind::kGates;
       const ConstMatrix start = first ? ConstMatrix{biases[slot][0] + unit, 0} : to;
-      if (packed[side]) {
-        gemm(to, start, from, panels[side][gate].from(unit), rows, me.unit_span, me.ahead);
+      auto sum = [&](auto terms, auto weights_of) {
+        if (x.data && slot < Kind::kGates) terms.add(x, weights_of(kInput, slot));
+        for (int gate = 0; gate < Kind::kGates && h.data; ++gate) {
+          if (Kind::hidden_slot(gate) == slot) terms.add(h, weights_of(kHidden, gate));
+        }
+        if (terms.begin() != terms.end()) gemm({to, start, rows, me.units.size()}, terms, me.ahead);
+      };
+      if (packed[h.data ? kHidden : kInput]) {
+        sum(Terms<Panels>(), [&](Side side, int gate) { return panels[side][gate].from(unit); });
       } else {
-        const ConstMatrix w = weights(side, gate, unit);
-        gemm_unpacked(to, start, from, w, rows, me.units.size(), w.stride);
+        sum(Terms<Columns>(), [&](Side side, int gate) {
+          return Columns{weights(p, side, gate).at(unit, 0), width(p, side)};
+        });
       }
     }
   }
@@ -100,17 +109,16 @@ class ForwardPass {
 
     for (Index first = 0; first < p.steps; first += plan.chunk_steps) {
       const Index steps = min(plan.chunk_steps, p.steps - first);
-      for (Index i = 0; i < steps * rows; ++i) {
-        copy(x[i], at_step(p, p.x, p.inputs, first + i / rows)[block.begin + i % rows], p.inputs);
+      for (Index step = 0; step < steps; ++step) {
+        const ConstMatrix from = at_step(p, p.x, p.inputs, first + step).at(block.begin, 0);
+        for (Index i = 0; i < rows; ++i) copy(x[step * rows + i], from[i], p.inputs);
       }
-      project(me, kInput, sums[me.team], x, steps * rows);
+      if (!together) project(me, sums[me.team], x, {}, steps * rows, false);
 
       for (Index step = first; step < first + steps; ++step) {
         const Matrix slots = sums[me.team].at((step - first) * rows, 0);
-        project(me, kHidden, slots, h(step), rows);
-        for (Index i = 0; i < rows; ++i) {
-          advance(me, step, block.begin + i, slots[i], h(step)[i], h(step + 1)[i], carry[i]);
-        }
+        project(me, slots, together ? x : Matrix{}, h(step), rows, step % 2);
+        forward_cells(me, step, block, slots, h(step), h(step + 1), carry);
         if (step + 1 < p.steps) look_ahead(me, block, step + 1);
         if (step + 1 < p.steps || block.end < me.rows.end) plan.wait_for_team();
       }
@@ -134,38 +142,39 @@ class ForwardPass {
       for (const float* state : {p.h0, p.c0}) me.ahead.add({state, p.hidden}, next, me.units);
       me.ahead.add(at_step(p, p.x, p.inputs, 0), next, inputs);
     }
+    me.ahead.spread_over(block.size() * Kind::kGates * me.unit_span *
+                         (p.hidden + together * p.inputs));
   }
 
-  // Takes one row through its cell and over the boundary after it.
-  FASTRNN_INLINE void advance(const Worker& me, Index step, Index row, const float* row_sums,
-                              const float* h, float* h_next, float* carry) const {
+  // Takes a block through its cells, and over the boundary after them.
+  void forward_cells(const Worker& me, Index step, Range block, ConstMatrix sums, ConstMatrix h,
+                     Matrix h_next, Matrix carries) const {
     const Index padded = plan.padded, hidden = p.hidden;
-    const Matrix saved = p.saved ? saved_at<Kind>(p, step, row) : Matrix{};
-    float* const out = at_step(p, p.out, hidden, step)[row];
-    const bool closed = is_closed(p, step + 1, row);
-    for_each_bundle(me.units, [&](auto bundle, Index unit) FASTRNN_INLINE_LAMBDA {
-      using Value = decltype(bundle);
-      const Index left = hidden - unit;
-      Value slots[kSlots];
-      FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) {
-        slots[s] = Value::load(row_sums + s * padded + unit);
-      }
-      Value carried = Value::load(carry + unit);
-      if (saved.data) {
-        Value::load(h + unit).store(saved[kSlots] + unit, left);
-        if (Kind::kStates == 2) carried.store(saved[kSlots + 1] + unit, left);
-      }
-      const Value result = Cell<Math<Value>>::forward(slots, carried);
-      result.store(out + unit, left);
-      result.store(h_next + unit);
-      carried.store(carry + unit);
-      if (!saved.data) return;
-      FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s].store(saved[s] + unit, left);
-    });
-    if (closed) {
-      zero(h_next + me.units.begin, me.unit_span);
-      zero(carry + me.units.begin, me.unit_span);
+    const Range units = me.units;
+    const Matrix outputs = at_step(p, p.out, hidden, step).at(block.begin, 0);
+    const Matrix records = p.saved ? saved_at<Kind>(p, step, block.begin) : Matrix{};
+    for (Index i = 0; i < block.size(); ++i) {
+      float* const carry = carries[i];
+      for_each_bundle(units, [&](auto bundle, Index unit, Index floats) FASTRNN_INLINE_LAMBDA {
+        using Value = decltype(bundle);
+        Value slots[kSlots];
+        FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) {
+          slots[s] = Value::load(sums[i] + s * padded + unit);
+        }
+        const Value entered = Value::load(carry + unit);
+        Value carried = entered;
+        const Value result = Cell<Math<Value>>::forward(slots, carried);
+        result.store(outputs[i] + unit, floats);
+        result.store(h_next[i] + unit);
+        carried.store(carry + unit);
+        if (!records.data) return;
+        const Matrix saved = records.at(i * (kSlots + Kind::kStates), unit);
+        FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s].store(saved[s], floats);
+        if (Kind::kStates == 2) Value::load(h[i] + unit).store(saved[kSlots], floats);
+        entered.store(saved[kSlots + Kind::kStates - 1], floats);
+      });
     }
+    for_each_closed(p, step + 1, block, [&](Index i) { clear(me, h_next[i], carries[i]); });
   }
 };
 

@@ -1,4 +1,4 @@
-// Matrix products on one thread: c = start + a b, for a `c` of [rows, columns].
+// Matrix products on one thread: c = start + a b.
 //
 // `start` may be `c` itself, a bias with a stride of 0, or kZero.
 #pragma once
@@ -12,135 +12,199 @@ namespace {
 
 constexpr ConstMatrix kZero{nullptr, 0};
 
-// This much of a panel stays near the core while every row passes over it.
-constexpr Index kDepthBlock = 256;
+// This much of a panel, 32 KiB, stays near the core while every row passes over it.
+constexpr Index kDepthBlock = (32 << 10) / sizeof(float) / kPanel;
 
 // Weights too large for the cache arrive faster if they are asked for this many floats early.
-constexpr Index kPrefetchAhead = 256;
+constexpr Index kPrefetchAhead = 768;
 
-struct Tile {
+// Where a product goes. `c` and `start` are [rows, columns].
+struct Target {
   Matrix c;
-  ConstMatrix start, a;
-  const float* panel;
-  Index rows, columns, depth;
+  ConstMatrix start;
+  Index rows, columns;
 };
 
-// Adding `start` last makes a long sum a sum of short ones, which rounds far less.
-template <class Row, int kRows>
-FASTRNN_INLINE void finish(Tile tile, Row (&sums)[kRows]) {
-  FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) {
-    if (tile.start.data) sums[row] += Row::load(tile.start[row], tile.columns);
-    sums[row].store(tile.c[row], tile.columns);
+// Several products that are summed in registers, as one product of their depths together.
+template <class Weights>
+class Terms {
+ public:
+  struct Term {
+    ConstMatrix a;  // [rows, b.depth]
+    Weights b;
+  };
+
+  void add(ConstMatrix a, Weights b) { terms_[count_++] = {a, b}; }
+  const Term* begin() const { return terms_; }
+  const Term* end() const { return terms_ + count_; }
+
+ private:
+  Term terms_[kSlots];
+  int count_ = 0;
+};
+
+// Cuts rows into as few tiles as hold them, of `height` rows and then of one row less. A remainder
+// of one or two rows would have too few sums to hide the latency of a multiply-add.
+struct Tiling {
+  Index height, tall_rows;
+
+  explicit Tiling(Index rows) {
+    const Index tiles = ceil_div(rows, kTileRows);
+    height = ceil_div(rows, tiles);
+    tall_rows = (rows - tiles * (height - 1)) * height;
   }
+};
+
+template <int kValue>
+struct Constant {
+  constexpr operator int() const { return kValue; }
+};
+
+// Calls `use(Constant<value>())`, for a value from 1 to kMost. A larger one counts as kMost.
+template <int kMost, class Use>
+FASTRNN_INLINE void with_constant(Index value, const Use& use) {
+  if constexpr (kMost > 1) {
+    if (value < kMost) return with_constant<kMost - 1>(value, use);
+  }
+  use(Constant<kMost>());
 }
 
-template <bool kTransposed, int kRows, int kVectors>
-void multiply_tile(const Tile& tile) {
+// The tiles of `rows` at `column`. Each sum goes on from `start` through the terms in order, so it
+// rounds alike however a product is cut into tiles, terms or calls.
+template <int kRows, int kVectors, bool kStreams>
+__attribute__((noinline)) void multiply_tiles(const Target& to, const Terms<Panels>& terms,
+                                              Range rows, Index column, Lookahead& ahead) {
   using Row = Bundle<kVectors>;
-  // Every loop over the sums is unrolled early, or GCC keeps them in memory.
-  Row sums[kRows];
-  FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) {
-    prefetch(tile.c[row], kVectors * kLanes);
-    sums[row] = 0.0f;
+  for (Index first = rows.begin; first < rows.end; first += kRows) {
+    const Matrix c = to.c.at(first, column);
+    // Every loop over the sums is unrolled early, or GCC keeps them in memory.
+    Row sums[kRows];
+    if (to.start.data) {
+      const ConstMatrix start = to.start.at(first, column);
+      FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) sums[row] = Row::load(start[row]);
+    } else {
+      FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) sums[row] = 0.0f;
+    }
+    for (const auto& term : terms) {
+      const ConstMatrix a = term.a.at(first, 0);
+      const Index depth = term.b.depth, stride = term.b.stride;
+      const float* panel = term.b.from(column).data;
+      ahead.interleave(depth, [&](Index k) FASTRNN_INLINE_LAMBDA {
+        Row b;
+        FASTRNN_UNROLL for (int i = 0; i < kVectors; ++i) {
+          const float* from = panel + i / kTileVectors * stride + i % kTileVectors * kLanes;
+          if (kStreams && i * kLanes % kCacheLine == 0) __builtin_prefetch(from + kPrefetchAhead);
+          b.parts[i] = load(from);
+        }
+        FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) sums[row].add_product(a[row][k], b);
+        panel += kPanel;
+      });
+    }
+    FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) sums[row].store(c[row]);
   }
-  const ConstMatrix a = tile.a;
-  const float* panel = tile.panel;
-  _Pragma("GCC unroll 4") for (Index k = 0; k < tile.depth; ++k, panel += kPanel) {
-    if constexpr (!kTransposed) prefetch(panel + kPrefetchAhead, kVectors * kLanes);
-    const Row b = Row::load(panel);
+}
+
+// One or two rows get enough sums only from several panels. Returns the columns done.
+template <int kRows>
+Index multiply_wide(const Target& to, const Terms<Panels>& terms, Lookahead& ahead) {
+  constexpr int kVectors = 8 / kRows;
+  Index column = 0;
+  for (; to.columns - column > (kVectors - 1) * kLanes; column += kVectors * kLanes) {
+    multiply_tiles<kRows, kVectors, false>(to, terms, {0, kRows}, column, ahead);
+  }
+  return column;
+}
+
+inline void multiply(const Target& to, const Terms<Panels>& terms, Lookahead& ahead) {
+  const Tiling tiling(to.rows);
+  Index column = to.rows == 1   ? multiply_wide<1>(to, terms, ahead)
+                 : to.rows == 2 ? multiply_wide<2>(to, terms, ahead)
+                                : 0;
+  for (; column < to.columns; column += kPanel) {
+    const Index vectors = ceil_div(to.columns - column, kLanes);
+    auto multiply_rows = [&](Range rows, Index height) {
+      with_constant<kTileRows>(height, [&](auto height) {
+        if (vectors >= kTileVectors && ahead.streams_weights) {
+          return multiply_tiles<height, kTileVectors, true>(to, terms, rows, column, ahead);
+        }
+        with_constant<kTileVectors>(vectors, [&](auto vectors) {
+          multiply_tiles<height, vectors, false>(to, terms, rows, column, ahead);
+        });
+      });
+    };
+    multiply_rows({0, tiling.tall_rows}, tiling.height);
+    if (tiling.tall_rows < to.rows) multiply_rows({tiling.tall_rows, to.rows}, tiling.height - 1);
+  }
+}
+
+// `c` and `start` must have room for their columns in whole vectors.
+inline void gemm(Target to, const Terms<Panels>& terms, Lookahead& ahead) {
+  if (to.rows <= kTileRows) return multiply(to, terms, ahead);  // no panel is read twice
+  Index left = 0;
+  for (const auto& term : terms) left += term.b.depth;
+  const Index depth = ceil_div(left, ceil_div(left, kDepthBlock));
+  Terms<Panels> block;
+  Index room = depth;
+  for (const auto& [a, b] : terms) {
+    for (Index k = 0, taken; k < b.depth; k += taken) {
+      taken = min(room, b.depth - k);
+      block.add(a.at(0, k), b.slice(k, taken));
+      room -= taken, left -= taken;
+      if (room && left) continue;
+      multiply(to, block, ahead);
+      block = {}, room = depth, to.start = to.c;
+    }
+  }
+}
+
+// kRows of `gemm_transposed`, from row `first`.
+template <int kRows>
+__attribute__((noinline)) void multiply_transposed(const Target& to, ConstMatrix a, Panels b,
+                                                   Index first, Lookahead& ahead) {
+  auto tile = [&](auto vectors, Index column, Index floats) FASTRNN_INLINE_LAMBDA {
+    using Row = Bundle<vectors>;
+    const Matrix c = to.c.at(first, column);
+    Row sums[kRows];
     FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) {
-      sums[row].add_product(kTransposed ? a[k][row] : a[row][k], b);
+      prefetch(c[row], vectors * kLanes);
+      sums[row] = 0.0f;
     }
-  }
-  finish(tile, sums);
-}
-
-// Picks the instance of `multiply_tile` for sizes known only at run time.
-template <bool kTransposed, int kRows = kTileRows, int kVectors = kTileVectors>
-FASTRNN_INLINE void multiply(const Tile& tile) {
-  if constexpr (kRows > 1) {
-    if (tile.rows < kRows) return multiply<kTransposed, kRows - 1, kVectors>(tile);
-  }
-  if constexpr (kVectors > 1) {
-    if (tile.columns <= (kVectors - 1) * kLanes) {
-      return multiply<kTransposed, kRows, kVectors - 1>(tile);
-    }
-  }
-  multiply_tile<kTransposed, kRows, kVectors>(tile);
-}
-
-// The height of the next tile. A remainder is spread over the last tiles, since a tile of one or
-// two rows has too few sums to hide the latency of a multiply-add.
-constexpr Index tile_height(Index rows_left) {
-  if (rows_left <= kTileRows) return rows_left;
-  if (rows_left <= 2 * kTileRows) return ceil_div(rows_left, 2);
-  return rows_left <= 3 * kTileRows ? ceil_div(rows_left, 3) : kTileRows;
-}
-
-inline ConstMatrix part_of(ConstMatrix start, Index row, Index column) {
-  return start.data ? start.at(row, column) : kZero;
-}
-
-// `a` is [rows, depth].
-inline void gemm(Matrix c, ConstMatrix start, ConstMatrix a, Panels b, Index rows, Index columns,
-                 Lookahead& ahead) {
-  for (Index column = 0; column < columns; column += kPanel) {
-    for (Index k = 0; k < b.depth; k += kDepthBlock) {
-      for (Index row = 0, height; row < rows; row += height) {
-        height = tile_height(rows - row);
-        const ConstMatrix so_far = k ? c.at(row, column) : part_of(start, row, column);
-        ahead.fetch();
-        multiply<false>({c.at(row, column), so_far, a.at(row, k), b.from(column).data + k * kPanel,
-                         height, columns - column, min(kDepthBlock, b.depth - k)});
+    const float *panel = b.from(column).data, *factors = a[0] + first;
+    ahead.interleave(b.depth, [&](Index) FASTRNN_INLINE_LAMBDA {
+      const Row values = Row::load(panel);
+      FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) {
+        sums[row].add_product(factors[row], values);
+      }
+      panel += kPanel, factors += a.stride;
+    });
+    // Adding `start` last makes a sum over all positions a sum of short ones, which rounds less.
+    if (to.start.data) {
+      const ConstMatrix start = to.start.at(first, column);
+      FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) {
+        sums[row] += Row::load(start[row], floats);
       }
     }
+    FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) sums[row].store(c[row], floats);
+  };
+  Index column = 0;
+  for (; column + kPanel <= to.columns; column += kPanel) {
+    tile(Constant<kTileVectors>(), column, kPanel);
+  }
+  if (const Index floats = to.columns - column) {
+    with_constant<kTileVectors>(ceil_div(floats, kLanes), [&](auto vectors) FASTRNN_INLINE_LAMBDA {
+      tile(vectors, column, floats);
+    });
   }
 }
 
-// One vector of columns of `gemm_unpacked`. Each square of `b` is transposed in registers.
-template <int kRows = kTileRows>
-void multiply_unpacked(const Tile& tile, ConstMatrix b) {
-  if constexpr (kRows > 1) {
-    if (tile.rows < kRows) return multiply_unpacked<kRows - 1>(tile, b);
-  }
-  Bundle<1> sums[kRows];
-  FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) sums[row] = 0.0f;
-  const ConstMatrix a = tile.a;
-  for_each_column(b, tile.columns, tile.depth, [&](Index k, Vec weights) FASTRNN_INLINE_LAMBDA {
-    FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) {
-      sums[row].add_product(a[row][k], Bundle<1>(weights));
-    }
-  });
-  finish(tile, sums);
-}
-
-// The same as `gemm`, bit for bit, for a `b` of [columns, depth] as torch keeps weights. It is
-// slower, but for a few rows it is done before `b` could be packed.
-inline void gemm_unpacked(Matrix c, ConstMatrix start, ConstMatrix a, ConstMatrix b, Index rows,
-                          Index columns, Index depth) {
-  for (Index column = 0; column < columns; column += kLanes) {
-    for (Index k = 0; k < depth; k += kDepthBlock) {
-      for (Index row = 0, height; row < rows; row += height) {
-        height = tile_height(rows - row);
-        const ConstMatrix so_far = k ? c.at(row, column) : part_of(start, row, column);
-        multiply_unpacked({c.at(row, column), so_far, a.at(row, k), nullptr, height,
-                           columns - column, min(kDepthBlock, depth - k)},
-                          b.at(column, k));
-      }
-    }
-  }
-}
-
-// `a` is [depth, rows], for a short depth. Here it is the strided operand that stays in cache.
-inline void gemm_transposed(Matrix c, ConstMatrix start, ConstMatrix a, Panels b, Index rows,
-                            Index columns, Lookahead& ahead) {
-  for (Index row = 0, height; row < rows; row += height) {
-    height = tile_height(rows - row);
-    for (Index column = 0; column < columns; column += kPanel) {
-      ahead.fetch();
-      multiply<true>({c.at(row, column), part_of(start, row, column), a.at(0, row),
-                      b.from(column).data, height, columns - column, b.depth});
-    }
+// `a` is [depth, rows], for a short depth. Here it is the strided operand that stays in cache, and
+// `c` needs no room past its columns.
+inline void gemm_transposed(const Target& to, ConstMatrix a, Panels b, Lookahead& ahead) {
+  const Tiling tiling(to.rows);
+  for (Index row = 0, height; row < to.rows; row += height) {
+    height = tiling.height - (row >= tiling.tall_rows);
+    with_constant<kTileRows>(height,
+                             [&](auto rows) { multiply_transposed<rows>(to, a, b, row, ahead); });
   }
 }
 

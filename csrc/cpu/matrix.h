@@ -39,10 +39,9 @@ using ConstMatrix = View<const float>;
 
 // Rows are short, so a call to the C library would cost more than the work.
 FASTRNN_INLINE void copy(float* to, const float* from, Index count) {
-  for (Index i = 0; i < count; i += kLanes) {
-    const Index lanes = min(kLanes, count - i);
-    store(to + i, load(from + i, lanes), lanes);
-  }
+  Index i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  if (i < count) store(to + i, load(from + i, count - i), count - i);
 }
 
 inline void zero(float* to, Index count) { __builtin_memset(to, 0, count * sizeof(float)); }

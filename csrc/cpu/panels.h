@@ -3,7 +3,7 @@
 //   [depth, columns]  ->  [columns / kPanel][depth][kPanel], with zeros to the end of a vector
 #pragma once
 
-#include "cpu/matrix.h"
+#include "cpu/bundle.h"
 
 namespace fastrnn::cpu {
 namespace {
@@ -20,36 +20,55 @@ __attribute__((noinline)) void transpose_edge(Vec* to, ConstMatrix source, Index
   transpose(square, [&](int i, Vec column) FASTRNN_INLINE_LAMBDA { to[i] = column; });
 }
 
-// Calls `use(k, column)` with each of `columns` in turn, from the first kLanes of `rows` or fewer.
-template <class Use>
+// Calls `use(i, k, vector)` with each column k in turn of the i-th kLanes rows of `source`, for i
+// below kVectors. It has `rows` in all, and the last vector may run past them.
+template <int kVectors, class Use>
 FASTRNN_INLINE void for_each_column(ConstMatrix source, Index rows, Index columns, const Use& use) {
   Index k = 0;
-  for (; rows >= kLanes && k + kLanes <= columns; k += kLanes) {
-    Vec square[kLanes];
-    FASTRNN_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(source[i] + k);
-    transpose(square, [&](int i, Vec column) FASTRNN_INLINE_LAMBDA { use(k + i, column); });
+  for (; rows >= kVectors * kLanes && k + kLanes <= columns; k += kLanes) {
+    FASTRNN_UNROLL for (int i = 0; i < kVectors; ++i) {
+      // The rows that come next lie end to end, and this square's share of them is asked for.
+      prefetch(source[(kVectors + i) * kLanes] + k * kLanes, kLanes * kLanes);
+      transpose(source[i * kLanes] + k, source.stride,
+                [&](int j, Vec column) FASTRNN_INLINE_LAMBDA { use(i, k + j, column); });
+    }
   }
   for (; k < columns; k += kLanes) {
-    Vec edge[kLanes];
-    transpose_edge(edge, source.at(0, k), rows, columns - k);
-    const Index count = min(kLanes, columns - k);
-    _Pragma("GCC unroll 1") for (Index i = 0; i < count; ++i) use(k + i, edge[i]);
+    FASTRNN_UNROLL for (int i = 0; i < kVectors; ++i) {
+      Vec edge[kLanes];
+      transpose_edge(edge, source.at(i * kLanes, k), rows - i * kLanes, columns - k);
+      const Index count = min(kLanes, columns - k);
+      _Pragma("GCC unroll 1") for (Index j = 0; j < count; ++j) use(i, k + j, edge[j]);
+    }
   }
 }
 
 struct Panels {
   float* data;
   Index depth;
+  Index stride;  // between panels
+
+  Panels() = default;
+  Panels(float* data, Index depth) : Panels(data, depth, depth * kPanel) {}
+  Panels(float* data, Index depth, Index stride) : data(data), depth(depth), stride(stride) {}
 
   static Index floats(Index depth, Index columns) { return depth * round_up(columns, kPanel); }
 
   // The panels from `column` on, which is a multiple of kPanel.
-  Panels from(Index column) const { return {data + column * depth, depth}; }
+  Panels from(Index column) const { return {at(0, column), depth, stride}; }
+
+  // `count` rows of the operand, from row `k`.
+  Panels slice(Index k, Index count) const { return {at(k, 0), count, stride}; }
 
   // Sets row `k` of the operand.
   FASTRNN_INLINE void pack_row(Index k, const float* row, Index columns) const {
-    for (Index column = 0; column < columns; column += kLanes) {
-      store(at(k, column), load(row + column, min(kLanes, columns - column)));
+    float* to = at(k, 0);
+    Index column = 0;
+    for (; column + kPanel <= columns; column += kPanel, to += stride) {
+      Bundle<kTileVectors>::load(row + column).store(to);
+    }
+    for (; column < columns; column += kLanes, to += kLanes) {
+      store(to, load(row + column, min(kLanes, columns - column)));
     }
   }
 
@@ -62,14 +81,15 @@ struct Panels {
   void pack_transposed(ConstMatrix source, Index columns) const {
     for (Index column = 0; column < columns; column += kLanes) {
       const Matrix to{at(0, column), kPanel};
-      for_each_column(source.at(column, 0), columns - column, depth,
-                      [&](Index k, Vec values) FASTRNN_INLINE_LAMBDA { store(to[k], values); });
+      for_each_column<1>(source.at(column, 0), columns - column, depth,
+                         [&](int, Index k, Vec values)
+                             FASTRNN_INLINE_LAMBDA { store(to[k], values); });
     }
   }
 
  private:
   float* at(Index k, Index column) const {
-    return data + (column & -kPanel) * depth + k * kPanel + (column & (kPanel - 1));
+    return data + column / kPanel * stride + k * kPanel + column % kPanel;
   }
 };
 

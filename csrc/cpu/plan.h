@@ -14,13 +14,16 @@
 #include "cpu/lookahead.h"
 #include "cpu/panels.h"
 #include "cpu/runtime.h"
+#include "cpu/scratch.h"
 
 namespace fastrnn::cpu {
 namespace {
 
 // Multiply-adds that pay for waking a thread, and for a wait at the end of a step.
 constexpr Index kWorkPerThread = 1 << 20, kWorkPerWait = 1 << 15;
-// Above this many weights, a copy of their gradient for each thread costs more than waiting.
+// This many weights stay in the second level of a small cache.
+constexpr Index kCachedWeights = 1 << 17;
+// Above this many, a copy of their gradient for each thread costs more than waiting.
 constexpr Index kLargeWeights = 1 << 19;
 // Above this many, they come from main memory, which is worth longer chunks.
 constexpr Index kHugeWeights = 1 << 21;
@@ -30,18 +33,19 @@ struct Worker {
   Range rows;       // the team's
   Range units;      // this thread's
   Index unit_span;  // `units`, in whole vectors
-  Lookahead ahead{};
+  Lookahead ahead;
 };
 
 struct Plan {
   int threads, teams, members;
+  Index weights;      // in both matrices
   Index padded;       // H in whole cache lines
   Index block_rows;   // at most
   Index chunk_steps;  // at most
   Index positions;    // in a chunk, at most
 
   Plan(const Layer& layer, int gates, int available, Index chunk_positions) {
-    const Index weights = gates * layer.hidden * (layer.inputs + layer.hidden);
+    weights = gates * layer.hidden * (layer.inputs + layer.hidden);
     if (weights > kHugeWeights) chunk_positions *= 2;
     // Fewer rows than half a tile take about as long: the time goes into reading the weights.
     const double work = 1.0 * weights * max(layer.rows, kTileRows / 2) * layer.steps;
@@ -50,7 +54,9 @@ struct Plan {
     const Index by_rows = min(useful, ceil_div(layer.rows, kTileRows));
     const Index by_units = min(min(useful, ceil_div(layer.hidden, kPanel)),
                                weights * min(layer.rows, chunk_positions) / kWorkPerWait);
-    const bool split_units = by_units > by_rows || weights > kLargeWeights;
+    // A single step waits for nobody, and one block of rows does not repay reading all the weights.
+    const bool brief = layer.steps == 1 && layer.rows <= chunk_positions;
+    const bool split_units = by_units + brief > by_rows || weights > kLargeWeights;
     teams = split_units ? 1 : max(by_rows, 1);
     members = split_units ? max(by_units, 1) : 1;
     threads = teams * members;
@@ -64,8 +70,12 @@ struct Plan {
   Worker worker(const Layer& layer, int thread) const {
     const int team = thread / members;
     const Range units = Range{0, layer.hidden}.share(thread % members, members, kPanel);
-    return {thread, team, Range{0, layer.rows}.share(team, teams), units,
-            round_up(units.size(), kLanes)};
+    return {thread,
+            team,
+            Range{0, layer.rows}.share(team, teams),
+            units,
+            round_up(units.size(), kLanes),
+            Lookahead(weights > members * kCachedWeights)};
   }
 
   // The team's block of rows that starts at `row`. Past the last, it is empty.
@@ -83,34 +93,18 @@ struct Plan {
   }
 };
 
-// `count` matrices of the same shape: one for each thread, team or gate.
-class Scratch {
- public:
-  // An odd number of cache lines a row keeps a column from falling into one set of the cache.
-  Scratch(Index count, Index rows, Index columns)
-      : stride_((ceil_div(columns, kCacheLine) | 1) * kCacheLine),
-        floats_(rows * stride_),
-        buffer_(count * floats_) {}
+// The two products that feed a cell.
+enum Side { kInput, kHidden };
 
-  Matrix operator[](Index which) const { return {buffer_.data + which * floats_, stride_}; }
+inline Index width(const Layer& layer, Side side) {
+  return side == kInput ? layer.inputs : layer.hidden;
+}
 
- private:
-  Index stride_, floats_;
-  Buffer buffer_;
-};
-
-// `count` packed operands of the same shape.
-class PackedScratch {
- public:
-  PackedScratch(Index count, Index depth, Index columns)
-      : depth_(depth), floats_(Panels::floats(depth, columns)), buffer_(count * floats_) {}
-
-  Panels operator[](Index which) const { return {buffer_.data + which * floats_, depth_}; }
-
- private:
-  Index depth_, floats_;
-  Buffer buffer_;
-};
+// One gate's weights on one side: [H, width].
+inline ConstMatrix weights(const Layer& layer, Side side, int gate) {
+  const ConstMatrix all{side == kInput ? layer.w_ih : layer.w_hh, width(layer, side)};
+  return all.at(gate * layer.hidden, 0);
+}
 
 // One step's rows of an array that follows `batch_first`. A null array stays null.
 template <class Float>
@@ -125,6 +119,21 @@ inline bool is_closed(const Layer& layer, Index boundary, Index row) {
     return mask && 0 <= step && step < layer.steps && *at_step(layer, mask, 1, step)[row];
   };
   return holds(layer.done, boundary - 1) || holds(layer.reset, boundary);
+}
+
+// Calls `use(i)` for each i-th of `rows` whose boundary is closed.
+template <class Use>
+FASTRNN_INLINE void for_each_closed(const Layer& layer, Index boundary, Range rows,
+                                    const Use& use) {
+  for (Index i = 0; i < rows.size(); ++i) {
+    if (is_closed(layer, boundary, rows.begin + i)) use(i);
+  }
+}
+
+// Zeroes a thread's units of both parts of a row's state.
+inline void clear(const Worker& me, float* h, float* carry) {
+  zero(h + me.units.begin, me.unit_span);
+  zero(carry + me.units.begin, me.unit_span);
 }
 
 // What forward keeps of a position: the cell's slots, then the states that entered the step.

@@ -7,11 +7,15 @@
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace fastrnn::cpu {
 namespace {
 
-constexpr std::align_val_t kAlignment{kCacheLine * sizeof(float)};
+// Floats left after each array of an arena, where AddressSanitizer sees an overrun.
+constexpr Index kGap = kCacheLine;
 
 OpenMp omp{};
 
@@ -71,11 +75,26 @@ void expect_first_write([[maybe_unused]] void* data, [[maybe_unused]] Index floa
 #endif
 }
 
-Buffer::Buffer(Index floats)
-    : data(static_cast<float*>(::operator new(floats * sizeof(float), kAlignment))) {
-  expect_first_write(data, floats);
+Index Arena::reserve(Index floats) {
+  const Index begin = floats_;
+  if (arrays_ < kMostArrays) ends_[arrays_++] = begin + floats;
+  floats_ += (floats + kCacheLine - 1) / kCacheLine * kCacheLine + kGap;
+  return begin;
 }
 
-Buffer::~Buffer() { ::operator delete(data, kAlignment); }
+void Arena::allocate() {
+  // Aligned here: glibc's aligned blocks leave splinters, which keep it from using them again.
+  constexpr std::uintptr_t kAlignment = kCacheLine * sizeof(float);
+  block_ = ::operator new(floats_ * sizeof(float) + kAlignment);
+  data_ =
+      reinterpret_cast<float*>((reinterpret_cast<std::uintptr_t>(block_) | (kAlignment - 1)) + 1);
+  expect_first_write(data_, floats_);
+#ifdef __SANITIZE_ADDRESS__
+  for (int i = 0; i < arrays_; ++i)
+    ASAN_POISON_MEMORY_REGION(data_ + ends_[i], kGap * sizeof(float));
+#endif
+}
+
+Arena::~Arena() { ::operator delete(block_); }
 
 }  // namespace fastrnn::cpu

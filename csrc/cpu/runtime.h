@@ -25,15 +25,31 @@ void barrier();
 // Asks for huge pages behind a large array that is about to be written for the first time.
 void expect_first_write(void* data, Index floats);
 
-// Uninitialised floats, aligned to a cache line.
-class Buffer {
+// Uninitialised floats for several arrays, in one allocation. glibc keeps a freed block for the
+// next call, but hands several that add up to twice the largest back to the system, and each of
+// their pages then faults again.
+class Arena {
  public:
-  explicit Buffer(Index floats);
-  ~Buffer();
-  Buffer(const Buffer&) = delete;
-  Buffer& operator=(const Buffer&) = delete;
+  Arena() = default;
+  ~Arena();
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
 
-  float* const data;
+  // Returns where an array will begin in `data`, on a cache line.
+  Index reserve(Index floats);
+
+  // Comes once, after the last `reserve`.
+  void allocate();
+
+  float* data() const { return data_; }
+
+ private:
+  static constexpr int kMostArrays = 12;
+
+  Index ends_[kMostArrays], floats_ = 0;
+  int arrays_ = 0;
+  void* block_ = nullptr;
+  float* data_ = nullptr;
 };
 
 }  // namespace fastrnn::cpu

@@ -83,7 +83,9 @@ FASTRNN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
-  return _mm256_fmadd_ps(a, b, c);
+  // With the intrinsic, GCC moves a tile's sums among its sixteen registers and spills some.
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
 #else
   return a * b + c;
 #endif
@@ -102,12 +104,18 @@ FASTRNN_INLINE Vec clamp(Vec x, float limit) {
 #endif
 }
 
-// Trades the odd runs of `kRun` lanes in `a` for the even runs in `b`.
+// One stage of a transposition. Runs of four lanes or more trade places between `a` and `b`. Within
+// those the two are zipped, which every instruction set does in one instruction.
 template <int kRun, int... kLane>
 FASTRNN_INLINE void trade_runs(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
   const Vec x = a, y = b;
-  a = Vec{(kLane & kRun ? y[kLane ^ kRun] : x[kLane])...};
-  b = Vec{(kLane & kRun ? y[kLane] : x[kLane ^ kRun])...};
+  if constexpr (kRun >= 4) {
+    a = Vec{(kLane & kRun ? y[kLane ^ kRun] : x[kLane])...};
+    b = Vec{(kLane & kRun ? y[kLane] : x[kLane ^ kRun])...};
+  } else {
+    a = Vec{(kLane % 2 ? y : x)[kLane / 4 * 4 + kLane % 4 / 2]...};
+    b = Vec{(kLane % 2 ? y : x)[kLane / 4 * 4 + kLane % 4 / 2 + 2]...};
+  }
 }
 
 // Calls `use(i, column)` with each column of `square` in turn, as soon as it is ready.
@@ -122,6 +130,27 @@ FASTRNN_INLINE void transpose(Vec (&square)[kLanes], const Use& use) {
     transpose<kRun / 2, kFirst>(square, use);
     transpose<kRun / 2, kFirst + kRun>(square, use);
   }
+}
+
+// The same for a square in memory, whose rows are `stride` apart.
+template <class Use>
+FASTRNN_INLINE void transpose(const float* corner, Index stride, const Use& use) {
+  Vec square[kLanes];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Loading by halves does the first stage, and leaves only half a square in registers at a time.
+  auto halves = [&](int row, int column) FASTRNN_INLINE_LAMBDA {
+    const float* low = corner + row * stride + column;
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(low)),
+                                _mm_loadu_ps(low + 4 * stride), 1);
+  };
+  FASTRNN_UNROLL for (int row = 0; row < 4; ++row) square[row] = halves(row, 0);
+  transpose<2, 0>(square, use);
+  FASTRNN_UNROLL for (int row = 0; row < 4; ++row) square[4 + row] = halves(row, 4);
+  transpose<2, 4>(square, use);
+#else
+  FASTRNN_UNROLL for (int row = 0; row < kLanes; ++row) square[row] = load(corner + row * stride);
+  transpose(square, use);
+#endif
 }
 
 }  // namespace

@@ -39,6 +39,8 @@ def test_any_size(cell, sizes, threads, batch_first, strided):
         pytest.param((60, 2, 70, 130), id="one team, several chunks"),
         pytest.param((2, 101, 3, 450), id="one team for large weights, several blocks"),
         pytest.param((2, 2, 300, 300), id="weights not packed"),
+        pytest.param((1, 20, 530, 70), id="weights packed a panel at a time"),
+        pytest.param((12, 1, 70, 130), id="one row across several panels"),
         pytest.param((2, 3, 900, 530), id="longer chunks for huge weights"),
     ],
 )
@@ -53,18 +55,33 @@ def test_each_plan_on_any_number_of_threads(cell, sizes):
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
-@pytest.mark.parametrize(("inputs", "hidden"), [(3, 20), (300, 275)])
+@pytest.mark.parametrize(("inputs", "hidden"), [(3, 20), (530, 275)])
 def test_a_rollout_of_any_rows_equals_the_training_pass_bit_for_bit(cell, inputs, hidden):
     layer = getattr(fastrnn, cell.upper())(inputs, hidden, backend="cpu")
     x = torch.randn(4, 70, inputs)
     trained, _ = layer(x)
-    for rows, threads in ((1, 1), (1, 2), (3, 3), (11, 1), (16, 2), (70, 1)):
+    for rows, threads in ((1, 1), (1, 2), (2, 1), (3, 3), (11, 1), (16, 2), (70, 1)):
         torch.set_num_threads(threads)
         state = None
         for step in range(len(x)):
             with torch.no_grad():
                 out, state = layer(x[step, None, :rows], state)
             assert torch.equal(out[0], trained[step, :rows])
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
+def test_activations_are_accurate_and_bounded_at_every_scale(cell):
+    layer = getattr(fastrnn, cell.upper())(1, 2, bias=False, backend="cpu")
+    exact = getattr(torch.nn, cell.upper())(1, 2, bias=False, dtype=torch.float64)
+    with torch.no_grad():
+        # The second unit's candidate is negated, so that open gates meet both of its signs.
+        layer.weight_ih_l0.fill_(1)[5] = -1
+        exact.load_state_dict(layer.state_dict())
+        sizes = torch.cat([torch.logspace(-20, 20, 2000), torch.linspace(0, 20, 8000)])
+        x = torch.cat([sizes, -sizes]).view(1, -1, 1)
+        out = layer(x)[0]
+        torch.testing.assert_close(out.double(), exact(x.double())[0], rtol=1e-6, atol=2e-7)
+    assert out.abs().max() <= 1
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
