@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from fastrnn.skrl._graphs.conditions import Conditions
 Tags = tuple[str, ...]
 
 _RECENT_EPISODES = 100  # as in skrl
+_ROWS_IN_A_BLOCK = 128  # a tensor of its own takes 512 bytes on a GPU, however short
 
 
 def spread_tags(*names: str) -> Tags:
@@ -42,7 +44,7 @@ class Statistics(Agent):
     @tracking_data.setter
     def tracking_data(self, tracked: dict[str, list[float]]) -> None:
         self._tracked = tracked
-        self._ledgers: dict[Tags, _Ledger] = {}
+        self._ledgers = defaultdict[Tags, _Ledger](_Ledger)
 
     def track_data(self, tag: str, value: float) -> None:
         self._tracked[tag].append(value)
@@ -53,9 +55,7 @@ class Statistics(Agent):
             self._episodes.forget_finished()
 
     def _track(self, tags: Tags, values: Tensor) -> None:
-        """One value for each tag. A further one, if it is 0, says that there is nothing to tell."""
-        if tags not in self._ledgers:
-            self._ledgers[tags] = _Ledger(values)
+        """Keeps `values`, one for each tag. A further one, if it is 0, says to tell none."""
         self._ledgers[tags].append(values)
         if getattr(self.track_data, "__func__", None) is not Statistics.track_data:
             # Whoever has overridden it expects to hear at once.
@@ -78,29 +78,28 @@ class Statistics(Agent):
             self._episodes.running.zero_()
 
     def _read_ledgers(self) -> None:
-        ledgers, self._ledgers = self._ledgers, {}
-        for tags, ledger in ledgers.items():
+        for tags, ledger in self._ledgers.items():
             for tag, column in ledger.read(tags).items():
                 self._tracked[tag] += column
+        self._ledgers.clear()
 
 
 class _Ledger:
     """A list of rows on the device."""
 
-    @torch.inference_mode(False)
-    def __init__(self, row: Tensor) -> None:
-        self._rows, self._count = torch.empty(16, len(row), dtype=row.dtype, device=row.device), 0
+    def __init__(self) -> None:
+        self._blocks: list[Tensor] = []
+        self._rows: list[Tensor] = []
 
     def append(self, row: Tensor) -> None:
-        if self._count == len(self._rows):
-            with torch.inference_mode(False):
-                self._rows = self._rows.repeat(2, 1)
-        self._rows[self._count] = row
-        self._count += 1
+        if len(self._rows) == _ROWS_IN_A_BLOCK:
+            self._blocks.append(torch.stack(self._rows))
+            self._rows.clear()
+        self._rows.append(row)
 
     def read(self, tags: Tags) -> dict[str, list[float]]:
         """By column: a list for each of thousands of rows would wake the garbage collector."""
-        columns = self._rows[: self._count].T.tolist()
+        columns = torch.cat([*self._blocks, torch.stack(self._rows)]).T.tolist()
         if len(columns) > len(tags):
             columns = [list(itertools.compress(column, columns[-1])) for column in columns]
         return {tag: column for tag, column in zip(tags, columns, strict=False) if column}

@@ -258,23 +258,22 @@ def live_graphs(since):
 
 
 @on_the_tape
-def test_graphs_share_a_pool_and_give_it_back_before_a_call_that_cannot_be_undone():
-    graphs, earlier, pools = Graphs(True, DEVICE), live_graphs(set()), []
+def test_graphs_share_a_pool_that_never_stands_beside_an_eager_call_of_theirs():
+    graphs, earlier, beside = Graphs(True, DEVICE), live_graphs(set()), []
 
     def step(x):
-        pools.append({graph.pool for graph in live_graphs(earlier)})
+        if not capturing():
+            beside.extend(live_graphs(earlier))
         return -x
 
     run(graphs, step)
-    run(graphs, step, name="another")
-    assert (len(live_graphs(earlier)), len({each.pool for each in live_graphs(earlier)})) == (2, 1)
-    (first,) = pools[-1]
-    run(graphs, step, 1, rows=3)
-    assert pools[-1] == set()
-    for name, rows in (("it", 2), ("it", 3), ("another", 2)):
-        run(graphs, step, name=name, rows=rows)
+    run(graphs, torch.neg, name="another")
+    (first,) = {graph.pool for graph in live_graphs(earlier)}
+    for rows in (3, 2) * 4:  # as with minibatches of two sizes
+        run(graphs, step, 1, rows=rows)
+    run(graphs, torch.neg, 1, name="another")
     (second,) = {graph.pool for graph in live_graphs(earlier)}
-    assert len(live_graphs(earlier)) == 3
+    assert (beside, len(live_graphs(earlier))) == ([], 3)
     assert second is not first  # torch asserts that a pool that is joined is in use
 
 

@@ -12,7 +12,8 @@ import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 
 from fastrnn._cli import recipe, tasks
-from fastrnn.skrl import PPO_RNN, SAC_RNN, _graphs
+from fastrnn.skrl import PPO_RNN, SAC_RNN
+from fastrnn.skrl._graphs import variant
 from tests.oracle import GPU
 from tests.skrl.environments import Logged, Noise
 from tests.skrl.graphs import DEVICE, capturing
@@ -81,8 +82,8 @@ def assert_same(found, expected):
 def test_training_and_all_its_statistics(tmp_path, replays, name, cfg):
     assert_graphed_equals_eager(name, tmp_path, lambda run: run.train(), **cfg)
     # All but three calls of each variant: statistics, acting, and the update. PPO has two sizes of
-    # minibatch. SAC acts with and without a random action, and then watches its statistics again.
-    calls, variants = {"ppo": (48 + 48 + 18, 4), "sac": (48 + 46 + 24, 4)}[name]
+    # minibatch. SAC acts with and without a random action.
+    calls, variants = {"ppo": (48 + 48 + 18, 4), "sac": (48 + 48 + 24, 4)}[name]
     assert len(replays) == calls - 3 * variants
 
 
@@ -204,7 +205,7 @@ CHANGES = set_rate, update_scaler, change_setting, change_model, replace_weight,
 
 @each_agent
 def test_changes_reach_the_replay(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(_graphs, "_CALLS_TO_PAY", 0)  # or such short runs would stay eager
+    monkeypatch.setattr(variant, "_CALLS_TO_PAY", 0)  # or such short runs would stay eager
 
     def story(run):
         run.train()

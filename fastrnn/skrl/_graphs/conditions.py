@@ -18,10 +18,10 @@ class Conditions(list[tuple[str, Any]]):
         """With their public numbers, such as a mode, a dropout rate or a scale of noise."""
         modules = modules_in(roots)
         self += [
-            item
+            (name, value)
             for module in modules
-            for item in vars(module).items()
-            if type(item[1]) in _NUMBERS and (item[0][0] != "_" or type(item[1]) is float)
+            for name, value in vars(module).items()
+            if type(value) in _NUMBERS and (name[0] != "_" or type(value) is float)
         ]
         self.add_tensors("a weight", [p for m in modules for p in m._parameters.values()])
         self.add_tensors("a buffer", [b for m in modules for b in m._buffers.values()])

@@ -14,16 +14,20 @@ _handler: contextvars.ContextVar[Callable[[Action], object]] = contextvars.Conte
 class Obstacle(Exception):
     """Why a function cannot be a graph."""
 
+    @classmethod
+    def of(cls, work: str, error: Exception) -> "Obstacle":
+        return cls(f"{work} failed with {type(error).__name__}: {error}")
+
 
 @contextlib.contextmanager
-def as_obstacle(what: str) -> Iterator[None]:
+def as_obstacle(work: str) -> Iterator[None]:
     """Around work that an eager agent does not do."""
     try:
         yield
     except Obstacle:
         raise
     except Exception as error:
-        raise Obstacle(f"{what} failed with {type(error).__name__}: {error}") from error
+        raise Obstacle.of(work, error) from error
 
 
 def on_host(action: Action) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fastrnn.skrl._graphs import cuda, host
-from fastrnn.skrl._graphs.host import Obstacle, as_obstacle
+from fastrnn.skrl._graphs.host import Obstacle
 from fastrnn.skrl._graphs.snapshot import Snapshot, to_host
 
 # Of what a call changes in a tensor. Some of torch's kernels sum in no fixed order, and Adam makes
@@ -22,11 +22,11 @@ class Results:
 
     def __init__(self, returned: Any) -> None:
         self._leaves, self._structure = pytree.tree_flatten(returned)
-        self.tensors = list(dict.fromkeys(tensors_in(self._leaves)))
+        self._detached = {id(leaf): leaf.detach() for leaf in tensors_in(self._leaves)}
+        self.tensors = list(self._detached.values())
 
     def cloned(self) -> Any:
-        clones = {id(tensor): torch.empty_like(tensor) for tensor in self.tensors}
-        copy(list(clones.values()), self.tensors)
+        clones = {key: tensor.clone() for key, tensor in self._detached.items()}
         leaves = [clones.get(id(leaf), leaf) for leaf in self._leaves]
         return pytree.tree_unflatten(leaves, self._structure)
 
@@ -45,45 +45,8 @@ class Recording(NamedTuple):
         return self.results.cloned()
 
 
-def capture(
-    call: Callable[[], Any], written: list[Tensor], pool: object, device: torch.device
-) -> Recording:
-    """Leaves `written` and the random state as they were, and raises `Obstacle` if it fails.
-
-    Nothing runs on the host in between, so each process of a group may do this when it likes.
-    """
-    with as_obstacle("its capture"), cuda.aside(device):
-        before = Snapshot(device, written)
-        try:
-            expected = [to_host(tensor) for tensor in written + _rehearse(call)]
-            before.restore()
-            recording = _record(call, pool, device)
-            for graph in recording.graphs:
-                graph.replay()
-            found = written + recording.results.tensors
-            starts = before.values() + [torch.zeros(())] * (len(found) - len(written))
-            if len(found) != len(expected) or not all(map(_agree, found, expected, starts)):
-                raise Obstacle("its first replay differs from an eager call")
-        finally:
-            before.restore()
-    return recording
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)  # one launch, if they are alike
-
-
-def _rehearse(call: Callable[[], Any]) -> list[Tensor]:
-    with host.handled_by(lambda action: None), cuda.never_waiting():
-        return Results(call()).tensors
-
-
-def _record(call: Callable[[], Any], pool: object, device: torch.device) -> Recording:
+def record(call: Callable[[], Any], pool: object, device: torch.device) -> Recording:
+    """Runs the call's Python, and none of its work on the device."""
     between: list[host.Action] = []
 
     def cut(action: host.Action) -> None:
@@ -93,6 +56,38 @@ def _record(call: Callable[[], Any], pool: object, device: torch.device) -> Reco
     with cuda.Capture(pool, device) as capturing, host.handled_by(cut):
         returned = call()
     return Recording(pool, capturing.graphs, between, Results(returned))
+
+
+def compare(
+    record: Callable[[], Recording],
+    call: Callable[[], Any],
+    written: list[Tensor],
+    device: torch.device,
+) -> Recording:
+    """Gives the recording if its replay does what `call` does, and undoes both.
+
+    Nothing runs on the host in between, so each process of a group may do this when it likes.
+    """
+    before = Snapshot(device, written)
+    try:
+        with host.handled_by(lambda action: None), cuda.never_waiting():
+            results = Results(call()).tensors
+        expected = [to_host(tensor) for tensor in written + results]
+        before.restore()
+        recording = record()
+        for graph in recording.graphs:
+            graph.replay()
+        found = written + recording.results.tensors
+        starts = before.values() + [torch.zeros(())] * len(results)
+        if len(found) != len(expected) or not all(map(_agree, found, expected, starts)):
+            raise Obstacle("its first replay differs from an eager call")
+    finally:
+        before.restore()
+    return recording
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _agree(found: Tensor, expected: Tensor, start: Tensor) -> bool:

@@ -52,12 +52,11 @@ class Watch(TorchDispatchMode):
         """Some calls fail only when watched. Their error becomes an `Obstacle`, for another try."""
         try:
             yield
-        except Exception:
+        except Exception as error:
             if self._on_host or self._communicated:  # an action's own, or other ranks have gone on
                 raise
             self.before.restore()
-            with host.as_obstacle("watching it"):
-                raise
+            raise host.Obstacle.of("watching it", error) from error
 
     def change_from(self, earlier: "Watch") -> str | None:
         for own, other in zip(self._ops, earlier._ops, strict=False):
@@ -114,7 +113,7 @@ class Watch(TorchDispatchMode):
             return f"works on a tensor that is not on {self._device}"
         uploads = op.overloadpacket.__name__ in _UPLOADING
         if len(hosts) < len(inputs) and any(uploads or tensor.dim() for tensor in hosts):
-            return "copies from the host, as `x[0] = 1` does: write `x[0].fill_(1)`"
+            return "copies from the host, as `x[0] = 1` does: use `fill_` or `index_fill_` for that"
         return None
 
     def _describe(self, leaf: object) -> object:
