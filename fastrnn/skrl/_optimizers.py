@@ -58,8 +58,7 @@ class OptimizerSteps:
         found: list[tuple[str, Any]] = []
         for optimizer in optimizers:
             free = {"params": None, "lr": None} if optimizer in self._fused else {"params": None}
-            for group in optimizer.param_groups:
-                found += (group | free).items()
+            found += [("an optimiser's setting", group | free) for group in optimizer.param_groups]
         return found
 
     def take(self, optimizer: Optimizer, scaler: Any, limit: float = 0) -> None:

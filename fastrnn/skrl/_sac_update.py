@@ -30,17 +30,20 @@ def update(agent: RecurrentAgent, settings: SacSettings, replay: Replay) -> None
     # A coefficient that is learnt is a weight, and one that is not goes with the target.
     entropy = agent._target_entropy if settings.learn_entropy else agent._entropy_coefficient
     fixed = settings, replay, entropy, agent._time_limit_bootstrap, reporting
-    step = agent._gradient_step(_step)
+    step, tags = agent._gradient_step(_step), _TAGS + _ENTROPY_TAGS * settings.learn_entropy
+    schedulers = {
+        f"Learning / {name.title()} learning rate": scheduler
+        for name in ("policy", "critic")
+        if (scheduler := getattr(agent, f"{name}_scheduler", None))
+    }
     for drawn in replay.draw(settings.gradient_steps, settings.batch_size):
         report = step(*fixed, drawn)
         if report is not None:
-            agent._track(_TAGS + _ENTROPY_TAGS * settings.learn_entropy, report)
-        for name in ("policy", "critic"):
-            if scheduler := getattr(agent, f"{name}_scheduler", None):
-                scheduler.step()
-                if reporting:
-                    tag = f"Learning / {name.title()} learning rate"
-                    agent.track_data(tag, scheduler.get_last_lr()[0])
+            agent._track(tags, report)
+        for tag, scheduler in schedulers.items():
+            scheduler.step()
+            if reporting:
+                agent.track_data(tag, scheduler.get_last_lr()[0])
     if settings.learn_entropy:
         agent._entropy_coefficient = agent.log_entropy_coefficient.detach().exp()
 

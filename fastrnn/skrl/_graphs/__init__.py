@@ -11,20 +11,18 @@ All the graphs share one pool of memory. That is safe in any order of replays, s
 arguments and all that it changes lie outside the pool, and its results are copied out at once.
 """
 
-import functools
 import gc
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
 import torch
-from torch import Tensor
 
-from fastrnn.skrl._graphs import cuda, recording
+from fastrnn.skrl._graphs import cuda
 from fastrnn.skrl._graphs.conditions import Conditions
-from fastrnn.skrl._graphs.host import Obstacle, as_obstacle, on_host
+from fastrnn.skrl._graphs.host import Obstacle, on_host
 from fastrnn.skrl._graphs.variant import Variant, split
-from fastrnn.skrl._graphs.watch import FOREIGN_DRAWS, Watch
+from fastrnn.skrl._graphs.watch import FOREIGN_DRAWS
 
 __all__ = ["CudaGraph", "Graphs", "on_host"]
 
