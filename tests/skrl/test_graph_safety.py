@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.training import stand_in
 from fastrnn.skrl._graphs import Graphs, on_host
@@ -251,6 +252,17 @@ def test_nothing_is_captured_while_another_thread_draws_from_the_default_generat
         run(graphs, step)
         run(graphs, torch.neg, name="another")
     assert (len(caught), len(replays)) == ((1, 0) if shared else (0, 2))
+
+
+def test_going_back_to_a_random_state_is_not_taken_for_another_thread():
+    def step():
+        x = torch.ones(4, device=DEVICE, requires_grad=True)
+        checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False).sum().backward()
+
+    step()
+    watch = Watch(DEVICE)
+    watch.run(step)
+    assert watch.obstacle is None
 
 
 def live_graphs(since):

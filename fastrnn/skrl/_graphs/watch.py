@@ -38,7 +38,8 @@ class Watch(TorchDispatchMode):
         # By address. They are kept, so that no later tensor takes it.
         self._given: dict[int, Tensor] = {}
         self._numbers: dict[int, Tensor] = {}  # on the CPU wherever the call runs, as in `x[0] = 1`
-        self._device, self._random_state = device, torch.cuda.get_rng_state(device)
+        self._device = device
+        self._own_states = {self._random_state()}  # activation checkpoints go back to earlier ones
         self._on_host = self._communicated = False
 
     def run(self, function: Callable[[], Any]) -> Any:
@@ -91,7 +92,7 @@ class Watch(TorchDispatchMode):
             self._check_random_state()
         returned = op(*args, **kwargs)
         if may_draw:
-            self._random_state = torch.cuda.get_rng_state(self._device)
+            self._own_states.add(self._random_state())
         results = tensors_in(returned)
         self._made.update(set(map(_storage, results)) - self._given.keys())
         fault = _fault(op, args, kwargs) or self._host_fault(op, tensors_in(leaves), results)
@@ -99,8 +100,11 @@ class Watch(TorchDispatchMode):
             self.obstacle = f"{op} at {where} {fault}"
         return returned
 
+    def _random_state(self) -> bytes:
+        return bytes(torch.cuda.get_rng_state(self._device).tolist())
+
     def _check_random_state(self) -> None:
-        if not torch.cuda.get_rng_state(self._device).equal(self._random_state):
+        if self._random_state() not in self._own_states:
             self.obstacle = FOREIGN_DRAWS
 
     def _host_fault(self, op: Any, inputs: list[Tensor], results: list[Tensor]) -> str | None:
