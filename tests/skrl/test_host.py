@@ -8,7 +8,7 @@ from skrl.resources.schedulers.torch import KLAdaptiveLR
 from benchmarks.training.counting import counted
 from fastrnn.skrl import PPO_RNN, SAC_RNN, SquashedGaussianMixin
 from fastrnn.skrl._returns import estimate_advantages
-from tests.skrl.environments import Noise
+from tests.skrl.environments import Logged, Noise
 from tests.skrl.models import Categorical, critics, policy, shared, value
 from tests.skrl.setups import SCALERS, ppo, sac, scaler, trainer
 from tests.skrl.versions import needs_v2, ours_and_stock, stock
@@ -109,6 +109,14 @@ def test_episodes_are_written_and_the_best_is_kept_as_by_skrl(tmp_path, rows, ra
         results.append([written, float(best["reward"]), best["timestep"]])
     assert len(results[0][0]) == 2 * 9
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
+def test_hundreds_of_steps_are_read_at_once_and_in_order(tmp_path):
+    env = Logged(Noise())
+    agent = sac(env, learning_starts=999, **writing(tmp_path))
+    trainer(env, agent, 260).train()
+    found = agent.tracking_data["Reward / Instantaneous reward (max)"]
+    assert found == env.logged("rewards").flatten(1).amax(1).tolist()
 
 
 def test_an_overridden_track_data_hears_at_once():
