@@ -80,9 +80,6 @@ def _headline(options: Options) -> Iterator[Job]:
     apart = {(arm, name) for arm in ours for name in names if _is_risky(options, arm, name)}
     for name in names:
         yield from _measure(options, "timings", [name], [a for a in arms if (a, name) not in apart])
-    for arm in [arm for arm in ("plain", "fastrnn") if arm in arms]:
-        safe = [name for name in names if (arm, name) not in apart]
-        yield from _measure(options, "kernels", safe, [arm], limit=options.shape_limit)
     for arm in ours:
         yield from _measure(options, "timings", [n for n in names if (arm, n) in apart], [arm])
 
@@ -104,6 +101,12 @@ def _training(options: Options) -> Iterator[Job]:
         yield Job(f"training {agent} ({arm})", options.shape_limit, _trainer(options, *flags))
 
 
+def _kernels(options: Options) -> Iterator[Job]:
+    for arm in [arm for arm in ("plain", "fastrnn") if arm in options.arms]:
+        safe = [name for name in options.main if not _is_risky(options, arm, name)]
+        yield from _measure(options, "kernels", safe, [arm], limit=options.shape_limit)
+
+
 def _repeats(options: Options) -> Iterator[Job]:
     for backend in ("cuda", "triton"):
         chosen = ["-m", "device", "-k", f"({' or '.join(GPU_TESTS)}) and {backend}"]
@@ -118,6 +121,7 @@ def _benchmarks(options: Options) -> Iterator[Job]:
     for threads in options.threads:
         if gpu and threads == options.threads[-1]:
             yield from _headline(options)
+            yield from _kernels(options)
         else:
             yield from job("timings", main, quick, threads=threads)
         yield from job("timings", rest, quick, threads=threads)
@@ -196,12 +200,14 @@ def _measure(
 STAGES = {
     "install": Stage(_install, 40),
     "parity": Stage(_parity, 80, at_once=_WORKERS),
-    "headline": Stage(_headline, 180),
+    "headline": Stage(_headline, 170),
     "training": Stage(_training, 170),
-    "repeats": Stage(_repeats, 10),  # and what the headlines leave
+    # These two live on what the headlines leave.
+    "kernels": Stage(_kernels, 10),
+    "repeats": Stage(_repeats, 10),
     "tests": Stage(_tests, 420),
     "benchmarks": Stage(_benchmarks, 420),
     "soaks": Stage(_soaks, 240),
     "sanitizer": Stage(_sanitizer, 420),
 }
-FIRST_CALL = tuple(STAGES)[:5]  # each of the others fills a call of its own
+FIRST_CALL = tuple(STAGES)[:6]  # each of the others fills a call of its own

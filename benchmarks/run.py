@@ -101,7 +101,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses without a GPU")
-    add("--stages", nargs="+", choices=STAGES, default=FIRST_CALL, help="default: the first five")
+    add("--stages", nargs="+", choices=STAGES, default=FIRST_CALL, help="default: the first six")
     add("--workloads", nargs="+", type=workload, help="such as sac, or LSTM,B=64,T=16,I=32,H=128")
     add("--parts", nargs="+", choices=PARTS, help="default: all, or timings with --workloads")
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS))

@@ -54,10 +54,12 @@ def test_the_wheel_serves_any_python_and_holds_the_cuda_sources(dist, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_an_install_from_a_zip_archive_holds_the_cuda_sources(tmp_path):
+def test_an_install_from_a_zip_archive_holds_the_cuda_sources_and_times_itself(tmp_path):
     archive = tmp_path / "fastrnn.zip"
     subprocess.check_call(["git", "archive", "--prefix=fastrnn/", "-o", archive, "HEAD"], cwd=ROOT)
-    assert install(archive, tmp_path)(*SOURCES).stdout == python(*SOURCES).stdout
+    run = install(archive, tmp_path)
+    assert run(*SOURCES).stdout == python(*SOURCES).stdout
+    assert "fastest" in run("site/bin/fastrnn", "bench", "--shape", "sac,B=2").stdout
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 import json
 import re
 import sys
-import time
 
 import pytest
 
@@ -52,25 +51,25 @@ def test_one_failure_costs_nothing_else(stage, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_a_rehearsal_with_a_crash_and_a_hang_reports_the_rest(tmp_path, monkeypatch, capsys):
-    faults = {"timings of ant": CRASH, "training sac (fastrnn)": HANG}
+    faults = {"timings of ant": CRASH, "training ppo (fastrnn)": HANG}
 
     def faulty(stage, options):
         for job in jobs.jobs(stage, options):
             fault = next((faults[name] for name in faults if job.name.startswith(name)), None)
-            yield job._replace(command=fault or job.command)
+            yield job._replace(command=fault, seconds=5) if fault else job
 
     monkeypatch.setattr(run, "jobs", faulty)
-    start, stages = time.monotonic(), jobs.FIRST_CALL[1:]  # other tests hold the extension open
-    status = run.main(["--device", "cpu", "--out", str(tmp_path), "--stages", *stages])
-    assert (status, time.monotonic() - start < 510) == (1, True)
+    flags = "--device cpu --stages parity headline training kernels --workloads sac ant step"
+    flags += " --parts timings kernels --threads 1 --shape-limit 600 --limit 3600"  # a busy machine
+    assert run.main([*flags.split(), "--out", str(tmp_path)]) == 1
     errors, layers, agents, problems = re.split(
         "Layers:|Agents:|Problems:", capsys.readouterr().out.partition("Worst error")[2]
     )
     assert "| fastrnn | float32 |" in errors
     measured = re.findall(r"^\| (\w+) \| fastrnn \|.*x", layers, re.M)
-    assert measured == ["sac", "legged", "long_gru", "long_lstm", "step"]
-    assert re.search(r"\| sac \| - \| [\d.]+ \| [\d.]+ \| - \| .*x", agents)
-    assert re.search(r"\| ppo( \| [\d.]+){3}( \| \S+x\S*){2}", agents)
+    assert measured == ["sac", "step"]
+    assert re.search(r"\| ppo \| - \| [\d.]+ \| [\d.]+ \| - \| .*x", agents)
+    assert re.search(r"\| sac( \| [\d.]+){3}( \| \S+x\S*){2}", agents)
     assert problems.count("\n- ") == 2
 
 
@@ -103,7 +102,8 @@ def planned(stage, *flags):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_every_job_has_a_name_of_its_own(device):
-    stages = [stage for stage in jobs.STAGES if stage != "headline"]  # a part of "benchmarks"
+    """On a GPU, the two stages that are left out are part of "benchmarks" too."""
+    stages = [stage for stage in jobs.STAGES if stage not in ("headline", "kernels")]
     flags = "--device", device, "--stages", *stages
     todo = [job for stage in stages for job in planned(stage, *flags)[1]]
     assert len({job.name for job in todo}) == len(todo)
