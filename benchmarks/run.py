@@ -139,7 +139,8 @@ def deadlines(stages: list[str], limit: float) -> dict[str, float]:
     """When each stage must have ended, so that a slow one leaves the later ones their share."""
     shares = {name: stage.share for name, stage in STAGES.items() if name in stages}
     ends = itertools.accumulate(shares.values())
-    return {s: limit * end / sum(shares.values()) for s, end in zip(shares, ends, strict=True)}
+    found = {s: limit * end / sum(shares.values()) for s, end in zip(shares, ends, strict=True)}
+    return {s: limit if s == "install" else end for s, end in found.items()}  # all the rest need it
 
 
 def main(arguments: list[str] | None = None) -> int:

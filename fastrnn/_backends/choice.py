@@ -13,7 +13,7 @@ from fastrnn._backends.launch import Candidate, Plan
 
 # What "auto" tries, in order, before torch's own layer. "cuda" comes before "triton" for every
 # shape: it keeps weights on chip up to H=128 on any card, and launches its steps without Python.
-_PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
+PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
 _MOST_CHOICES = 1024  # to remember, since T and B may vary without end
 _UNCHECKED = (
     "it cannot be checked against the reference during graph capture, so make the same call once "
@@ -126,7 +126,7 @@ def _in_order(name: str, job: Job) -> Iterator[Candidate]:
     A job with no rows is offered the routes for one row, and launches none of them.
     """
     job = job._replace(sizes=job.sizes._replace(rows=max(job.sizes.rows, 1)))
-    names = _PREFERRED.get(job.device.type, ()) if name == "auto" else (name,)
+    names = PREFERRED.get(job.device.type, ()) if name == "auto" else (name,)
     if name == "auto" and (preferred := saved_preference(job)):
         names = (preferred, *names)
     for each in names:

@@ -15,8 +15,8 @@ from fastrnn._bench.arms import BASELINES, RESETTING, ours
 from fastrnn._bench.calls import Problem
 from fastrnn._bench.timing import Row
 from fastrnn._bench.workloads import WORKLOADS, Workload, named, quick
+from fastrnn._cli import machine
 
-_BACKENDS = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
 _SECONDS = 20  # of timing in all; checks, warm-ups and the slowest arms take the rest of a minute
 _MOST_SECONDS_AN_ARM = 1
 
@@ -35,13 +35,10 @@ def run(shapes: list[str] | None, json_file: Path | None, save: bool) -> int:
     if save:
         _check_saving()
 
-    machine = {
-        "device": preferences.device_name(device),
-        "versions": preferences.versions(device),
-        "precision": todo[0].jobs[0].precision,
-        "threads": torch.get_num_threads(),
-    }
-    print("{device}; {versions}; {precision}; CPU threads: {threads}".format_map(machine))
+    described = machine.describe() | {"precision": todo[0].jobs[0].precision}
+    described["threads"] = str(torch.get_num_threads())
+    for name, value in described.items():
+        print(f"{name:<10} {value}")
     results = []
     for shape in todo:
         print(f"\n{_title(shape)}", flush=True)
@@ -49,7 +46,7 @@ def run(shapes: list[str] | None, json_file: Path | None, save: bool) -> int:
         print(_table(results[-1], device), flush=True)
 
     if json_file:
-        json_file.write_text(json.dumps({"machine": machine, "shapes": results}, indent=1) + "\n")
+        json_file.write_text(json.dumps({"machine": described, "shapes": results}, indent=1) + "\n")
     if save:
         _save(todo, results, device)
     failed = [name for found in results for name, row in found["arms"].items() if "failure" in row]
@@ -101,9 +98,9 @@ def _check_saving() -> None:
 def _measure(shape: Shape, seconds: float) -> Row:
     """Each arm's figures, and the names of the fastest route and of the one that "auto" takes."""
     first = shape.jobs[0]
+    backends = choice.PREFERRED[first.device.type]
     offered = [
-        [candidate.name for candidate in choice.candidates(job, *_BACKENDS[first.device.type])]
-        for job in shape.jobs
+        [candidate.name for candidate in choice.candidates(job, *backends)] for job in shape.jobs
     ]
     routes = [name for name in offered[0] if name in offered[-1]]
     arms = {name: ours(name) for name in routes or ["auto"]} | BASELINES

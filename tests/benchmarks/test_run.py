@@ -85,6 +85,11 @@ def test_a_slow_stage_leaves_the_next_its_share(tmp_path, monkeypatch):
     assert (found["jobs"]["hangs"][:9], found["jobs"]["next"]) == ("timed out", "ok")
 
 
+def test_a_slow_install_is_not_cut_short():
+    found = run.deadlines(jobs.FIRST_CALL, 480)
+    assert found["install"] == 480 > found["parity"]
+
+
 def test_what_its_stage_had_no_time_for_runs_at_the_end(tmp_path, monkeypatch):
     todo = {"repeats": [run.Job("late", 60, ["true"])], "soaks": [run.Job("next", 60, ["true"])]}
     monkeypatch.setattr(run, "jobs", lambda stage, options: todo[stage])
