@@ -13,7 +13,7 @@ from fastrnn._backends.launch import Candidate, Plan
 
 # What "auto" tries, in order, before torch's own layer. "cuda" comes before "triton" for every
 # shape: it keeps weights on chip up to H=128 on any card, and launches its steps without Python.
-PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
+_PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
 _MOST_CHOICES = 1024  # to remember, since T and B may vary without end
 _UNCHECKED = (
     "it cannot be checked against the reference during graph capture, so make the same call once "
@@ -45,6 +45,11 @@ def candidates(job: Job, *names: str) -> Iterator[Candidate]:
             for route in registry.get(backend).routes(served):
                 if only in ("", route.name):
                     yield Candidate(backend, route, served)
+
+
+def backends_for(device: torch.device) -> tuple[str, ...]:
+    """Those that "auto" tries there, in order."""
+    return _PREFERRED.get(device.type, ())
 
 
 def choose(name: str, job: Job, call: Call | None = None) -> Choice | None:
@@ -126,7 +131,7 @@ def _in_order(name: str, job: Job) -> Iterator[Candidate]:
     A job with no rows is offered the routes for one row, and launches none of them.
     """
     job = job._replace(sizes=job.sizes._replace(rows=max(job.sizes.rows, 1)))
-    names = PREFERRED.get(job.device.type, ()) if name == "auto" else (name,)
+    names = backends_for(job.device) if name == "auto" else (name,)
     if name == "auto" and (preferred := saved_preference(job)):
         names = (preferred, *names)
     for each in names:

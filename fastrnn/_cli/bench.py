@@ -98,7 +98,7 @@ def _check_saving() -> None:
 def _measure(shape: Shape, seconds: float) -> Row:
     """Each arm's figures, and the names of the fastest route and of the one that "auto" takes."""
     first = shape.jobs[0]
-    backends = choice.PREFERRED[first.device.type]
+    backends = choice.backends_for(first.device)
     offered = [
         [candidate.name for candidate in choice.candidates(job, *backends)] for job in shape.jobs
     ]
