@@ -19,13 +19,6 @@ void use_openmp(const OpenMp& openmp);
 // Calls `work(context, thread)` on exactly `threads` threads, or on none and returns false.
 bool run_parallel(int threads, void (*work)(void* context, int thread), void* context);
 
-// The same for `work(thread)`. Each build of the kernels has its own copy.
-template <class Work>
-static bool in_parallel(int threads, Work work) {
-  auto call = [](void* context, int thread) { (*static_cast<Work*>(context))(thread); };
-  return run_parallel(threads, call, &work);
-}
-
 // Waits for every thread of a `run_parallel` with more than one.
 void barrier();
 
@@ -37,9 +30,7 @@ void expect_first_write(void* data, Index floats);
 // their pages then faults again.
 class Arena {
  public:
-  static constexpr int kMostArrays = 12;
-
-  Arena();
+  Arena() = default;
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -50,9 +41,11 @@ class Arena {
   // Comes once, after the last `reserve`.
   void allocate();
 
-  __attribute__((always_inline)) float* data() const { return data_; }
+  float* data() const { return data_; }
 
  private:
+  static constexpr int kMostArrays = 12;
+
   Index ends_[kMostArrays], floats_ = 0;
   int arrays_ = 0;
   void* block_ = nullptr;

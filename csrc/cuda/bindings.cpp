@@ -1,12 +1,23 @@
-// The CUDA launcher, as Python calls it.
+// The CUDA launcher, as Python calls it. The driver's handles pass as integers, and are never
+// freed, since a captured graph may launch a kernel at any later time.
 #include "bindings.h"
+
+#include <memory>
 
 #include "cuda/launcher.h"
 
 namespace fastrnn {
 namespace {
 
-constexpr char kProgram[] = "fastrnn.Program";
+constexpr char kPass[] = "fastrnn.Pass";
+
+template <class Work>
+PyObject* handle_from(Work work) {
+  void* handle = nullptr;
+  PyObject* none = run_unlocked([&] { handle = work(); });
+  Py_XDECREF(none);
+  return none ? PyLong_FromVoidPtr(handle) : nullptr;
+}
 
 PyObject* open(PyObject*, PyObject* tuple) {
   const char *driver = nullptr, *blas = nullptr;
@@ -14,54 +25,77 @@ PyObject* open(PyObject*, PyObject* tuple) {
   return run_unlocked([&] { cuda::open_libraries(driver, blas); });
 }
 
-PyObject* load(PyObject*, PyObject* tuple) {
+PyObject* context(PyObject*, PyObject* tuple) {
   int device = 0;
+  if (!Arguments(tuple).read(device)) return nullptr;
+  return handle_from([&] { return cuda::primary_context(device); });
+}
+
+PyObject* load(PyObject*, PyObject* tuple) {
+  cuda::Context context = nullptr;
   const char* cubin = nullptr;
-  cuda::Configuration c{};
-  if (!Arguments(tuple).read(device, cubin, c.route, c.precision, c.gates, c.hidden))
-    return nullptr;
-  // Never freed, since a captured graph may launch its kernels at any later time.
-  cuda::Program* program = nullptr;
-  PyObject* none = run_unlocked([&] { program = new cuda::Program(device, cubin, c); });
-  Py_XDECREF(none);
-  return program ? PyCapsule_New(program, kProgram, nullptr) : nullptr;
+  if (!Arguments(tuple).read(context, cubin)) return nullptr;
+  return handle_from([&] { return cuda::load_module(context, cubin); });
 }
 
-// Reads the arguments that both passes share, then `rest`, and enqueues the pass.
-template <class Problem, class... Rest>
-PyObject* run(void (cuda::Program::*pass)(cuda::Queue, const Problem&) const, PyObject* tuple,
-              Problem& p, Rest&... rest) {
-  PyObject* capsule = nullptr;
-  cuda::Queue queue{};
-  if (!Arguments(tuple).read(capsule, queue.stream, queue.blas, p.steps, p.rows, p.inputs, p.hidden,
-                             p.step_stride, p.row_stride, p.x, p.closed, p.w_ih, p.w_hh, p.slots,
-                             p.saved_h, p.saved_c, p.carries, p.products, rest...)) {
-    return nullptr;
+PyObject* function(PyObject*, PyObject* tuple) {
+  cuda::Context context = nullptr;
+  cuda::Module module = nullptr;
+  const char* name = nullptr;
+  int shared_bytes = 0;
+  if (!Arguments(tuple).read(context, module, name, shared_bytes)) return nullptr;
+  return handle_from([&] { return cuda::find_function(context, module, name, shared_bytes); });
+}
+
+// A tuple has the members of a `KernelLaunch`, or the many more of a `GemmLaunch`.
+bool read_launch(PyObject* tuple, cuda::Pass& pass) {
+  Arguments members(tuple);
+  if (PyTuple_Size(tuple) == 5) {
+    auto& k = std::get<0>(pass.launches.emplace_back(cuda::KernelLaunch{}));
+    return members.read(k.function, k.blocks, k.threads, k.shared_bytes, k.step);
   }
-  const auto* program = static_cast<const cuda::Program*>(PyCapsule_GetPointer(capsule, kProgram));
-  return program ? run_unlocked([&] { (program->*pass)(queue, p); }) : nullptr;
+  auto& g = std::get<1>(pass.launches.emplace_back(cuda::GemmLaunch{}));
+  auto matrix = [&](cuda::MatrixField& m) {
+    return members.read(m.field, m.offset, m.layout.dtype, m.layout.stride, m.layout.transposed);
+  };
+  return members.read(g.compute) && matrix(g.c) && matrix(g.a) && matrix(g.b) &&
+         members.read(g.rows, g.columns, g.depth);
 }
 
-PyObject* forward(PyObject*, PyObject* tuple) {
-  cuda::Forward<void> p{};
-  return run(&cuda::Program::forward, tuple, p, p.from_x, p.rounded, p.b_ih, p.b_hh, p.h0, p.c0,
-             p.out, p.h_n, p.c_n);
+cuda::Pass* pass_in(PyObject* capsule) {
+  return static_cast<cuda::Pass*>(PyCapsule_GetPointer(capsule, kPass));
 }
 
-PyObject* backward(PyObject*, PyObject* tuple) {
-  cuda::Backward<void> p{};
-  return run(&cuda::Program::backward, tuple, p, p.w_hh_transposed, p.grad_out, p.grad_h_n,
-             p.grad_c_n, p.grad_from_x, p.grad_from_h, p.grad_x, p.grad_h0, p.grad_c0,
-             p.grad_weights, p.bias_shares);
+PyObject* make_pass(PyObject*, PyObject* tuple) try {
+  auto pass = std::make_unique<cuda::Pass>();
+  if (!Arguments(tuple).read(pass->context)) return nullptr;
+  for (Py_ssize_t i = 1; i < PyTuple_Size(tuple); ++i) {
+    if (!read_launch(PyTuple_GetItem(tuple, i), *pass)) return nullptr;
+  }
+  return PyCapsule_New(pass.release(), kPass, [](PyObject* capsule) { delete pass_in(capsule); });
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+}
+
+PyObject* enqueue(PyObject*, PyObject* tuple) {
+  PyObject* capsule = nullptr;
+  cuda::Stream stream = nullptr;
+  cuda::Blas blas = nullptr;
+  const char* arguments = nullptr;
+  if (!Arguments(tuple).read(capsule, stream, blas, arguments)) return nullptr;
+  const cuda::Pass* pass = pass_in(capsule);
+  return pass ? run_unlocked([&] { pass->enqueue(stream, blas, arguments); }) : nullptr;
 }
 
 }  // namespace
 
 PyMethodDef cuda_methods[] = {
     {"cuda_open", open, METH_VARARGS, "Opens the driver and cuBLAS: see csrc/cuda/driver.h."},
-    {"cuda_load", load, METH_VARARGS, "Makes a program of a CUBIN: see csrc/cuda/launcher.h."},
-    {"cuda_forward", forward, METH_VARARGS, "See csrc/cuda/kernels/problem.h."},
-    {"cuda_backward", backward, METH_VARARGS, "See csrc/cuda/kernels/problem.h."},
+    {"cuda_context", context, METH_VARARGS, "A device's primary context."},
+    {"cuda_load", load, METH_VARARGS, "Makes a module of a CUBIN."},
+    {"cuda_function", function, METH_VARARGS, "Finds a kernel in a module."},
+    {"cuda_pass", make_pass, METH_VARARGS, "Keeps a pass's launches: see csrc/cuda/launcher.h."},
+    {"cuda_enqueue", enqueue, METH_VARARGS, "Enqueues a pass: see csrc/cuda/launcher.h."},
     {},
 };
 

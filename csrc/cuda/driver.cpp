@@ -44,7 +44,6 @@ class Entry {
 
 template <class... Arguments>
 using Driver = Entry<describe_driver_status, Arguments...>;
-using Function = OpaqueFunction*;
 using Count = unsigned;
 
 Driver<unsigned> init{"cuInit"};
@@ -105,21 +104,26 @@ void within(Context context, const std::function<void()>& work) {
   pop_context(&context);
 }
 
-Module load_module(const void* cubin) {
+Module load_module(Context context, const void* cubin) {
   Module module;
-  load(&module, cubin);
+  within(context, [&] { load(&module, cubin); });
   return module;
 }
 
-Kernel::Kernel(Module module, const char* name, int threads, int shared_bytes)
-    : threads_(threads), shared_bytes_(shared_bytes) {
-  get_function(&function_, module, name);
-  set_attribute(function_, kMaxDynamicSharedBytes, shared_bytes);  // or the limit is 48 KiB
+Function find_function(Context context, Module module, const char* name, int shared_bytes) {
+  Function function;
+  within(context, [&] {
+    get_function(&function, module, name);
+    // Or the limit is 48 KiB.
+    if (shared_bytes) set_attribute(function, kMaxDynamicSharedBytes, shared_bytes);
+  });
+  return function;
 }
 
-void Kernel::launch(Stream stream, Index blocks, const void* problem, int step) const {
+void launch(Function function, Index blocks, int threads, int shared_bytes, Stream stream,
+            const void* problem, int step) {
   const void* arguments[] = {problem, &step};
-  launch_kernel(function_, narrow(blocks), 1, 1, threads_, 1, 1, shared_bytes_, stream, arguments,
+  launch_kernel(function, narrow(blocks), 1, 1, threads, 1, 1, shared_bytes, stream, arguments,
                 nullptr);
 }
 
@@ -127,9 +131,10 @@ void gemm(Blas blas, Compute compute, Matrix c, Matrix a, Matrix b, Index rows, 
           Index depth) {
   // cuBLAS is column-major, so it is asked for the transpose: b' a'.
   const float one = 1, zero = 0;
-  gemm_ex(blas, b.transposed, a.transposed, narrow(columns), narrow(rows), narrow(depth), &one,
-          b.data, b.dtype, narrow(b.stride), a.data, a.dtype, narrow(a.stride), &zero, c.data,
-          c.dtype, narrow(c.stride), compute, kDefaultAlgorithm);
+  gemm_ex(blas, b.layout.transposed, a.layout.transposed, narrow(columns), narrow(rows),
+          narrow(depth), &one, b.data, b.layout.dtype, narrow(b.layout.stride), a.data,
+          a.layout.dtype, narrow(a.layout.stride), &zero, c.data, c.layout.dtype,
+          narrow(c.layout.stride), compute, kDefaultAlgorithm);
 }
 
 }  // namespace fastrnn::cuda

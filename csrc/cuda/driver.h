@@ -6,12 +6,12 @@
 
 #include <functional>
 
-#include "cuda/kernels/problem.h"
-
 namespace fastrnn::cuda {
 
+using Index = long long;
 using Context = struct OpaqueContext*;
 using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
 using Stream = struct OpaqueStream*;
 using Blas = struct OpaqueBlas*;
 
@@ -24,33 +24,29 @@ Context primary_context(int device);
 // Runs `work` in `context`, and leaves the thread's own as it was: autograd's may have none.
 void within(Context context, const std::function<void()>& work);
 
-Module load_module(const void* cubin);
+Module load_module(Context context, const void* cubin);
 
-class Kernel {
- public:
-  Kernel() = default;
-  Kernel(Module module, const char* name, int threads, int shared_bytes);
+// A kernel that may be launched with so much dynamic shared memory.
+Function find_function(Context context, Module module, const char* name, int shared_bytes);
 
-  // Every kernel takes one of the structs of problem.h, and a step.
-  void launch(Stream stream, Index blocks, const void* problem, int step) const;
+// Every kernel takes one of the structs of kernels/problem.h, and a step.
+void launch(Function function, Index blocks, int threads, int shared_bytes, Stream stream,
+            const void* problem, int step);
 
- private:
-  struct OpaqueFunction* function_ = nullptr;
-  int threads_ = 0, shared_bytes_ = 0;
-};
+// A cudaDataType and a cublasComputeType_t.
+enum class Dtype : int {};
+enum class Compute : int {};
 
-// As cuBLAS numbers them.
-enum class Dtype { kFloat32 = 0, kFloat16 = 2, kBfloat16 = 14 };
-enum class Compute { kDefault = 68, kTrueFloat32 = 69, kTf32 = 77 };  // all sum in float32
-
-// A row-major matrix, or the transpose of one.
-struct Matrix {
-  const void* data;
+// Row-major, or the transpose of that.
+struct MatrixLayout {
   Dtype dtype;
   Index stride;
-  bool transposed = false;
+  bool transposed;
+};
 
-  Matrix t() const { return {data, dtype, stride, !transposed}; }
+struct Matrix {
+  const void* data;
+  MatrixLayout layout;
 };
 
 // c[rows, columns] = a[rows, depth] b[depth, columns], on the handle's stream.

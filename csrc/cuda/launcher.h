@@ -1,51 +1,40 @@
-// Enqueues a whole pass on a stream. It allocates nothing and waits for nothing.
+// Enqueues a pass that a route has laid out in advance: see fastrnn/_backends/cuda/loops.py. It
+// allocates nothing and waits for nothing.
 #pragma once
+
+#include <variant>
+#include <vector>
 
 #include "cuda/driver.h"
 
 namespace fastrnn::cuda {
 
-// Each is a file of kernels. These two are as in fastrnn/_backends/cuda/programs.py.
-enum class Route { kPersistent, kFused, kLibrary };
-enum class PrecisionKind { kFloat32, kTf32, kFloat16, kBfloat16 };
-
-// What a file of kernels was compiled for. Only the persistent route depends on `hidden`.
-struct Configuration {
-  Route route;
-  PrecisionKind precision;
-  int gates, hidden;
+struct KernelLaunch {
+  Function function;
+  Index blocks;
+  int threads, shared_bytes, step;
 };
 
-// `blas` is set to `stream`. It may be null in a forward pass, except on the library route.
-struct Queue {
-  Stream stream;
-  Blas blas;
+// A matrix that begins `offset` bytes into an array. The array's address lies `field` bytes into
+// the pass's arguments.
+struct MatrixField {
+  Index field, offset;
+  MatrixLayout layout;
 };
 
-// A file of kernels, loaded on one device.
-class Program {
- public:
-  Program(int device, const void* cubin, const Configuration& configuration);
+struct GemmLaunch {
+  Compute compute;
+  MatrixField c, a, b;
+  Index rows, columns, depth;
+};
 
-  void forward(Queue queue, const Forward<void>& p) const;
-  void backward(Queue queue, const Backward<void>& p) const;
+struct Pass {
+  Context context;
+  std::vector<std::variant<KernelLaunch, GemmLaunch>> launches;
 
- private:
-  void forward_by_library(Queue queue, const Forward<void>& p) const;
-  void backward_step_by_step(Queue queue, const Backward<void>& p) const;
-  void backward_products(Queue queue, const Backward<void>& p) const;
-
-  Matrix stored(const void* data, Index stride) const { return {data, dtype_, stride}; }
-  // The rows of one step, in an array of [positions, width].
-  Matrix step_of(const Layer<void>& p, const void* sequence, Index width, int step) const;
-
-  Context context_;
-  Route route_;
-  Index gates_;
-  Dtype dtype_;
-  Compute compute_;
-  int element_bytes_;
-  Kernel project_, round_, forward_, backward_;
+  // `arguments` is one of the structs of kernels/problem.h. `blas` is set to `stream`, and may be
+  // null in a pass that makes no call of cuBLAS.
+  void enqueue(Stream stream, Blas blas, const char* arguments) const;
 };
 
 }  // namespace fastrnn::cuda

@@ -17,9 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import fastrnn
+from benchmarks.static.sass import resources
 from fastrnn._backends import gpu, verify
 from fastrnn._backends import triton as backend
-from tests.backends.cards import resources
 
 PRECISIONS = {
     "tf32": torch.float32,

@@ -4,13 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrnn
-from fastrnn._backends import ops, reference
+from fastrnn._backends import ops
 from fastrnn._backends.triton import plan
-from tests.oracle import CELLS, GPU, Problem, assert_close, relative_error, tf32, to_tf32
+from tests.oracle import CELLS, GPU, Problem, assert_close, relative_error, tf32
+from tests.rounding import assert_error_of_rounded_operands
 
 pytestmark = [
     pytest.mark.device,
@@ -20,27 +20,6 @@ pytestmark = [
 each_precision = pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 DEVICE = "cuda" if GPU else "cpu"
-
-
-class Rounded(torch.autograd.Function):
-    """Rounds a value on the way forward with one function, and its gradient with another."""
-
-    @staticmethod
-    def forward(ctx, x, value, gradient):
-        ctx.gradient = gradient
-        return value(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return ctx.gradient(grad), None, None
-
-
-def reference_with_rounded_operands(narrow):
-    def linear(x, weight, bias=None):
-        operands = (Rounded.apply(operand, narrow, torch.clone) for operand in (x, weight))
-        return Rounded.apply(nn.functional.linear(*operands, bias), torch.clone, narrow)
-
-    return mock.patch.object(reference, "linear", linear)
 
 
 # Between them, each plan on tensor cores. "large" is a card with more than 99 KiB of shared memory.
@@ -66,20 +45,9 @@ def test_error_is_that_of_rounded_operands(cell, backend, precision, rows, hidde
         and not plan.has_large_shared_memory(torch.empty(0, device=DEVICE))
     ):
         pytest.skip("needs an A100 or an H100")
-    dtype = getattr(torch, precision, torch.float32)
     problem = Problem(cell, 3 if hidden < 256 else 2, rows, 17, hidden, reset=0.1)
-    exact = problem.solve(None, dtype)
-    narrow = to_tf32 if precision == "tf32" else lambda x: x.to(dtype).to(x.dtype)
-    with reference_with_rounded_operands(narrow):
-        alike = problem.solve("reference", dtype)
-    with (
-        mock.patch.object(plan, "has_large_shared_memory", return_value=large),
-        tf32(precision == "tf32"),
-    ):
-        found = problem.solve(backend, dtype)
-    for name, expected in exact.items():
-        allowed = 3 * relative_error(alike[name], expected)
-        assert relative_error(found[name], expected) <= allowed, name
+    with mock.patch.object(plan, "has_large_shared_memory", return_value=large):
+        assert_error_of_rounded_operands(problem, backend, precision)
 
 
 @each_precision

@@ -73,7 +73,7 @@ class EmulatedCard(card.Card):
         return blas.HANDLE
 
 
-CARD = EmulatedCard(0, 86, HostCompiler())
+CARD = EmulatedCard(0, 80, 8, HostCompiler())  # with few multiprocessors, small batches are many
 
 
 @functools.cache
@@ -133,8 +133,9 @@ def reloaded(edits=None):
         name = f"cuda/kernels/{file}"
         assert edit(sources[name]) != sources[name]
         sources[name] = edit(sources[name])
-    fresh = functools.cache(programs.load.__wrapped__)
-    with mock.patch.multiple(programs, load=fresh, sources=lambda: sources):
+    cached = ("function", "context", "_module")
+    fresh = {name: functools.cache(getattr(programs, name).__wrapped__) for name in cached}
+    with mock.patch.multiple(programs, **fresh, sources=lambda: sources):
         choice.forget()
         yield
     choice.forget()

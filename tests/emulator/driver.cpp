@@ -18,7 +18,7 @@ struct CUctx_st {};
 struct CUfunc_st {
   const emulator::Kernel* kernel;
   std::string name;
-  int shared_limit = 48 << 10;
+  int shared_limit = 0;  // a real one allows what static memory leaves of 48 KiB
 };
 
 extern "C" {
@@ -133,7 +133,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
   if (stream != mock_stream) return CUDA_ERROR_INVALID_HANDLE;
   const bool flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;  // all we emulate
   if (!flat || extra || !blocks || blocks >> 31 || !threads || threads % 32 ||
-      threads > function->kernel->most_threads || int(shared_bytes) > function->shared_limit) {
+      threads != function->kernel->threads || int(shared_bytes) > function->shared_limit) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   const bool finished = run_grid(*function->kernel, arguments, blocks, threads, shared_bytes);

@@ -5,6 +5,7 @@
 #include "threads.h"
 
 #define FASTRNN_UNROLL
+#define FASTRNN_KEEP_LOOP
 #define __global__
 #define __launch_bounds__(threads, ...) __attribute__((used))
 #define __syncthreads() emulator::block_barrier()
@@ -40,10 +41,17 @@ struct alignas(16) Piece {
 inline Word __float_as_uint(float x) { return __builtin_bit_cast(Word, x); }
 inline float __uint_as_float(Word x) { return __builtin_bit_cast(float, x); }
 
-inline Piece* shared_memory() { return static_cast<Piece*>(emulator::shared_memory()); }
+inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float fabsf(float x) { return __builtin_fabsf(x); }
 
-inline Word round_to_tf32(float x) {  // ties go away from zero; the low bits stay dirty
-  return x != x ? 0x7fffe000 : __float_as_uint(x) + 0x1000;
+template <class Layout>
+Layout& shared_memory() {
+  static_assert(sizeof(Layout) <= 48 << 10);
+  return *static_cast<Layout*>(emulator::static_shared_memory(sizeof(Layout)));
+}
+
+inline Piece* dynamic_shared_memory() {
+  return static_cast<Piece*>(emulator::dynamic_shared_memory());
 }
 
 inline unsigned short round_to_float16(float x) {
@@ -61,14 +69,43 @@ inline Word pack_float16(float low, float high) {
   return round_to_float16(low) | Word{round_to_float16(high)} << 16;
 }
 
-inline void unpack_float16(Word pair, Word& low, Word& high) {
-  low = __float_as_uint(widen_float16(pair)), high = __float_as_uint(widen_float16(pair >> 16));
-}
-
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 inline float fast_reciprocal(float x) { return 1.0f / x; }
 
-using emulator::warp_max;
+inline float exchange(float x, int bits) {
+  const Word mine = __float_as_uint(x);
+  return __uint_as_float(emulator::share(&mine, 1)[(threadIdx.x % 32) ^ bits]);
+}
+
+inline Word ballot(bool vote) {
+  const Word mine = vote, *votes = emulator::share(&mine, 1);
+  Word bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= votes[lane] << lane;
+  return bits;
+}
+
+template <class T>
+T* opaque(T* address) {
+  return address;
+}
+
+inline float pinned(float x) { return x; }
+
+template <class To, class T>
+void load_if(bool wanted, To& to, const T* from) {
+  if (wanted) to = *from;
+}
+
+template <class T>
+void store_if(bool wanted, T* to, const T& value) {
+  if (wanted) *to = value;
+}
+
+inline Piece load_matrices(const Piece* piece) {
+  const Piece mine = *piece;
+  const Word* all = emulator::share(mine.words, 4) + threadIdx.x % 32;
+  return {all[0], all[32], all[64], all[96]};
+}
 
 template <emulator::Format kFormat>
 void mma(float (&sums)[4], const Word (&a)[4], const Word (&b)[2]) {

@@ -8,9 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <cstring>
 #include <deque>
-#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -28,6 +26,7 @@ namespace emulator {
 namespace {
 
 constexpr unsigned kWarp = 32, kStackBytes = 256 << 10, kSwitchWithoutOrder = 1;
+constexpr char kNan = ~0;  // in every format
 
 enum class Waits { kForNothing, kForWarp, kForBlock, kForLaunch };
 
@@ -50,7 +49,7 @@ struct {
   const Kernel* kernel;
   void** arguments;
   unsigned block, thread;
-  void* shared;
+  std::vector<char> static_shared, dynamic_shared;  // of exact sizes, for AddressSanitizer
   char start, end, barriers[2];  // addresses that stand for an order, to ThreadSanitizer
 } now;
 
@@ -59,7 +58,7 @@ struct {
   void (*execute)();
   Format format;
   Fragments lanes[kWarp];
-  unsigned values[kWarp];
+  std::array<unsigned, 4 * kWarp> given, shared;
 } warp;
 
 Fiber scheduler;
@@ -134,10 +133,12 @@ bool run_grid(const Kernel& kernel, void** arguments, unsigned blocks, unsigned 
   const std::lock_guard lock(one_at_a_time);
   scheduler.tsan = __tsan_get_current_fiber ? __tsan_get_current_fiber() : nullptr;
   while (fibers.size() < threads) add_fiber();
-  const auto shared = std::make_unique<char[]>(shared_bytes);  // exact, for AddressSanitizer
-  now.kernel = &kernel, now.arguments = arguments, now.shared = shared.get();
+  now.kernel = &kernel, now.arguments = arguments;
+  now.static_shared = std::vector<char>(), now.dynamic_shared = std::vector<char>(shared_bytes);
   for (now.block = 0; now.block < blocks; ++now.block) {
-    std::memset(now.shared, 0xff, shared_bytes);  // NaN in every format
+    for (auto* shared : {&now.static_shared, &now.dynamic_shared}) {
+      std::fill(shared->begin(), shared->end(), kNan);
+    }
     release(now.start);
     const bool finished = run_block(threads);
     acquire(now.end);
@@ -148,7 +149,13 @@ bool run_grid(const Kernel& kernel, void** arguments, unsigned blocks, unsigned 
 
 unsigned thread() { return now.thread; }
 unsigned block() { return now.block; }
-void* shared_memory() { return now.shared; }
+void* dynamic_shared_memory() { return now.dynamic_shared.data(); }
+
+void* static_shared_memory(unsigned bytes) {
+  if (now.static_shared.empty()) now.static_shared.assign(bytes, kNan);
+  if (now.static_shared.size() != bytes) std::abort();
+  return now.static_shared.data();
+}
 
 void block_barrier() {
   // Two in turn, or a warp that has run on to the next barrier would seem ordered with the others.
@@ -165,12 +172,12 @@ void mma(Format format, float* sums, const unsigned* a, const unsigned* b) {
   wait(Waits::kForWarp);
 }
 
-unsigned warp_max(unsigned value) {
-  static unsigned largest;
-  warp.values[now.thread % kWarp] = value;
-  warp.execute = [] { largest = *std::max_element(warp.values, warp.values + kWarp); };
+const unsigned* share(const unsigned* words, int count) {
+  for (int i = 0; i < count; ++i) warp.given[now.thread % kWarp * count + i] = words[i];
+  // A lane runs on to its next instruction before its neighbour has read this one's.
+  warp.execute = [] { warp.shared = warp.given; };
   wait(Waits::kForWarp);
-  return largest;
+  return warp.shared.data();
 }
 
 void defer_copy(void* to, const unsigned* data) {

@@ -4,7 +4,7 @@
 namespace emulator {
 
 struct Kernel {
-  unsigned most_threads;  // its launch bounds
+  unsigned threads;  // its launch bounds
   void (*run)(void** arguments);
 };
 
@@ -15,12 +15,14 @@ bool run_grid(const Kernel& kernel, void** arguments, unsigned blocks, unsigned 
 // The rest is for a running kernel.
 unsigned thread();
 unsigned block();
-void* shared_memory();
+void* static_shared_memory(unsigned bytes);  // of one size in a kernel
+void* dynamic_shared_memory();
 void block_barrier();
 
 enum Format { kTf32, kFloat16, kBfloat16 };
 void mma(Format format, float* sums, const unsigned* a, const unsigned* b);
-unsigned warp_max(unsigned value);
+// Each lane gives the warp up to four words, and gets those of all 32 lanes, end to end.
+const unsigned* share(const unsigned* words, int count);
 
 // The calling thread's copies of 16 bytes that have not landed.
 void defer_copy(void* to, const unsigned* data);

@@ -1,46 +1,45 @@
 // The cell and the reset of one step, after cuBLAS has made that step's product.
-//
-// cuBLAS knows of no mask, so a row's product is dropped here if its boundary is closed.
-#include "cuda/kernels/units.cuh"
+#include "cuda/kernels/step.cuh"
 
-namespace fastrnn::cuda {
+namespace fastrnn::cuda::library {
 
-FASTRNN_INLINE Place this_threads_place(const Layer<Stored>& p) {
-  const int across = ceil_div(p.hidden, library::kThreads);
-  return {p, int(blockIdx.x / across), int(blockIdx.x % across * library::kThreads + threadIdx.x)};
+constexpr int kThreads = 128, kRows = 4;
+
+// Padding included, so that a warp lies inside or outside as a whole.
+FASTRNN_INLINE WholeRows<kRows> layout_of(const Layer& p) {
+  const unsigned across = ceil_div(p.padded_hidden, kThreads);
+  return {int(blockIdx.x / across * kRows), int(blockIdx.x % across * kThreads) + thread()};
 }
 
-FASTRNN_INLINE float to_tf32(float x) { return __uint_as_float(round_to_tf32(x) & kTf32Bits); }
-
-// cuBLAS may use tf32 or not, as it likes. On operands that are rounded already, either way gives
-// what a rollout step does in fused.cu.
-extern "C" __global__ void __launch_bounds__(library::kThreads)
-    library_round(const Rounding p, int) {
-  const Index i = Index{blockIdx.x} * library::kThreads + threadIdx.x;
-  if (i < p.count) p.to[i] = to_tf32(static_cast<const float*>(p.from)[i]);
-}
-
-extern "C" __global__ void __launch_bounds__(library::kThreads)
-    library_forward(const Forward<Stored> p, const int step) {
-  const Place at = this_threads_place(p);
-  const bool open_before = at.is_open(step), open_after = at.is_open(step + 1);
-  Slots sums = fetch_biases(p, at.unit);
-  FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
-    const float product = at.get(p.products, (Index{at.row} * kGates + gate) * p.hidden + at.unit);
-    sums.values[gate] += at.get(p.from_x, at.in_sequence(step, kGates, gate));
-    sums.values[Cell::hidden_slot(gate)] += open_before ? product : 0.0f;
+extern "C" __global__ void __launch_bounds__(kThreads)
+    library_forward(const Forward p, const int step) {
+  const WholeRows<kRows> layout = layout_of(p);
+  if (layout.unit >= p.padded_hidden) return;
+  const ForwardStep rest(p, layout, step);
+  const Index width = kGates * p.padded_hidden;
+  Slots sums[kRows];
+  FASTRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+    const int row = layout.warp_row + i < p.rows ? layout.warp_row + i : layout.warp_row;
+    sums[i] = p.biases[layout.unit];
+    FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
+      const float* product = p.products + row * width + gate * p.padded_hidden + layout.unit;
+      sums[i].values[gate] += *product;
+      if (kGates < kSlots) sums[i].values[Cell::hidden_slot(gate)] += product[p.rows * width];
+    }
   }
-  const State leaving = advance(p, at, step, sums, fetch_state(p, at, step));
-  at.put(p.rounded, at.in_state(), to_tf32(leaving.h));
-  store_state(p, at, step + 1, leaving.cross(open_after));
+  rest.finish(sums);
 }
 
-extern "C" __global__ void __launch_bounds__(library::kThreads)
-    library_backward(const Backward<Stored> p, const int boundary) {
-  const Place at = this_threads_place(p);
-  Crossing crossing;
-  crossing.fetch(p, at, boundary);
-  crossing.finish(p, at, boundary, boundary < p.steps ? at.get(p.products, at.in_state()) : 0.0f);
+extern "C" __global__ void __launch_bounds__(kThreads)
+    library_backward(const Backward p, const int boundary) {
+  const WholeRows<kRows> layout = layout_of(p);
+  BackwardStep rest(p, layout, boundary, layout.warp_row / kRows);
+  float products[kRows] = {};
+  FASTRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+    const Place place{p, layout.warp_row + i, layout.unit};
+    load_if(place.inside() & (boundary < p.steps), products[i], place.in(p.products));
+  }
+  rest.finish(products);
 }
 
-}  // namespace fastrnn::cuda
+}  // namespace fastrnn::cuda::library

@@ -4,6 +4,7 @@
 #include "cells.h"
 
 #define FASTRNN_UNROLL _Pragma("unroll")
+#define FASTRNN_KEEP_LOOP _Pragma("unroll 1")
 
 namespace fastrnn::cuda {
 
@@ -13,17 +14,17 @@ struct alignas(16) Piece {
   Word words[4];
 };
 
-FASTRNN_INLINE Piece* shared_memory() {
-  extern __shared__ Piece pieces[];
-  return pieces;
+// The block's one `Layout`, of at most 48 KiB.
+template <class Layout>
+FASTRNN_INLINE Layout& shared_memory() {
+  __shared__ Layout layout;
+  return layout;
 }
 
-// To nearest, since tensor cores would truncate, which biases every product. The 13 bits
-// that tf32 lacks are left unspecified.
-FASTRNN_INLINE Word round_to_tf32(float x) {
-  Word rounded;
-  asm volatile("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
-  return rounded;
+// What the launch has asked for beyond that.
+FASTRNN_INLINE Piece* dynamic_shared_memory() {
+  extern __shared__ Piece dynamic[];
+  return dynamic;
 }
 
 FASTRNN_INLINE unsigned short round_to_float16(float x) {
@@ -50,13 +51,6 @@ FASTRNN_INLINE Word pack_float16(float low, float high) {
   return pair;
 }
 
-// To two floats' bits. Volatile, or weights would be widened before the time loop, and spill.
-FASTRNN_INLINE void unpack_float16(Word pair, Word& low, Word& high) {
-  asm volatile("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
-               : "=r"(low), "=r"(high)
-               : "r"(pair));
-}
-
 FASTRNN_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -67,7 +61,76 @@ FASTRNN_INLINE float fast_reciprocal(float x) {
   return x;
 }
 
-FASTRNN_INLINE Word warp_max(Word x) { return __reduce_max_sync(~0u, x); }
+// The `x` of the lane whose number differs from this one's in `bits`.
+FASTRNN_INLINE float exchange(float x, int bits) { return __shfl_xor_sync(~0u, x, bits); }
+
+// The same address, which the compiler then takes as it is. It would otherwise move a constant
+// offset into the index, and compute an address for each offset.
+template <class T>
+FASTRNN_INLINE T* opaque(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// The same value, made here and kept. The compiler would otherwise widen a bfloat16 at each use.
+FASTRNN_INLINE float pinned(float x) {
+  asm volatile("" : "+f"(x));
+  return x;
+}
+
+// A bit for each lane.
+FASTRNN_INLINE Word ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+// Global loads and stores of 1, 2, 4 or 16 bytes, under a predicate. An `if` would become a branch
+// with its own copy of the address's arithmetic, and keep a thread's cells from overlapping.
+#define FASTRNN_IF(instruction) "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p " instruction "; }"
+
+template <class T>
+FASTRNN_INLINE void load_if(bool wanted, T& to, const T* from) {
+  const int flag = wanted;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(FASTRNN_IF("ld.global.b16 %0, [%2]") : "+h"(to.bits) : "r"(flag), "l"(from));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile(FASTRNN_IF("ld.global.f32 %0, [%2]") : "+f"(to) : "r"(flag), "l"(from));
+  } else {
+    auto& [a, b, c, d] = to.values;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+        : "+f"(a), "+f"(b), "+f"(c), "+f"(d)
+        : "r"(flag), "l"(from));
+  }
+}
+
+FASTRNN_INLINE void load_if(bool wanted, Word& to, const unsigned char* from) {
+  asm volatile(FASTRNN_IF("ld.global.u8 %0, [%2]") : "+r"(to) : "r"(int{wanted}), "l"(from));
+}
+
+template <class T>
+FASTRNN_INLINE void store_if(bool wanted, T* to, const T& value) {
+  const int flag = wanted;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(FASTRNN_IF("st.global.b16 [%0], %2")::"l"(to), "r"(flag), "h"(value.bits));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile(FASTRNN_IF("st.global.f32 [%0], %2")::"l"(to), "r"(flag), "f"(value));
+  } else {
+    const auto& [a, b, c, d] = value.values;
+    asm volatile(FASTRNN_IF("st.global.v4.f32 [%0], {%2, %3, %4, %5}")::"l"(to), "r"(flag), "f"(a),
+                 "f"(b), "f"(c), "f"(d));
+  }
+}
+
+// Four matrices of 8 pieces, from shared memory. Lane 8m + i names piece i of matrix m. The lane
+// 4g + t is given word t of piece g, of each matrix.
+FASTRNN_INLINE Piece load_matrices(const Piece* piece) {
+  Piece loaded;
+  auto& [a, b, c, d] = loaded.words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+               : "r"(static_cast<unsigned>(__cvta_generic_to_shared(piece)))
+               : "memory");
+  return loaded;
+}
 
 // sums[16, 8] += a[16, 8 words] b[8 words, 8], across a warp. A word is one tf32 or two halves.
 // With g = lane / 4 and t = lane % 4, a lane holds:

@@ -1,136 +1,137 @@
-// A block's product of weights with rows, whose operands stream through shared memory.
+// A block's product of packed weights with packed rows, which stream through shared memory.
 //
-//   a stage:  [gates * 32 units, then 64 rows][128 bytes of depth]
-//   a warp:   16 units of every gate, by 16 rows
+//   a block:  32 units of every gate, by 64 rows
+//   a warp:   16 units of every gate, by 32 rows
+//   a thread: 2 units of every gate, by 8 rows
+//
+// The operands are rounded, padded and aligned, so the loop only copies and multiplies.
 #pragma once
 
-#include "cuda/kernels/numerics.cuh"
+#include "cuda/kernels/problem.h"
 
 namespace fastrnn::cuda::tile {
 
-constexpr int kPieces = kLineBytes / sizeof(Piece);  // in a line
-constexpr int kDepth = kPieces * kPerPiece;          // of a stage
-constexpr int kWarpsAcross = kUnits / kMmaUnits;
-constexpr int kRowTiles = kRows / kMmaRows / (kThreads / kWarp / kWarpsAcross);  // of a warp
-constexpr int kSums = 4 * kRowTiles;                                             // of a thread
-static_assert(kThreads / kPieces == kUnits, "the block copies one gate's lines at a time");
+constexpr int kBlockUnits = 32, kBlockRows = 64, kThreads = 128, kRowTiles = 4;
+static_assert(kThreads == 4 * kBlockUnits, "the block copies a slab of 32 lines at a time");
 
-// Where this block and thread lie.
+// Where this block and thread lie: a `Layout` of step.cuh. Blocks that share their rows run side by
+// side.
 struct Corner {
-  int first_row, first_unit;
+  static constexpr int kRows = 2 * kRowTiles, kUnits = 2, kWarpRows = kBlockRows / 2;
+  int block_row, block_unit, warp_row, unit;
 
-  explicit FASTRNN_INLINE Corner(int hidden)
-      : first_row(blockIdx.x / ceil_div(hidden, kUnits) * kRows),
-        first_unit(blockIdx.x % ceil_div(hidden, kUnits) * kUnits) {}
+  explicit FASTRNN_INLINE Corner(const Layer& p)
+      : block_row(blockIdx.x / (p.padded_hidden / kBlockUnits) * kBlockRows),
+        block_unit(blockIdx.x % (p.padded_hidden / kBlockUnits) * kBlockUnits),
+        warp_row(block_row + warp() / 2 * kWarpRows),
+        unit(block_unit + warp() % 2 * kMmaWide + lane_g()) {}
 
-  static FASTRNN_INLINE int warp_unit() { return warp() % kWarpsAcross * kMmaUnits; }
-  static FASTRNN_INLINE int warp_row() { return warp() / kWarpsAcross * kRowTiles * kMmaRows; }
+  static FASTRNN_INLINE int row(int i) { return lane_t() * 2 + i / 2 * kMmaNarrow + i % 2; }
 
-  // Of this thread's sum `i`.
-  FASTRNN_INLINE int unit(int i) const {
-    return first_unit + warp_unit() + lane_g() + i / 2 % 2 * 8;
-  }
-  FASTRNN_INLINE int row(int i) const {
-    return first_row + warp_row() + i / 4 * kMmaRows + lane_t() * 2 + i % 2;
-  }
+  // Counts the sets of rows that threads have.
+  FASTRNN_INLINE int row_set() const { return warp_row / kRows + lane_t(); }
 };
 
-// Odd lines swap their halves, so that the two lines which a quarter warp reads share no bank.
-FASTRNN_INLINE Piece& piece_of(Piece* stage, int line, int piece) {
-  return stage[line * kPieces + (piece ^ line % 2 * 4)];
-}
-
-// The lines of both operands that this thread copies a piece of.
-template <int kGates>
-class Operands {
- public:
-  // `weights` is [gates * units, depth]. `row_at(row)` gives a row's address, or null for zeros.
-  template <class RowAt>
-  FASTRNN_INLINE Operands(Corner corner, const Stored* weights, int units, int depth, RowAt row_at)
-      : depth_(depth), gate_stride_(Index{units} * depth) {
-    const int unit = corner.first_unit + line();
-    weights_ = unit < units ? weights + Index{unit} * depth : nullptr;
-    FASTRNN_UNROLL for (int i = 0; i < kRows / kUnits; ++i) {
-      rows_[i] = row_at(corner.first_row + i * kUnits + line());
-    }
-  }
-
-  FASTRNN_INLINE int chunks() const { return ceil_div(depth_, kDepth); }
-
-  FASTRNN_INLINE void copy(int chunk, Piece* stage) const {
-    const int piece = threadIdx.x % kPieces, k = chunk * kDepth + piece * kPerPiece;
-    FASTRNN_UNROLL for (int i = 0; i < kGates + kRows / kUnits; ++i) {
-      const Stored* data = i >= kGates ? rows_[i - kGates]
-                           : weights_  ? weights_ + i * gate_stride_
-                                       : nullptr;
-      const Line from{data, data ? depth_ : 0};
-      Piece& to = piece_of(stage, i * kUnits + line(), piece);
-      if (from.is_whole(k)) {
-        start_copy(&to, from.whole(k));
-      } else {
-        to = from.gather(k);
-      }
-    }
-  }
-
- private:
-  static FASTRNN_INLINE int line() { return threadIdx.x / kPieces; }
-
-  int depth_;
-  Index gate_stride_;
-  const Stored* weights_;
-  const Stored* rows_[kRows / kUnits];
-};
+constexpr int kCells = Corner::kRows * Corner::kUnits;
 
 template <int kCount>
 struct Sums {
   float values[kCount][kRowTiles][4] = {};
 
-  FASTRNN_INLINE float& operator()(int slot, int i) { return values[slot][i / 4][i % 4]; }
+  FASTRNN_INLINE float& operator()(int slot, int cell) {
+    return values[slot][cell / 4][cell % 2 * 2 + cell / 2 % 2];
+  }
+};
 
-  // This thread's sums `i`, added to `start`.
-  FASTRNN_INLINE Slots plus(Slots start, int i) {
-    FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) start.values[s] += (*this)(s, i);
-    return start;
+// Sums that start from the biases.
+FASTRNN_INLINE Sums<kSlots> biased_sums(const Forward& p, Corner corner) {
+  Sums<kSlots> sums;
+  FASTRNN_UNROLL for (int cell = 0; cell < kCells; ++cell) {
+    const Slots biases = p.biases[corner.unit + cell % 2 * 8];
+    FASTRNN_UNROLL for (int slot = 0; slot < kSlots; ++slot) sums(slot, cell) = biases.values[slot];
+  }
+  return sums;
+}
+
+FASTRNN_INLINE Slots slots_of(Sums<kSlots>& sums, int cell) {
+  return {sums(0, cell), sums(1, cell), sums(2, cell), sums(3, cell)};
+}
+
+// `kGroups` groups of weights, one for each gate or one in all, `kSlabs` slabs to a stage.
+template <int kGroups, int kSlabs = 1>
+class Product {
+ public:
+  // `weights` is [groups * H', stride], and `row_at(row)` is one of the `rows`.
+  template <class RowAt>
+  FASTRNN_INLINE Product(const Layer& p, Corner corner, Stored* weights, int stride, int depth,
+                         int rows, RowAt row_at)
+      : chunks_(depth / kDepth) {
+    const int line = thread() / 4;
+    FASTRNN_UNROLL for (int i = 0; i < kParts; ++i) {
+      // A row past the last repeats it, and its sums are dropped.
+      const int row = corner.block_row + (i - kGroups) * kBlockUnits + line;
+      const Index unit = i * p.padded_hidden + corner.block_unit + line;
+      Stored* first = i < kGroups ? weights + unit * stride : row_at(row < rows ? row : rows - 1);
+      sources_[i] = pieces(first) + lane_t();
+    }
+    FASTRNN_UNROLL for (int chunk = 0; chunk < kStages - 1; ++chunk) copy(chunk);
   }
 
-  // Adds each gate's product over one stage into `slot_of(gate)`.
-  template <int kGates, class SlotOf>
-  FASTRNN_INLINE void add(Piece* stage, SlotOf slot_of) {
-    FASTRNN_UNROLL for (int slab = 0; slab < kPieces / 4; ++slab) {
-      auto mine = [&](int line) {
-        return ready(piece_of(stage, line + lane_g(), 4 * slab + lane_t()));
-      };
-      Piece rows[kRowTiles];
-      FASTRNN_UNROLL for (int j = 0; j < kRowTiles; ++j) {
-        rows[j] = mine(kGates * kUnits + Corner::warp_row() + j * kMmaRows);
-      }
-      FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
-        const int line = gate * kUnits + Corner::warp_unit();
-        const Piece upper = mine(line), lower = mine(line + 8);
+  // Goes on to `depth`, adding each group's product into the slot `slot_of(group)`.
+  template <int kCount, class SlotOf>
+  FASTRNN_INLINE void add_to(Sums<kCount>& sums, int depth, SlotOf slot_of) {
+    FASTRNN_KEEP_LOOP for (; chunk_ < depth / kDepth; ++chunk_) {
+      wait_for_copies_except<kStages - 2>();
+      __syncthreads();  // this chunk has landed for everyone, and the last one's stage is free
+      copy(chunk_ + kStages - 1);
+      FASTRNN_UNROLL for (const auto& slab : stage(chunk_)) {
+        Piece rows[kRowTiles];
         FASTRNN_UNROLL for (int j = 0; j < kRowTiles; ++j) {
-          multiply_slab(values[slot_of(gate)][j], upper, lower, rows[j]);
+          rows[j] = load_matrices(slab[kGroups + warp() / 2] + j * kWarp +
+                                  swizzled(lane() % 8, lane() / 8));
+        }
+        FASTRNN_UNROLL for (int group = 0; group < kGroups; ++group) {
+          WideSlab units;
+          FASTRNN_UNROLL for (int i = 0; i < 2; ++i) {
+            const int line = warp() % 2 * kMmaWide + lane() % kMmaWide;
+            units.halves[i] = load_matrices(slab[group] + swizzled(line, 2 * i + lane() / 16));
+          }
+          FASTRNN_UNROLL for (int j = 0; j < kRowTiles; ++j) {
+            multiply_slab(sums.values[slot_of(group)][j], units, rows[j]);
+          }
         }
       }
     }
   }
-};
 
-// Calls `use(chunk, stage)` for each chunk in turn, while `copy(chunk, stage)` runs ahead.
-template <int kGates, class Copy, class Use>
-FASTRNN_INLINE void stream(int chunks, Copy copy, Use use) {
-  auto stage = [](int chunk) {
-    return shared_memory() + chunk % kStages * (kGates * kUnits + kRows) * kPieces;
-  };
-  for (int chunk = 1 - kStages; chunk < chunks; ++chunk) {
-    if (chunk >= 0) {
-      wait_for_copies_except<kStages - 2>();
-      __syncthreads();  // this chunk has landed for everyone, and the last one's stage is free
-    }
-    if (const int ahead = chunk + kStages - 1; ahead < chunks) copy(ahead, stage(ahead));
-    end_group_of_copies();
-    if (chunk >= 0) use(chunk, stage(chunk));
+ private:
+  static constexpr int kDepth = kSlabs * kPerSlab, kParts = kGroups + kBlockRows / kBlockUnits;
+  // In 48 KiB, so that two blocks fit a multiprocessor of an RTX card.
+  static constexpr int kStages = kSlabs * kParts > 3 ? 4 : 8;
+
+  using Stage = Piece[kSlabs][kParts][kThreads];
+
+  // Where a piece of one of 32 lines lies, so that 8 lines' pieces share no bank.
+  static FASTRNN_INLINE int swizzled(int line, int piece) {
+    return line * 4 + (piece ^ line / 2 % 4);
   }
-}
+
+  static FASTRNN_INLINE Stage& stage(unsigned chunk) {
+    return shared_memory<Stage[kStages]>()[chunk % kStages];
+  }
+
+  FASTRNN_INLINE void copy(int chunk) {
+    FASTRNN_UNROLL for (int i = 0; i < kSlabs * kParts; ++i) {
+      const int slab = i % kSlabs, part = i / kSlabs;
+      Piece* to = &stage(chunk)[slab][part][swizzled(thread() / 4, lane_t())];
+      if (chunk < chunks_) start_copy(to, opaque(sources_[part]) + slab * 4);
+    }
+    FASTRNN_UNROLL for (const Piece*& source : sources_) source += kSlabs * 4;
+    end_group_of_copies();
+  }
+
+  int chunk_ = 0, chunks_;
+  const Piece* sources_[kParts];
+};
 
 }  // namespace fastrnn::cuda::tile

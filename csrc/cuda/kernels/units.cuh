@@ -1,149 +1,165 @@
-// One hidden unit of one row: its traffic with memory, its cell and its reset, in every time loop.
+// One hidden unit of one row: its traffic with memory, its cell and its reset, on every route.
 //
-// Fetching is apart from advancing, so that a thread can ask for all it needs before it stores
-// anything: a load that follows a store has to wait its turn.
+// Fetching is apart from using, so that a thread can ask for all it needs before a product, and
+// find it there afterwards.
 #pragma once
 
-#include "cuda/kernels/numerics.cuh"
+#include "cuda/kernels/problem.h"
 
 namespace fastrnn::cuda {
-
-// A place outside the problem reads zeros, stores nothing, and finds every boundary closed.
-struct Place {
-  const Layer<Stored>& p;
-  int row, unit;
-
-  FASTRNN_INLINE bool inside() const { return row < p.rows && unit < p.hidden; }
-  FASTRNN_INLINE Index position(int step) const {
-    return Index{step} * p.step_stride + Index{row} * p.row_stride;
-  }
-
-  // Indices into arrays of [B, H], and of [positions, parts * H].
-  FASTRNN_INLINE Index in_state() const { return Index{row} * p.hidden + unit; }
-  FASTRNN_INLINE Index in_sequence(int step, int parts = 1, int part = 0) const {
-    return (position(step) * parts + part) * p.hidden + unit;
-  }
-
-  // A null array reads as zeros, and takes no store.
-  template <class T>
-  FASTRNN_INLINE float get(const T* array, Index index) const {
-    return array && inside() ? static_cast<float>(array[index]) : 0.0f;
-  }
-
-  template <class T, class Value>
-  FASTRNN_INLINE void put(T* array, Index index, Value value) const {
-    if (array && inside()) array[index] = value;
-  }
-
-  FASTRNN_INLINE Slots get_slots(int step) const {
-    return inside() ? p.slots[in_sequence(step)] : Slots{};
-  }
-
-  FASTRNN_INLINE bool is_open(int boundary) const {
-    return inside() && !(p.closed && p.closed[Index{boundary} * p.rows + row]);
-  }
-};
 
 // A state, or its gradient.
 struct State {
   float h, carry;
 
   // Selected, not multiplied: a NaN stays in its own episode.
-  FASTRNN_INLINE State cross(bool open) const { return {open ? h : 0.0f, open ? carry : 0.0f}; }
+  FASTRNN_INLINE State cross(bool closed) const {
+    return {closed ? 0.0f : h, closed ? 0.0f : carry};
+  }
 };
 
-// What a unit's sums start from.
-FASTRNN_INLINE Slots fetch_biases(const Forward<Stored>& p, int unit) {
-  const Place at{p, 0, unit};
-  Slots sums{};
-  FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
-    sums.values[gate] += at.get(p.b_ih, gate * p.hidden + unit);
-    sums.values[Cell::hidden_slot(gate)] += at.get(p.b_hh, gate * p.hidden + unit);
+// Outside the problem it means nothing, and may wrap.
+FASTRNN_INLINE int position(const Layer& p, int step, int row) {
+  return unsigned(step) * p.step_stride + unsigned(row) * p.row_stride;
+}
+
+// Reads a boundary of up to 32 rows, one to a lane, so that a warp needs one load for them all.
+class Boundary {
+ public:
+  FASTRNN_INLINE Boundary(const Layer& p, int first_row, int rows)
+      : p_(p), row_(first_row + lane()), inside_(lane() < rows && row_ < p.rows) {}
+
+  FASTRNN_INLINE void fetch(int boundary) {
+    load_if(inside_, flag_, p_.closed + row_ + Index{boundary} * p_.rows);
   }
-  return sums;
-}
 
-// The state that enters a launch which begins at `step`.
-FASTRNN_INLINE State fetch_state(const Forward<Stored>& p, Place at, int step) {
-  const Index i = at.in_state();
-  const State state = step ? State{at.get(p.out, at.in_sequence(step - 1)), at.get(p.carries, i)}
-                           : State{at.get(p.h0, i), at.get(kHasC ? p.c0 : p.h0, i)};
-  return state.cross(at.is_open(step));
-}
-
-// Runs the cell on `sums`, and stores its results.
-FASTRNN_INLINE State advance(const Forward<Stored>& p, Place at, int step, Slots sums,
-                             const State entering) {
-  State leaving = entering;
-  leaving.h = Cell::forward(sums.values, leaving.carry);
-  at.put(p.out, at.in_sequence(step), leaving.h);
-  if (p.saved_h) {
-    at.put(p.slots, at.in_sequence(step), sums);
-    at.put(p.saved_h, at.in_sequence(step), entering.h);
-    if (kHasC) at.put(p.saved_c, at.in_sequence(step), entering.carry);
+  // The first one, for the launch that is still writing `closed`.
+  FASTRNN_INLINE void fetch_first(const Forward& p) {
+    load_if(inside_ & (p.reset != nullptr), flag_, p.reset + position(p, 0, row_));
   }
-  return leaving;
+
+  // A bit for each row. The whole warp must ask.
+  FASTRNN_INLINE Word closed() const { return ballot(flag_); }
+
+ private:
+  const Layer& p_;
+  int row_;
+  bool inside_;
+  Word flag_ = 0;
+};
+
+// A unit at a position. Outside the problem it fetches nothing and stores nothing.
+struct Element {
+  bool inside;
+  Index index;       // into arrays of [positions, H]
+  Index gate_index;  // of the first gate, into arrays of [positions, G * H]
+  int further;
+
+  template <class T>
+  FASTRNN_INLINE T* in(T* array) const {
+    return opaque(array + index) + further;
+  }
+};
+
+struct Place {
+  const Layer& p;
+  int row, unit;
+  int further = 0;  // a constant to add to `unit`: kept apart, it goes into the address for free
+
+  FASTRNN_INLINE bool inside() const { return (row < p.rows) & (unit + further < p.hidden); }
+
+  // In an array of [B, H].
+  template <class T>
+  FASTRNN_INLINE T* in(T* array) const {
+    return opaque(array + (Index{row} * p.hidden + unit)) + further;
+  }
+
+  FASTRNN_INLINE Element at(int step) const {
+    const Index at = position(p, step, row);
+    return {inside(), at * p.hidden + unit, at * (kGates * p.hidden) + unit, further};
+  }
+
+  // A null array reads as zeros, and takes no store.
+  FASTRNN_INLINE State get(const Stored* h, const Stored* carry) const {
+    Stored values[2] = {};
+    load_if(inside() & (h != nullptr), values[0], in(h));
+    load_if(inside() & (carry != nullptr), values[1], in(carry));
+    return {values[0], values[1]};
+  }
+
+  FASTRNN_INLINE void put(Stored* h, Stored* c, State state) const {
+    store_if<Stored>(inside() & (h != nullptr), in(h), state.h);
+    if (kHasC) store_if<Stored>(inside() & (c != nullptr), in(c), state.carry);
+  }
+};
+
+// Before any reset.
+FASTRNN_INLINE State fetch_initial_state(const Forward& p, Place place) {
+  return place.get(p.h0, kHasC ? p.c0 : p.h0);
 }
 
-// Leaves the state at `boundary` for the next launch, or for the caller.
-FASTRNN_INLINE void store_state(const Forward<Stored>& p, Place at, int boundary, State state) {
-  if (boundary < p.steps) return at.put(p.carries, at.in_state(), state.carry);
-  at.put(p.h_n, at.in_state(), state.h);
-  at.put(p.c_n, at.in_state(), state.carry);
+// The biases and the input's products, on the routes that begin with `project`.
+FASTRNN_INLINE void fetch_projected(const Forward& p, Element at, Slots& sums) {
+  load_if(at.inside, sums, at.in(p.slots));
+}
+
+// Runs the cell. `slots` go from its sums to what backward needs.
+FASTRNN_INLINE State cell_forward(Slots& slots, float carry) {
+  const float h = Cell::forward(slots.values, carry);
+  return {h, carry};
+}
+
+FASTRNN_INLINE void store_output(const Forward& p, Element at, float h) {
+  store_if<Stored>(at.inside, at.in(p.out), h);
+}
+
+FASTRNN_INLINE void save_slots(const Forward& p, Element at, const Slots& slots) {
+  store_if(at.inside, at.in(p.slots), slots);
+}
+
+FASTRNN_INLINE void save_entering(const Forward& p, Element at, State state) {
+  store_if<Stored>(at.inside, at.in(p.saved_h), state.h);
+  if (kHasC) store_if(at.inside, at.in(p.saved_c), state.carry);
 }
 
 // What backward needs of a step.
 struct Saved {
-  Slots slots;
-  float carry, grad_out;
+  Slots slots{};
+  float c{};
+  Stored h{}, grad_out{};
+
+  FASTRNN_INLINE void fetch(const Backward& p, Element at) {
+    load_if(at.inside, slots, at.in(p.slots));
+    kHasC ? load_if(at.inside, c, at.in(p.saved_c)) : load_if(at.inside, h, at.in(p.saved_h));
+    load_if(at.inside & (p.grad_out != nullptr), grad_out, at.in(p.grad_out));
+  }
 };
 
-FASTRNN_INLINE Saved fetch_saved(const Backward<Stored>& p, Place at, int step) {
-  const Index i = at.in_sequence(step);
-  const float carry = kHasC ? at.get(p.saved_c, i) : at.get(p.saved_h, i);
-  return {at.get_slots(step), carry, at.get(p.grad_out, i)};
+// Goes back through the cell, and returns the gradients of its sums. They are added to `total`.
+FASTRNN_INLINE Slots cell_backward(Saved saved, State& grad, Slots& total) {
+  const float carry = kHasC ? saved.c : float(saved.h);
+  Cell::backward(saved.slots.values, carry, grad.h + saved.grad_out, grad.carry);
+  FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) total.values[s] += saved.slots.values[s];
+  return saved.slots;
 }
 
-FASTRNN_INLINE State fetch_final_gradient(const Backward<Stored>& p, Place at) {
-  return {at.get(p.grad_h_n, at.in_state()), at.get(p.grad_c_n, at.in_state())};
-}
-
-// Goes back through the cell and returns the carry's gradient. `saved.slots` become the sums'.
-FASTRNN_INLINE float retreat(const Backward<Stored>& p, Place at, int step, Saved& saved,
-                             State grad) {
-  Cell::backward(saved.slots.values, saved.carry, grad.h + saved.grad_out, grad.carry);
+FASTRNN_INLINE void store_gradients(const Backward& p, Element at, const Slots& grads) {
   FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
-    const Index i = at.in_sequence(step, kGates, gate);
-    at.put(p.grad_from_x, i, saved.slots.values[gate]);
-    if (kGates < kSlots) at.put(p.grad_from_h, i, saved.slots.values[Cell::hidden_slot(gate)]);
+    const Index i = at.gate_index + gate * p.hidden;
+    store_if<Stored>(at.inside, opaque(p.grad_from_x + i) + at.further, grads.values[gate]);
+    if (kGates == kSlots) continue;
+    store_if<Stored>(at.inside, opaque(p.grad_from_h + i) + at.further,
+                     grads.values[Cell::hidden_slot(gate)]);
   }
-  return grad.carry;
 }
 
-FASTRNN_INLINE void store_initial_gradient(const Backward<Stored>& p, Place at, State grad) {
-  at.put(p.grad_h0, at.in_state(), kHasC ? grad.h : grad.h + grad.carry);
-  at.put(p.grad_c0, at.in_state(), grad.carry);
+FASTRNN_INLINE void store_initial_gradient(const Backward& p, Place place, State grad) {
+  place.put(p.grad_h0, p.grad_c0, kHasC ? grad : State{grad.h + grad.carry, 0.0f});
 }
 
-// A backward launch of one step: back over a boundary, then through the step before it, if any.
-struct Crossing {
-  State grad;
-  Saved saved;
-  bool open;
-
-  FASTRNN_INLINE void fetch(const Backward<Stored>& p, Place at, int boundary) {
-    grad = boundary == p.steps ? fetch_final_gradient(p, at)
-                               : State{0.0f, at.get(p.carries, at.in_state())};
-    saved = boundary ? fetch_saved(p, at, boundary - 1) : Saved{};
-    open = at.is_open(boundary);
-  }
-
-  // `product` is the gradient of h from the step after the boundary.
-  FASTRNN_INLINE void finish(const Backward<Stored>& p, Place at, int boundary, float product) {
-    const State crossed = State{grad.h + product, grad.carry}.cross(open);
-    if (!boundary) return store_initial_gradient(p, at, crossed);
-    at.put(p.carries, at.in_state(), retreat(p, at, boundary - 1, saved, crossed));
-  }
-};
+// One of a unit's `bias_shares`. Each belongs to one thread.
+FASTRNN_INLINE Slots* bias_share(const Backward& p, int share, Place place) {
+  return Place{p, share, place.unit, place.further}.in(p.bias_shares);
+}
 
 }  // namespace fastrnn::cuda

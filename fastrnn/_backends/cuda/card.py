@@ -17,7 +17,13 @@ LINKS_CUBLAS = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
 class Card(NamedTuple):
     ordinal: int
     arch: int  # to compile for
+    multiprocessors: int
     compiler: nvrtc.Nvrtc
+
+    @property
+    def has_fast_tensor_cores(self) -> bool:
+        """True in a data centre. An RTX card multiplies tf32 no faster than plain float32."""
+        return self.arch == 80 or 90 <= self.arch < 110
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.ordinal)
@@ -44,7 +50,8 @@ def find(device: torch.device) -> Card | str:
     if reason := _open_libraries():
         return reason
     ordinal = torch.cuda.current_device() if device.index is None else device.index
-    return Card(ordinal, max(archs), compiler)
+    multiprocessors = torch.cuda.get_device_properties(ordinal).multi_processor_count
+    return Card(ordinal, max(archs), multiprocessors, compiler)
 
 
 @functools.cache

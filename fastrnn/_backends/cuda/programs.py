@@ -1,58 +1,57 @@
-"""Chooses the kernels for a problem, and compiles them for the user's GPU at first use."""
+"""Compiles a file of kernels for the user's GPU at first use, and loads it."""
 
 import functools
 from pathlib import Path
 from typing import NamedTuple
 
 from fastrnn import _native
-from fastrnn._backends.contract import GATES, Sizes
 from fastrnn._backends.cuda import cache, nvrtc
 from fastrnn._backends.cuda.card import Card
 
-# As in csrc/cuda/launcher.h.
-_ROUTES = ("persistent", "fused", "library")
-_PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 
-# Up to here the recurrent weights fit the registers. True float32 takes two for each.
-_PERSISTENT_UP_TO = {"float32": 32, "tf32": 128, "float16": 128, "bfloat16": 128}
-# Up to here a step is short enough that a second launch costs more than cuBLAS gains (an estimate).
-FUSED_UP_TO = 256
+class Program(NamedTuple):
+    """A `.cu` file of `csrc/cuda/kernels`, and what it is compiled for."""
 
-
-class Configuration(NamedTuple):
-    route: str
+    file: str
     cell: str
     precision: str
-    hidden: int = 0  # rounded up to a multiple of 32; only the persistent route depends on it
+    constants: tuple[tuple[str, int], ...] = ()  # the macros FASTRNN_<name>
 
 
-def configure(cell: str, precision: str, sizes: Sizes) -> Configuration:
-    if sizes.steps > 1 and sizes.hidden <= _PERSISTENT_UP_TO[precision]:
-        return Configuration("persistent", cell, precision, (sizes.hidden + 31) // 32 * 32)
-    fused = sizes.steps == 1 or sizes.hidden <= FUSED_UP_TO
-    return Configuration("fused" if fused else "library", cell, precision)
+class Kernel(NamedTuple):
+    program: Program
+    name: str
+    threads: int
+    shared_bytes: int = 0  # dynamic
 
 
 @functools.cache
-def load(card: Card, configuration: Configuration) -> object:
-    """The launcher's handle on these kernels."""
-    route, cell, precision, hidden = configuration
-    cubin = build(card.compiler, card.arch, configuration)
-    return _native.cuda_load(
-        card.ordinal, cubin, _ROUTES.index(route), _PRECISIONS.index(precision), GATES[cell], hidden
-    )
+def function(card: Card, kernel: Kernel) -> int:
+    """The driver's handle."""
+    module = _module(card, kernel.program)
+    return _native.cuda_function(context(card), module, kernel.name.encode(), kernel.shared_bytes)
 
 
-def build(compiler: nvrtc.Nvrtc, arch: int, configuration: Configuration) -> bytes:
+@functools.cache
+def context(card: Card) -> int:
+    return _native.cuda_context(card.ordinal)
+
+
+@functools.cache
+def _module(card: Card, program: Program) -> int:
+    return _native.cuda_load(context(card), build(card.compiler, card.arch, program))
+
+
+def build(compiler: nvrtc.Nvrtc, arch: int, program: Program) -> bytes:
     options = [
         "--std=c++17",
         "--device-as-default-execution-space",
         f"--gpu-architecture=sm_{arch}",
-        f"-DFASTRNN_CELL={configuration.cell.title()}",
-        f"-DFASTRNN_PRECISION={configuration.precision.title()}",
-        f"-DFASTRNN_HIDDEN={configuration.hidden}",
+        f"-DFASTRNN_CELL={program.cell.title()}",
+        f"-DFASTRNN_PRECISION={program.precision.title()}",
+        *(f"-DFASTRNN_{name}={value}" for name, value in program.constants),
     ]
-    job = f"cuda/kernels/{configuration.route}.cu", sources(), options
+    job = f"cuda/kernels/{program.file}.cu", sources(), options
     return cache.fetch(repr((compiler.version, job)), lambda: compiler.compile(*job))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from fastrnn._backends.cuda import cache, programs
 
-CONFIGURATION = programs.Configuration("fused", "gru", "tf32")
+PROGRAM = programs.Program("library", "gru", "tf32")
 
 
 @pytest.fixture(autouse=True)
@@ -21,14 +21,14 @@ def compiler():
 
 
 def test_is_keyed_by_source_options_and_compiler(compiler, monkeypatch):
-    def compilations(arch=86, configuration=CONFIGURATION):
+    def compilations(arch=86, configuration=PROGRAM):
         for _ in range(2):
             assert programs.build(compiler, arch, configuration) == b"machine code"
         return compiler.compile.call_count
 
     assert compilations() == 1
     assert compilations(arch=90) == 2
-    assert compilations(configuration=CONFIGURATION._replace(cell="lstm")) == 3
+    assert compilations(configuration=PROGRAM._replace(cell="lstm")) == 3
     compiler.version = "2"
     assert compilations() == 4
     monkeypatch.setitem(programs.sources(), "cells.h", "// a header changed")
@@ -37,11 +37,11 @@ def test_is_keyed_by_source_options_and_compiler(compiler, monkeypatch):
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
 def test_a_corrupt_file_is_replaced(folder, compiler, damage):
-    programs.build(compiler, 86, CONFIGURATION)
+    programs.build(compiler, 86, PROGRAM)
     (file,) = folder.iterdir()
     file.write_bytes(damage(file.read_bytes()))
     for _ in range(2):
-        assert programs.build(compiler, 86, CONFIGURATION) == b"machine code"
+        assert programs.build(compiler, 86, PROGRAM) == b"machine code"
     assert compiler.compile.call_count == 2
 
 

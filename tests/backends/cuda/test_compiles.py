@@ -1,4 +1,4 @@
-"""NVRTC compiles every configuration for every card, without spills."""
+"""NVRTC compiles every kernel for every card, without spills."""
 
 import contextlib
 import ctypes
@@ -6,34 +6,29 @@ import itertools
 
 import pytest
 
-from fastrnn._backends.contract import GATES, Sizes
+from benchmarks.static.sass import resources
 from fastrnn._backends.cuda import nvrtc, programs
-from tests.backends.cards import SHARED_KIB, resources
-
-
-def configurations(cell, precision):
-    shapes = itertools.product((1, 2), (1, 5000), (1, 500), range(1, 4097))
-    return sorted({programs.configure(cell, precision, Sizes(*shape, 4)) for shape in shapes})
+from tests.backends.cards import SHARED_KIB
+from tests.backends.cuda.jobs import PRECISIONS, every_kernel
+from tests.oracle import CELLS
 
 
 def cases():
-    for arch, cell, precision in itertools.product(SHARED_KIB, GATES, programs._PRECISIONS):
-        quick = (arch, cell, precision) in ((86, "lstm", "tf32"), (90, "gru", "bfloat16"))
+    for arch, cell, precision in itertools.product(SHARED_KIB, CELLS, PRECISIONS):
+        quick = (arch, cell, precision) == (86, "lstm", "tf32")
         yield pytest.param(arch, cell, precision, marks=() if quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("arch", "cell", "precision"), list(cases()))
-def test_compiles_without_spills(arch, cell, precision):
+def test_compiles_without_spills_and_fits_the_card(arch, cell, precision):
     compiler = nvrtc.load()
     if arch not in compiler.archs:
         pytest.skip(f"{compiler.version} is older than sm_{arch}")
-    for configuration in configurations(cell, precision):
-        kernels = resources(programs.build(compiler, arch, configuration))
-        assert {f"{configuration.route}_{name}" for name in ("forward", "backward")} <= {*kernels}
-        for name, used in kernels.items():
-            assert used["spilled"] == 0, (configuration, name, used)
-            # The launcher asks for the rest, and the mock driver holds it to 99 KiB.
-            assert used["static_shared"] <= 1024, (configuration, name, used)
+    for kernel in every_kernel(cell, precision):
+        used = resources(programs.build(compiler, arch, kernel.program))[kernel.name]
+        assert used["spilled"] == 0, (kernel, used)
+        assert used["static_shared"] + kernel.shared_bytes <= SHARED_KIB[arch] << 10, (kernel, used)
+        assert used["registers"] * kernel.threads <= 1 << 16, (kernel, used)
 
 
 def test_an_error_gives_the_compilers_log():

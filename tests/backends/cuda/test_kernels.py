@@ -1,16 +1,17 @@
-"""What is particular to the CUDA kernels: packed weights, large sizes, and their barriers."""
+"""What is particular to the CUDA kernels: large sizes, and their barriers."""
 
 import functools
 import os
 import re
 
 import pytest
-import torch
 
 from fastrnn._backends.cuda import programs
+from fastrnn._backends.cuda.loops import ROUTES
 from tests import emulator
-from tests.oracle import CELLS, Problem, assert_close, tf32
+from tests.oracle import CELLS, Problem
 from tests.processes import preloading, python
+from tests.rounding import assert_error_of_rounded_operands
 
 BARRIER = "__syncthreads();"
 BARRIERS = [
@@ -18,27 +19,6 @@ BARRIERS = [
     for name, text in programs.sources().items()
     for index in range(text.count(BARRIER))
 ]
-
-
-@pytest.mark.device
-@pytest.mark.parametrize("backend", ["cuda"])
-@pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("scale", [0.0, 1e-9, 1e7])
-def test_packed_weights_keep_float32s_range(backend, cell, scale):
-    """float16 holds neither 1e-9 nor 1e7. The state shrinks as the weights grow."""
-
-    def call(layer, x, hx, *masks):
-        with torch.no_grad():
-            layer.weight_hh_l0.mul_(scale)
-        shrunk = 1 / (scale or 1)
-        out, state = layer(x, (hx[0] * shrunk, hx[1]) if cell == "lstm" else hx * shrunk)
-        return out[:1], state
-
-    problem = Problem(cell, 2, hidden=128, done=None, used=("out",))
-    with tf32():
-        found, expected = problem.solve(backend, call=call), problem.solve(None, call=call)
-    names = ["out", "grad h0"]
-    assert_close(*({name: result[name] for name in names} for result in (found, expected)), 2e-3)
 
 
 @pytest.mark.slow
@@ -60,8 +40,10 @@ def test_every_barrier_is_met(cell):
         return text[:start] + text[start + len(BARRIER) :]
 
     with emulator.reloaded({file: remove} if file else None):
-        for hidden in (32, 40, 257):
-            Problem(cell, 3, 9, 130, hidden).check("cuda")
+        for route in ROUTES:
+            hidden = 32 if route.name == "resident" else 40
+            Problem(cell, 3, 9, 130, hidden).check(f"cuda/{route.name}")
+        assert_error_of_rounded_operands(Problem(cell, 3, 3, 4, 127), "cuda/resident", "tf32")
 
 
 @functools.cache
@@ -79,13 +61,19 @@ def sanitized(sanitizer):
 
 
 PYTEST = "-m", "pytest", "-qx", "--capture=sys", "-p", "no:cacheprovider"
+ROUTES_TESTS = "tests/backends/cuda/test_routes.py"
 BARRIER_TEST = f"{__file__}::test_every_barrier_is_met"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["thread", "address"])
 def test_clean_under_a_sanitizer(sanitizer):
-    suite = "tests/backends/test_oracle.py", "tests/backends/test_gpu.py", BARRIER_TEST
+    suite = (
+        "tests/backends/test_oracle.py",
+        "tests/backends/test_gpu.py",
+        ROUTES_TESTS,
+        BARRIER_TEST,
+    )
     python(*PYTEST, "-m", "emulated", *suite, **sanitized(sanitizer))
 
 

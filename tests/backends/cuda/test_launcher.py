@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import ctypes
-import itertools
 from unittest import mock
 
 import pytest
@@ -10,19 +9,19 @@ import torch
 
 import fastrnn
 from fastrnn import _native
-from fastrnn._backends.cuda import card, programs
+from fastrnn._backends.cuda import card
 from tests import emulator
-from tests.backends.cuda.test_compiles import configurations
-from tests.oracle import CELLS, Problem, tf32
+from tests.oracle import Problem, assert_close, tf32
 
 pytestmark = pytest.mark.emulated
 PUSH, POP, GEMM = "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cublasGemmEx"
+GRADIENTS = [GEMM, GEMM, GEMM, "sum_biases"]
 
 
-def enqueued(problem, dtype=torch.float32):
-    problem.solve("cuda", dtype)  # loads the kernels
+def enqueued(problem, dtype=torch.float32, backend="cuda"):
+    problem.solve(backend, dtype)  # loads the kernels
     with emulator.recorded_calls() as calls:
-        problem.solve("cuda", dtype)
+        problem.solve(backend, dtype)
     return [call for call in calls if call not in (PUSH, POP)]
 
 
@@ -32,51 +31,58 @@ def current_context():
     return context.value
 
 
-@pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("route", ["row", "resident"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("steps", "done"), [(2, None), (5, 0.5)])
-def test_one_launch_a_sequence_up_to_128(cell, dtype, steps, done):
+def test_one_launch_a_sequence_up_to_128(route, dtype, steps, done):
     with tf32():
-        calls = enqueued(Problem(cell, steps, hidden=128, done=done), dtype)
-    assert calls == ["persistent_project", "persistent_forward", "persistent_backward", *[GEMM] * 3]
+        calls = enqueued(Problem("gru", steps, hidden=128, done=done), dtype, f"cuda/{route}")
+    narrowing = [] if dtype == torch.float32 else ["round_weight_sums"]
+    loops = [f"{route}_forward", f"{route}_backward"]
+    assert calls == ["pack", "project", *loops, *GRADIENTS, *narrowing]
 
 
-@pytest.mark.parametrize("cell", CELLS)
-def test_the_biases_gradients_take_one_sum_that_does_not_grow_with_the_steps(cell):
-    layer = getattr(fastrnn, cell.upper())(4, 6, backend="cuda")
-    out, _ = layer(torch.randn(9, 5, 4))
-    with torch.profiler.profile(record_shapes=True) as profile:
-        out.backward(torch.ones_like(out))
-    summed = [event.input_shapes[0] for event in profile.events() if event.name == "aten::sum"]
-    assert summed == [[3, 2 * len(layer.bias_hh_l0)]]
+@pytest.mark.parametrize(("route", "before"), [("tile", []), ("skinny", ["project"])])
+def test_one_launch_a_step(route, before):
+    calls = enqueued(Problem("lstm", 3, hidden=129), backend=f"cuda/{route}")
+    forward, backward = [f"{route}_forward"] * 3, [f"{route}_backward"] * 4
+    assert calls == ["pack", *before, *forward, "transpose", *backward, *GRADIENTS]
 
 
-def test_one_launch_a_step_up_to_256():
-    calls = enqueued(Problem("lstm", 3, hidden=256))
-    assert calls == [*["fused_forward"] * 3, *["fused_backward"] * 4, *[GEMM] * 3]
+@pytest.mark.parametrize(("cell", "products"), [("lstm", [GEMM]), ("gru", [GEMM, GEMM])])
+def test_cublas_makes_the_library_routes_products(cell, products):
+    calls = enqueued(Problem(cell, 2, frozen=("x", "h0", "c0")), backend="cuda/library")
+    forward = ["pack", *[*products, "library_forward"] * 2]
+    assert calls == [*forward, "library_backward", GEMM, "library_backward", *GRADIENTS[1:]]
 
 
-def test_cublas_makes_the_products_above_256():
-    calls = enqueued(Problem("lstm", 2, hidden=257, frozen=("x", "h0", "c0")))
-    forward = [GEMM, GEMM, "library_forward", GEMM, "library_forward"]
-    assert calls == [*forward, "library_backward", GEMM, "library_backward", GEMM, GEMM]
-
-
-@pytest.mark.parametrize("hidden", [6, 128, 300])
-def test_a_rollout_step_is_one_launch(hidden):
-    assert enqueued(Problem("lstm", 1, hidden=hidden, frozen=("",))) == ["fused_forward"]
+@pytest.mark.parametrize("hidden", [6, 128, 256])
+def test_a_rollout_step_is_two_launches_whatever_the_masks(hidden):
+    problem = Problem("lstm", 1, hidden=hidden, reset=0.3, frozen=("",))
+    assert enqueued(problem) == ["pack", "tile_forward"]
     layer, state = fastrnn.LSTM(4, hidden, backend="cuda"), torch.zeros(2, 1, 3, hidden).unbind()
+    mask = torch.ones(1, 3, dtype=torch.bool)
     with torch.no_grad(), torch.profiler.profile() as profile:
-        layer(torch.empty(1, 3, 4), state)
+        layer(torch.empty(1, 3, 4), state, mask, mask)
     assert not {"aten::cat", "aten::copy_", "aten::fill_"} & {e.name for e in profile.events()}
 
 
-@pytest.mark.parametrize("hidden", [6, 257])
-def test_every_status_is_checked(hidden):
-    problem = Problem("gru", 2, hidden=hidden)
+def test_saved_tensors_may_come_back_unaligned():
+    def moved(tensor):
+        return tensor.new_zeros(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    with torch.autograd.graph.saved_tensors_hooks(moved, lambda tensor: tensor):
+        found = Problem("lstm").solve("cuda")
+    assert_close(found, Problem("lstm").solve(None))
+
+
+@pytest.mark.parametrize(("route", "hidden"), [("row", 128), ("library", 6)])
+def test_every_status_is_checked(route, hidden):
+    problem, backend = Problem("lstm", 2, 1, hidden=hidden), f"cuda/{route}"
     with emulator.reloaded(), emulator.recorded_calls() as calls:
-        problem.solve("cuda")
-    assert {"cuDeviceGet", "cuModuleLoadData", "cuFuncSetAttribute", PUSH, POP, GEMM} < set(calls)
+        problem.solve(backend)
+    assert {"cuDeviceGet", "cuModuleLoadData", PUSH, POP, GEMM} < set(calls)
+    assert ("cuFuncSetAttribute" in calls) == (route == "row")
     for index, call in enumerate(calls):
         name = call if call.startswith("cu") else "cuLaunchKernel"
         with (
@@ -84,7 +90,7 @@ def test_every_status_is_checked(hidden):
             emulator.setting("calls_until_failure", index),
             pytest.raises(RuntimeError, match=f"{name} failed with"),
         ):
-            problem.solve("cuda")
+            problem.solve(backend)
         assert current_context() is None
 
 
@@ -104,7 +110,7 @@ def test_cublas_is_found_through_torch():
 
 def test_the_mock_refuses_ptx():
     with pytest.raises(RuntimeError, match=r"cuModuleLoadData failed with \w+_PTX_VERSION"):
-        _native.cuda_load(0, b".version 9.0\n.target sm_86", 0, 0, 4, 32)
+        _native.cuda_load(_native.cuda_context(0), b".version 9.0\n.target sm_86")
 
 
 def test_the_mock_refuses_a_call_with_no_context():
@@ -120,7 +126,7 @@ def test_the_mock_refuses_too_much_shared_memory():
             RuntimeError, match="cuFuncSetAttribute failed with CUDA_ERROR_INVALID_VALUE"
         ),
     ):
-        Problem("lstm").solve("cuda")
+        Problem("lstm", hidden=128).solve("cuda/row")
 
 
 def test_the_mock_refuses_another_stream():
@@ -129,11 +135,3 @@ def test_the_mock_refuses_another_stream():
         pytest.raises(RuntimeError, match="cuLaunchKernel failed with CUDA_ERROR_INVALID_HANDLE"),
     ):
         Problem("lstm").solve("cuda")
-
-
-@pytest.mark.slow
-def test_every_configuration_fits_the_least_shared_memory():
-    """The launcher asks for it as it loads, and the mock is a card with 99 KiB."""
-    for cell, precision in itertools.product(CELLS, programs._PRECISIONS):
-        for configuration in configurations(cell, precision):
-            assert programs.load(emulator.CARD, configuration)

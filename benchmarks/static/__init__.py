@@ -1,0 +1,1 @@
+"""Counts what a GPU would run, with no GPU: `python -m benchmarks.static`."""
