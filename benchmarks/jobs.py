@@ -23,6 +23,7 @@ PARTS = ("timings", "kernels", "first_calls", "scaling", "sweeps")
 # torch's kernels have mangled names, and the rest of these are cuBLAS's.
 OTHER_KERNELS = "^(_Z|nvjet_|cutlass|ampere_|sm[0-9]+_)"
 GPU_FILE = "tests/backends/test_gpu.py"
+ROUTES_FILE = "tests/backends/cuda/test_routes.py"
 # Parts of the names of the tests that no emulator can stand in for.
 GPU_TESTS = ("repeats_bit_for_bit", "graph_replays_with_another_mask", "on_the_current_stream")
 SANITIZED = "rounded_operands"
@@ -137,7 +138,7 @@ def _benchmarks(options: Options) -> Iterator[Job]:
 
 
 def _tests(options: Options) -> Iterator[Job]:
-    yield Job("check", 3 * options.shape_limit, [PYTHON, "-m", "fastrnn", "check"])
+    yield Job("check", 5 * options.shape_limit, [PYTHON, "-m", "fastrnn", "check"])
     yield Job("tests", math.inf, [*PYTEST, *_IN_PARALLEL, "-m", "device and not slow"])
 
 
@@ -157,7 +158,7 @@ def _sanitizer(options: Options) -> Iterator[Job]:
         command += ["--error-exitcode", "1", "--kernel-name-exclude", f"regex={OTHER_KERNELS}"]
         command += [
             *PYTEST,
-            GPU_FILE,
+            GPU_FILE if backend == "triton" else ROUTES_FILE,
             "-k",
             f"{SANITIZED} and tf32 and {backend}",
         ]

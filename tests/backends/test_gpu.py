@@ -7,8 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrnn
-from fastrnn._backends import ops
+from fastrnn._backends import choice, ops
 from fastrnn._backends.triton import plan
+from tests.backends.stand_ins import job
 from tests.oracle import CELLS, GPU, Problem, assert_close, relative_error, tf32
 from tests.rounding import assert_error_of_rounded_operands
 
@@ -103,7 +104,7 @@ def test_no_host_read(cell, backend, hidden):
 @needs_gpu
 @pytest.mark.parametrize("hidden", [64, 128, 256, 320])
 def test_repeats_bit_for_bit_with_more_blocks_than_multiprocessors(cell, backend, hidden):
-    layer = getattr(fastrnn, cell.upper())(17, hidden, backend=backend, device=DEVICE)
+    layer = getattr(fastrnn, cell.upper())(17, hidden, device=DEVICE)
     x = torch.randn(8, 8192, 17, device=DEVICE, requires_grad=True)
 
     def run():
@@ -111,8 +112,10 @@ def test_repeats_bit_for_bit_with_more_blocks_than_multiprocessors(cell, backend
         return out, *torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])
 
     with tf32():
-        first = run()
-        assert all(all(map(torch.equal, run(), first)) for _ in range(100))
+        for candidate in choice.candidates(job(x.device, "tf32", cell, 8, 17, hidden), backend):
+            layer.backend = candidate.name
+            first = run()
+            assert all(all(map(torch.equal, run(), first)) for _ in range(100)), candidate.name
 
 
 @needs_gpu

@@ -24,6 +24,7 @@ struct CUfunc_st {
 extern "C" {
 int mock_shared_limit = 99 << 10;  // the card's, for one block
 int mock_calls_until_failure = -1;
+int mock_last_block_first = 0;
 void* mock_stream = nullptr;                   // the only one that may be used
 void (*mock_observer)(const char*) = nullptr;  // hears of each call, or the kernel that it launches
 }
@@ -136,7 +137,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
       threads != function->kernel->threads || int(shared_bytes) > function->shared_limit) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  const bool finished = run_grid(*function->kernel, arguments, blocks, threads, shared_bytes);
+  const bool finished =
+      run_grid(*function->kernel, arguments, blocks, threads, shared_bytes, mock_last_block_first);
   return finished ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
 }
 

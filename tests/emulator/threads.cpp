@@ -128,14 +128,15 @@ bool run_block(unsigned threads) {
 }  // namespace
 
 bool run_grid(const Kernel& kernel, void** arguments, unsigned blocks, unsigned threads,
-              unsigned shared_bytes) {
+              unsigned shared_bytes, bool last_block_first) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
   scheduler.tsan = __tsan_get_current_fiber ? __tsan_get_current_fiber() : nullptr;
   while (fibers.size() < threads) add_fiber();
   now.kernel = &kernel, now.arguments = arguments;
   now.static_shared = std::vector<char>(), now.dynamic_shared = std::vector<char>(shared_bytes);
-  for (now.block = 0; now.block < blocks; ++now.block) {
+  for (unsigned i = 0; i < blocks; ++i) {
+    now.block = last_block_first ? blocks - 1 - i : i;
     for (auto* shared : {&now.static_shared, &now.dynamic_shared}) {
       std::fill(shared->begin(), shared->end(), kNan);
     }

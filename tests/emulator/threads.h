@@ -8,9 +8,10 @@ struct Kernel {
   void (*run)(void** arguments);
 };
 
-// Blocks run one after another. Returns false if threads wait at barriers that others never reach.
+// Blocks run one after another, from either end. Returns false if threads wait at barriers that
+// others never reach.
 bool run_grid(const Kernel& kernel, void** arguments, unsigned blocks, unsigned threads,
-              unsigned shared_bytes);
+              unsigned shared_bytes, bool last_block_first);
 
 // The rest is for a running kernel.
 unsigned thread();

@@ -11,6 +11,7 @@ import fastrnn
 from fastrnn._backends import cuda
 from fastrnn._backends.cuda import arguments, card, programs
 from fastrnn._backends.cuda.loops import ROUTES
+from tests import emulator
 from tests.backends.cuda.jobs import job, kernels
 from tests.oracle import CELLS, GPU, Problem, assert_close, relative_error, tf32
 from tests.rounding import assert_error_of_rounded_operands
@@ -126,6 +127,15 @@ def test_poison_stays_in_its_episode(route, cell, poison):
     out, found = run(x)
     assert out[1, 1].isnan().any()
     torch.testing.assert_close(found, clean, rtol=0, atol=0)
+
+
+@pytest.mark.emulated
+@each_route
+def test_no_block_depends_on_another_of_its_launch(route):
+    problem = Problem("gru", 3, 67, 5, 32 if route in ("cuda/row", "cuda/resident") else 40)
+    with emulator.setting("last_block_first", 1):
+        backwards = problem.solve(route)
+    assert_close(backwards, problem.solve(route), tolerance=0)
 
 
 @on_a_card
