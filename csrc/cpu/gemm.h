@@ -16,7 +16,8 @@ constexpr ConstMatrix kZero{nullptr, 0};
 constexpr Index kDepthBlock = (32 << 10) / sizeof(float) / kPanel;
 
 // Weights too large for the cache arrive faster if they are asked for this many floats early.
-constexpr Index kPrefetchAhead = 768;
+// The first figure was measured with AVX2 on a Zen 3.
+constexpr Index kPrefetchAhead = kLanes == 8 ? 768 : 256;
 
 // Where a product goes. `c` and `start` are [rows, columns].
 struct Target {
