@@ -10,7 +10,6 @@ namespace {
 
 template <template <class> class Cell>
 class BackwardPass {
-  using Kind = Cell<Math<Bundle<1>>>;
   // Longer than forward's, since each chunk reads and writes the whole of the weights' gradient.
   static constexpr Index kChunkPositions = 96;
   // Weights that no more positions than this will read are not worth a packed copy.
@@ -31,6 +30,8 @@ class BackwardPass {
   };
 
  public:
+  using Kind = Cell<Math<Bundle<1>>>;
+
   BackwardPass(const Backward& problem, int threads)
       : p(problem), plan(problem, Kind::kGates, threads, kChunkPositions) {
     arena.allocate();

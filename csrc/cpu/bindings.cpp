@@ -13,7 +13,7 @@ PyObject* run(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject* tuple,
               Rest&... rest) {
   std::size_t set = 0;
   int threads = 1;
-  if (!Arguments(tuple).read(set, threads, p.cell, p.steps, p.rows, p.inputs, p.hidden,
+  if (!Arguments(tuple).read(set, threads, p.cell, p.format, p.steps, p.rows, p.inputs, p.hidden,
                              p.batch_first, p.x, p.done, p.reset, p.w_ih, p.w_hh, p.saved,
                              rest...)) {
     return nullptr;

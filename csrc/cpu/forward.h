@@ -1,6 +1,7 @@
 // The forward time loop: both products, the cell and the reset, a block of rows at a time.
 #pragma once
 
+#include "cpu/halves.h"
 #include "cpu/plan.h"
 #include "cpu/unpacked.h"
 
@@ -9,12 +10,13 @@ namespace {
 
 template <template <class> class Cell>
 class ForwardPass {
-  using Kind = Cell<Math<Bundle<1>>>;
   static constexpr Index kChunkPositions = 48;
   // Weights that pass through no more products than this are not worth a packed copy.
   static constexpr Index kFewPasses = 2;
 
  public:
+  using Kind = Cell<Math<Bundle<1>>>;
+
   ForwardPass(const Forward& problem, int threads)
       : p(problem), plan(problem, Kind::kGates, threads, kChunkPositions) {
     arena.allocate();
@@ -23,7 +25,7 @@ class ForwardPass {
   }
 
   void run(int thread) {
-    prepare_weights(Range{0, p.hidden}.share(thread, plan.threads, kPanel));
+    prepare_weights(thread, Range{0, p.hidden}.share(thread, plan.threads, kPanel));
     plan.wait_for_other_teams();
     Worker me = plan.worker(p, thread);
     for (Index row = me.rows.begin; row < me.rows.end; row += plan.block_rows) {
@@ -43,6 +45,8 @@ class ForwardPass {
   Arena arena;
   const PackedScratch panels[2] = {{arena, packed[kInput] * Kind::kGates, p.inputs, p.hidden},
                                    {arena, packed[kHidden] * Kind::kGates, p.hidden, p.hidden}};
+  const bool wide = p.format == Format::kFloat32;
+  const Scratch widened{arena, wide ? 0 : plan.threads, 1, kPanel * (p.inputs + p.hidden)};
   const Scratch biases{arena, kSlots, 1, plan.padded};
   const Scratch inputs{arena, plan.threads, plan.positions, p.inputs};
   const Scratch sums{arena, plan.teams, plan.positions, kSlots * plan.padded};
@@ -50,7 +54,25 @@ class ForwardPass {
   const Scratch states{arena, 2 * plan.teams, plan.block_rows, plan.padded};
   const Scratch carries{arena, plan.teams, plan.block_rows, plan.padded};
 
-  void prepare_weights(Range units) const {
+  // Calls `use(piece)` for pieces of `units` whose weights `rows_of` can give at once.
+  template <class Use>
+  void for_each_piece(Range units, const Use& use) const {
+    for (const Index size = wide ? units.size() : kPanel; units.size() > 0; units.begin += size) {
+      use(Range{units.begin, min(units.begin + size, units.end)});
+    }
+  }
+
+  // The rows of a gate's weights for a piece of the units, in float32.
+  ConstMatrix rows_of(int thread, Side side, int gate, Range piece) const {
+    if (wide) return weights(p, side, gate).at(piece.begin, 0);
+    const ConstMatrix all = weights(p, side, 0);
+    const Index first = (gate * p.hidden + piece.begin) * all.stride;
+    float* const to = widened[thread][0] + (side == kHidden) * kPanel * p.inputs;
+    widen(p.format, to, reinterpret_cast<const Half*>(all.data) + first, piece.size() * all.stride);
+    return {to, all.stride};
+  }
+
+  void prepare_weights(int thread, Range units) const {
     if (!units.size()) return;
     auto bias = [&](int slot) { return biases[slot][0] + units.begin; };
     for (int slot = 0; slot < kSlots; ++slot) zero(bias(slot), round_up(units.size(), kLanes));
@@ -60,8 +82,10 @@ class ForwardPass {
       if (p.b_hh) add(bias(Kind::hidden_slot(gate)), p.b_hh + first, units.size());
       for (const Side side : {kInput, kHidden}) {
         if (!packed[side]) continue;
-        const Panels mine = panels[side][gate].from(units.begin);
-        mine.pack_transposed(weights(p, side, gate).at(units.begin, 0), units.size());
+        for_each_piece(units, [&](Range piece) {
+          const Panels mine = panels[side][gate].from(piece.begin);
+          mine.pack_transposed(rows_of(thread, side, gate, piece), piece.size());
+        });
       }
     }
   }
@@ -71,24 +95,26 @@ class ForwardPass {
   // whose weights are still in cache.
   void project(Worker& me, Matrix slots, ConstMatrix x, ConstMatrix h, Index rows,
                bool flip) const {
-    const Index unit = me.units.begin;
     for (int i = 0; i < kSlots; ++i) {
       const int slot = flip ? kSlots - 1 - i : i;
-      const Matrix to = slots.at(0, slot * plan.padded + unit);
       const bool first = x.data || slot >= Kind::kGates;
-      const ConstMatrix start = first ? ConstMatrix{biases[slot][0] + unit, 0} : to;
-      auto sum = [&](auto terms, auto weights_of) {
+      auto sum = [&](Range units, auto terms, auto weights_of) {
         if (x.data && slot < Kind::kGates) terms.add(x, weights_of(kInput, slot));
         for (int gate = 0; gate < Kind::kGates && h.data; ++gate) {
           if (Kind::hidden_slot(gate) == slot) terms.add(h, weights_of(kHidden, gate));
         }
-        if (terms.begin() != terms.end()) gemm({to, start, rows, me.units.size()}, terms, me.ahead);
+        const Matrix to = slots.at(0, slot * plan.padded + units.begin);
+        const ConstMatrix start = first ? ConstMatrix{biases[slot][0] + units.begin, 0} : to;
+        if (terms.begin() != terms.end()) gemm({to, start, rows, units.size()}, terms, me.ahead);
       };
       if (packed[h.data ? kHidden : kInput]) {
-        sum(Terms<Panels>(), [&](Side side, int gate) { return panels[side][gate].from(unit); });
+        sum(me.units, Terms<Panels>(),
+            [&](Side side, int gate) { return panels[side][gate].from(me.units.begin); });
       } else {
-        sum(Terms<Columns>(), [&](Side side, int gate) {
-          return Columns{weights(p, side, gate).at(unit, 0), width(p, side)};
+        for_each_piece(me.units, [&](Range piece) {
+          sum(piece, Terms<Columns>(), [&](Side side, int gate) {
+            return Columns{rows_of(me.thread, side, gate, piece), width(p, side)};
+          });
         });
       }
     }

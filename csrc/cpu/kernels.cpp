@@ -4,15 +4,25 @@
 // library: the linker merges shared inline functions, and could hand AVX-512 code to an older core.
 #include "cpu/backward.h"
 #include "cpu/forward.h"
+#include "cpu/halves.h"
 
 namespace fastrnn::cpu {
 namespace {
 
 template <class Pass, class Problem>
-bool run_pass(const Problem& problem, int threads) {
+bool run_in_float32(const Problem& problem, int threads) {
   Pass pass(problem, threads);
-  auto work = [](void* pass, int thread) { static_cast<Pass*>(pass)->run(thread); };
-  return run_parallel(pass.plan.threads, work, &pass);
+  return in_parallel(pass.plan.threads, [&](int thread) { pass.run(thread); });
+}
+
+template <class Pass, class Problem>
+bool run_pass(Problem problem, int threads) {
+  if (problem.format == Format::kFloat32) return run_in_float32<Pass>(problem, threads);
+  WideCopies copies(problem, Pass::Kind::kGates);
+  copies.widen_inputs(threads);
+  if (!run_in_float32<Pass>(problem, threads)) return false;
+  copies.narrow_outputs(threads);
+  return true;
 }
 
 template <template <template <class> class> class Pass, class Problem>

@@ -1,4 +1,4 @@
-// What the CPU kernels are asked to compute: one layer in one direction, in float32.
+// What the CPU kernels are asked to compute: one layer in one direction.
 //
 // T steps, B rows, I inputs, H hidden units, G gates (4 for an LSTM, 3 for a GRU). Every array is
 // contiguous and may be unaligned. No output overlaps another array.
@@ -14,8 +14,12 @@ constexpr Index kCacheLine = 16;  // floats; also the widest vector of any instr
 
 enum class CellKind { kLstm, kGru };
 
+// Of every array of numbers but `saved`, whatever its pointer's type. Arithmetic is in float32.
+enum class Format { kFloat32, kFloat16, kBfloat16 };
+
 struct Layer {
   CellKind cell;
+  Format format;
   Index steps, rows, inputs, hidden;
   bool batch_first;           // arrays marked * are [B, T, ...] instead
   const float* x;             // [T, B, I] *

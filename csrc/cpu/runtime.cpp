@@ -75,6 +75,8 @@ void expect_first_write([[maybe_unused]] void* data, [[maybe_unused]] Index floa
 #endif
 }
 
+Arena::Arena() = default;
+
 Index Arena::reserve(Index floats) {
   const Index begin = floats_;
   if (arrays_ < kMostArrays) ends_[arrays_++] = begin + floats;

@@ -19,6 +19,13 @@ void use_openmp(const OpenMp& openmp);
 // Calls `work(context, thread)` on exactly `threads` threads, or on none and returns false.
 bool run_parallel(int threads, void (*work)(void* context, int thread), void* context);
 
+// The same for `work(thread)`. Each build of the kernels has its own copy.
+template <class Work>
+static bool in_parallel(int threads, Work work) {
+  auto call = [](void* context, int thread) { (*static_cast<Work*>(context))(thread); };
+  return run_parallel(threads, call, &work);
+}
+
 // Waits for every thread of a `run_parallel` with more than one.
 void barrier();
 
@@ -30,7 +37,9 @@ void expect_first_write(void* data, Index floats);
 // their pages then faults again.
 class Arena {
  public:
-  Arena() = default;
+  static constexpr int kMostArrays = 12;
+
+  Arena();
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
@@ -41,11 +50,9 @@ class Arena {
   // Comes once, after the last `reserve`.
   void allocate();
 
-  float* data() const { return data_; }
+  __attribute__((always_inline)) float* data() const { return data_; }
 
  private:
-  static constexpr int kMostArrays = 12;
-
   Index ends_[kMostArrays], floats_ = 0;
   int arrays_ = 0;
   void* block_ = nullptr;

@@ -54,8 +54,6 @@ def attempt(backend: str, call: Call) -> _Results | None:
     chosen = choice.choose(backend, job, call)
     if chosen is None:
         return _without_kernels(backend, call, None)
-    if chosen.plan.job.dtype != job.dtype:
-        return _in_float32(backend, call)
     try:
         if direct:
             return autograd.run(chosen, call)
@@ -94,8 +92,6 @@ def _attempt_symbolically(backend: str, call: Call) -> _Results | None:
     if found is None:
         return _without_kernels(backend, call, None)
     name, precision = found
-    if precision == "float32" and x.dtype in HALVES:
-        return _in_float32(backend, call)
     return autograd.run_ops(name, precision, call)
 
 
@@ -125,7 +121,7 @@ def _without_kernels(backend: str, call: Call, watcher: str | None) -> _Results 
     if not _needs_the_reference(backend, call, watcher):
         return None
     if call.x.dtype in HALVES:
-        return _in_float32("reference", call)
+        return _reference_in_float32(call)
     shapes.measure(call)
     return reference.run(call)
 
@@ -144,10 +140,10 @@ def _needs_the_reference(backend: str, call: Call, watcher: str | None) -> bool:
     return masked and gpu.is_capturing(x.device)
 
 
-def _in_float32(backend: str, call: Call) -> _Results:
-    """Serves 16 bits with the sums and the state in float32, as the GPU kernels keep them."""
+def _reference_in_float32(call: Call) -> _Results:
+    """Serves 16 bits with the sums and the state in float32, as the kernels keep them."""
     shapes.measure(call)
-    out, state = run(backend, _cast(call, torch.float32))
+    out, state = run("reference", _cast(call, torch.float32))
     return out.to(call.x.dtype), [part.to(call.x.dtype) for part in state]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastrnn._backends import ops, reference, shapes, watchers
 from fastrnn._backends.choice import Choice
-from fastrnn._backends.contract import Call, Gradients, Results
+from fastrnn._backends.contract import HALVES, Call, Gradients, Results
 
 _Grads = tuple[Tensor | None, ...]
 
@@ -128,8 +128,9 @@ def _by_reference(call: Call, incoming: _Grads, needs: tuple[bool, ...]) -> list
     with torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
         # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
         inputs: list[Any] = [None if t is None else t.view_as(t) for t in call[2:-1]]
-        out, state = reference.run(Call(call.cell, call.batch_first, *inputs))
-    results = (out, *state)
+        wide: list[Any] = [t.float() if t is not None and t.dtype in HALVES else t for t in inputs]
+        out, state = reference.run(Call(call.cell, call.batch_first, *wide))
+        results = [result.to(call.x.dtype) for result in (out, *state)]
     grads = [
         torch.zeros_like(r) if g is None else g for r, g in zip(results, incoming, strict=True)
     ]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fastrnn._backends import gpu, preferences, registry, shapes, verify
-from fastrnn._backends.contract import HALVES, Call, Job, KernelFailure
+from fastrnn._backends.contract import Call, Job, KernelFailure
 from fastrnn._backends.launch import Candidate, Plan
 
 # What "auto" tries, in order, before torch's own layer. "cuda" comes before "triton" for every
@@ -40,11 +40,10 @@ def candidates(job: Job, *names: str) -> Iterator[Candidate]:
     """
     for name in names or registry.WITH_KERNELS:
         backend, _, only = name.partition("/")
-        served = _as_served(backend, job)
-        if not registry.refusal(backend, served.device, served.dtype):
-            for route in registry.get(backend).routes(served):
+        if not registry.refusal(backend, job.device, job.dtype):
+            for route in registry.get(backend).routes(job):
                 if only in ("", route.name):
-                    yield Candidate(backend, route, served)
+                    yield Candidate(backend, route, job)
 
 
 def backends_for(device: torch.device) -> tuple[str, ...]:
@@ -136,7 +135,7 @@ def _in_order(name: str, job: Job) -> Iterator[Candidate]:
         names = (preferred, *names)
     for each in names:
         backend = each.partition("/")[0]
-        reason = registry.refusal(backend, job.device, _as_served(backend, job).dtype)
+        reason = registry.refusal(backend, job.device, job.dtype)
         if reason is None:
             shapes.check_limits(job.sizes)
             yield from candidates(job, each)
@@ -144,13 +143,6 @@ def _in_order(name: str, job: Job) -> Iterator[Candidate]:
             raise registry.refused(name, reason)
         elif reason == registry.refusal(backend, job.device, torch.float32):  # the machine's fault
             _warn_once(reason, f"fastrnn is taking a slower path: {reason}")
-
-
-def _as_served(backend: str, job: Job) -> Job:
-    """The CPU kernels serve 16 bits by way of float32."""
-    if backend == "cpu" and job.dtype in HALVES and registry.refusal("cpu", job.device, job.dtype):
-        return job._replace(dtype=torch.float32, precision="float32")
-    return job
 
 
 def _prepare(candidate: Candidate, job: Job) -> Plan:

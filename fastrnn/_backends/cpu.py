@@ -1,4 +1,4 @@
-"""The C++ kernels of `csrc/cpu`, for float32 on the CPU."""
+"""The C++ kernels of `csrc/cpu`, for float32 and 16 bits on the CPU."""
 
 import ctypes
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from fastrnn._backends.contract import Call, Gradients, Job, Layout, Results, Ro
 
 # As in csrc/cpu/problem.h.
 _CELLS = {"lstm": 0, "gru": 1}
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 INSTRUCTION_SETS = _native.instruction_sets()
 instruction_set = 0  # of the first route: the fastest, though tests run the others
@@ -39,8 +40,8 @@ THREADED = _borrow_torch_threads()
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return f"expected tensors on the CPU, found them on {device}"
-    if dtype != torch.float32:
-        return f"expected torch.float32, found {dtype}"
+    if dtype not in _FORMATS:
+        return f"expected torch.float32, torch.float16 or torch.bfloat16, found {dtype}"
     return None
 
 
@@ -68,7 +69,7 @@ class _Loop(NamedTuple):
 class _Launcher:
     def __init__(self, job: Job, index: int) -> None:
         self._instruction_set = index
-        self._problem = (_CELLS[job.cell], *job.sizes[:4], job.batch_first)
+        self._problem = (_CELLS[job.cell], _FORMATS[job.dtype], *job.sizes[:4], job.batch_first)
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
         arrays = (call.bias_ih, call.bias_hh, call.h, call.c, *results)

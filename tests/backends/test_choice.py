@@ -40,7 +40,7 @@ def test_unknown_name():
 @pytest.mark.parametrize(
     ("name", "dtype", "device", "reason"),
     [
-        ("cpu", torch.float64, "cpu", "expected torch.float32, found torch.float64"),
+        ("cpu", torch.float64, "cpu", "or torch.bfloat16, found torch.float64"),
         ("cpu", torch.float32, "meta", "expected tensors on the CPU, found them on meta"),
         ("triton", torch.float32, "meta", "expected tensors on a GPU"),
         ("triton", torch.float64, "cuda" if GPU else "cpu", "found torch.float64"),

@@ -1,6 +1,8 @@
 """The C++ kernels on each instruction set, and each way of sharing work among threads."""
 
 import concurrent.futures
+import copy
+import functools
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 import fastrnn
 from fastrnn._backends import cpu
-from tests.oracle import CELLS, Problem, assert_close, poisoned_memory, relative_error
+from tests.oracle import CELLS, Problem, as_hx, assert_close, parts, poisoned_memory, relative_error
 
 pytestmark = pytest.mark.parametrize("cell", CELLS)
 
@@ -17,6 +19,13 @@ pytestmark = pytest.mark.parametrize("cell", CELLS)
 @pytest.fixture(params=cpu.INSTRUCTION_SETS)
 def _each_instruction_set(request, monkeypatch):
     monkeypatch.setattr(cpu, "instruction_set", cpu.INSTRUCTION_SETS.index(request.param))
+
+
+@functools.cache
+def exact(cell, sizes):
+    """Solved once for all instruction sets, and on one thread, which such small calls prefer."""
+    torch.set_num_threads(1)
+    return Problem(cell, *sizes, done=0.1).solve(None)
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
@@ -27,8 +36,11 @@ def _each_instruction_set(request, monkeypatch):
     strided=st.booleans(),
 )
 def test_any_size(cell, sizes, threads, batch_first, strided):
+    problem = Problem(cell, *sizes, options={"batch_first": batch_first}, strided=strided)
+    torch.set_num_threads(1)
+    expected = problem.solve(None)
     torch.set_num_threads(threads)
-    Problem(cell, *sizes, options={"batch_first": batch_first}, strided=strided).check("cpu")
+    assert_close(problem.solve("cpu"), expected)
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
@@ -46,7 +58,7 @@ def test_any_size(cell, sizes, threads, batch_first, strided):
 )
 def test_each_plan_on_any_number_of_threads(cell, sizes):
     problem = Problem(cell, *sizes, done=0.1)
-    expected = problem.solve(None)
+    expected = exact(cell, sizes)
     for threads in (1, 2, 3, 5):
         torch.set_num_threads(threads)
         found = problem.solve("cpu")
@@ -85,12 +97,46 @@ def test_activations_are_accurate_and_bounded_at_every_scale(cell):
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("sizes", [(1, 1, 3, 70), (1, 9, 5, 37), (9, 100, 17, 50)])
+def test_16_bits_give_the_results_of_float32_rounded_as_torch_rounds(cell, dtype, sizes):
+    steps, rows, inputs, hidden = sizes
+    layer = getattr(fastrnn, cell.upper())(inputs, hidden, backend="cpu", dtype=dtype)
+
+    def draw(*shape):
+        """From float16's denormals to its overflow, a scale for each row."""
+        return (torch.randn(shape) * torch.logspace(-8, 4.2, rows)[:, None]).to(dtype)
+
+    x, grad = draw(steps, rows, inputs), draw(steps, rows, hidden)
+    state = [draw(1, rows, hidden) for _ in range(1 + (cell == "lstm"))]
+
+    def solve(layer, x, grad, *state):
+        leaves = [tensor.requires_grad_() for tensor in (x, *state)] + list(layer.parameters())
+        with poisoned_memory():
+            out, final = layer(x, as_hx(state))
+            return out, *parts(final), *torch.autograd.grad(out, leaves, grad)
+
+    wide = solve(copy.deepcopy(layer).float(), *(t.float() for t in (x, grad, *state)))
+    expected = [result.to(dtype) for result in wide]
+    found = solve(layer, x, grad, *state)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("_each_instruction_set")
 @pytest.mark.parametrize("rows", [1, 9])
 def test_forward_writes_all_that_it_saves(cell, rows):
     layer = getattr(fastrnn, cell.upper())(4, 3, backend="cpu")
     with poisoned_memory():
         out, _ = layer(torch.randn(2, rows, 4))
     assert not any(t.isnan().any() for t in out.grad_fn.saved_tensors if t is not None)
+
+
+def test_a_graph_of_16_bit_gradients_is_also_built_in_float32(cell):
+    layer = getattr(fastrnn, cell.upper())(4, 6, backend="cpu", dtype=torch.bfloat16)
+    x = torch.randn(30, 3, 4, dtype=torch.bfloat16, requires_grad=True)
+    total = layer(x)[0].sum()
+    replayed = torch.autograd.grad(total, x, create_graph=True)[0]
+    assert relative_error(replayed, torch.autograd.grad(total, x)[0]) < 5e-4
 
 
 def test_seventy_thousand_rows(cell):
