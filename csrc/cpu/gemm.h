@@ -58,7 +58,7 @@ struct Tiling {
 
 template <int kValue>
 struct Constant {
-  constexpr operator int() const { return kValue; }
+  static constexpr int value = kValue;
 };
 
 // Calls `use(Constant<value>())`, for a value from 1 to kMost. A larger one counts as kMost.
@@ -71,7 +71,8 @@ FASTRNN_INLINE void with_constant(Index value, const Use& use) {
 }
 
 // The tiles of `rows` at `column`. Each sum goes on from `start` through the terms in order, so it
-// rounds alike however a product is cut into tiles, terms or calls.
+// rounds alike however a product is cut into tiles, terms or calls. `kStreams` asks for the panel
+// ahead of its use.
 template <int kRows, int kVectors, bool kStreams>
 __attribute__((noinline)) void multiply_tiles(const Target& to, const Terms<Panels>& terms,
                                               Range rows, Index column, Lookahead& ahead) {
@@ -124,12 +125,13 @@ inline void multiply(const Target& to, const Terms<Panels>& terms, Lookahead& ah
   for (; column < to.columns; column += kPanel) {
     const Index vectors = ceil_div(to.columns - column, kLanes);
     auto multiply_rows = [&](Range rows, Index height) {
-      with_constant<kTileRows>(height, [&](auto height) {
+      with_constant<kTileRows>(height, [&](auto tall) {
+        constexpr int kRows = decltype(tall)::value;
         if (vectors >= kTileVectors && ahead.streams_weights) {
-          return multiply_tiles<height, kTileVectors, true>(to, terms, rows, column, ahead);
+          return multiply_tiles<kRows, kTileVectors, true>(to, terms, rows, column, ahead);
         }
-        with_constant<kTileVectors>(vectors, [&](auto vectors) {
-          multiply_tiles<height, vectors, false>(to, terms, rows, column, ahead);
+        with_constant<kTileVectors>(vectors, [&](auto wide) {
+          multiply_tiles<kRows, wide.value, false>(to, terms, rows, column, ahead);
         });
       });
     };
@@ -163,11 +165,11 @@ template <int kRows>
 __attribute__((noinline)) void multiply_transposed(const Target& to, ConstMatrix a, Panels b,
                                                    Index first, Lookahead& ahead) {
   auto tile = [&](auto vectors, Index column, Index floats) FASTRNN_INLINE_LAMBDA {
-    using Row = Bundle<vectors>;
+    using Row = Bundle<vectors.value>;
     const Matrix c = to.c.at(first, column);
     Row sums[kRows];
     FASTRNN_UNROLL for (int row = 0; row < kRows; ++row) {
-      prefetch(c[row], vectors * kLanes);
+      prefetch(c[row], vectors.value * kLanes);
       sums[row] = 0.0f;
     }
     const float *panel = b.from(column).data, *factors = a[0] + first;
@@ -204,8 +206,8 @@ inline void gemm_transposed(const Target& to, ConstMatrix a, Panels b, Lookahead
   const Tiling tiling(to.rows);
   for (Index row = 0, height; row < to.rows; row += height) {
     height = tiling.height - (row >= tiling.tall_rows);
-    with_constant<kTileRows>(height,
-                             [&](auto rows) { multiply_transposed<rows>(to, a, b, row, ahead); });
+    with_constant<kTileRows>(
+        height, [&](auto rows) { multiply_transposed<rows.value>(to, a, b, row, ahead); });
   }
 }
 

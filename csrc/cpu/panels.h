@@ -24,16 +24,20 @@ __attribute__((noinline)) void transpose_edge(Vec* to, ConstMatrix source, Index
 // below kVectors. It has `rows` in all, and the last vector may run past them.
 template <int kVectors, class Use>
 FASTRNN_INLINE void for_each_column(ConstMatrix source, Index rows, Index columns, const Use& use) {
-  Index k = 0;
-  for (; rows >= kVectors * kLanes && k + kLanes <= columns; k += kLanes) {
+  // Each vector trails the one before. Abreast, their rows could outnumber a set of the cache.
+  constexpr Index kLag = 2 * kCacheLine;
+  const Index whole = rows >= kVectors * kLanes ? columns / kLanes * kLanes : 0;
+  for (Index lead = 0; lead < whole + (kVectors - 1) * kLag; lead += kLanes) {
     FASTRNN_UNROLL for (int i = 0; i < kVectors; ++i) {
+      const Index k = lead - i * kLag;
+      if (k < 0 || k >= whole) continue;
       // The rows that come next lie end to end, and this square's share of them is asked for.
       prefetch(source[(kVectors + i) * kLanes] + k * kLanes, kLanes * kLanes);
       transpose(source[i * kLanes] + k, source.stride,
                 [&](int j, Vec column) FASTRNN_INLINE_LAMBDA { use(i, k + j, column); });
     }
   }
-  for (; k < columns; k += kLanes) {
+  for (Index k = whole; k < columns; k += kLanes) {
     FASTRNN_UNROLL for (int i = 0; i < kVectors; ++i) {
       Vec edge[kLanes];
       transpose_edge(edge, source.at(i * kLanes, k), rows - i * kLanes, columns - k);

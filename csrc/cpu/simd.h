@@ -137,6 +137,7 @@ template <class Use>
 FASTRNN_INLINE void transpose(const float* corner, Index stride, const Use& use) {
   Vec square[kLanes];
 #if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("" : "+r"(corner));  // or GCC keeps a pointer for each row, and runs out of registers
   // Loading by halves does the first stage, and leaves only half a square in registers at a time.
   auto halves = [&](int row, int column) FASTRNN_INLINE_LAMBDA {
     const float* low = corner + row * stride + column;

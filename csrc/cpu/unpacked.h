@@ -34,19 +34,18 @@ void multiply_columns(const Target& to, const Terms<Columns>& terms, Index colum
 }
 
 // The same as with packed weights, bit for bit. `start` is not kZero.
-inline void gemm(const Target& to, const Terms<Columns>& terms, Lookahead& ahead) {
+inline void gemm(const Target& to, const Terms<Columns>& terms, Lookahead&) {
   Index column = 0;
   if (to.rows <= kTileRows) {
-    // The sums of one row are one long chain, so it takes two at a time. But at some strides, that
-    // many rows of the weights push each other out of a set of the cache.
-    bool pairs = to.rows == 1 && kLanes <= 8;
-    for (const auto& term : terms) pairs &= term.b.weights.stride % 256 != 0;
+    // The sums of one row are one long chain, so it takes two at a time, if their squares are
+    // small.
+    const bool pairs = to.rows == 1 && kLanes <= 8;
     for (; pairs && column + 2 * kLanes <= to.columns; column += 2 * kLanes) {
       multiply_columns<1, 2>(to, terms, column);
     }
     for (; column < to.columns; column += kLanes) {
-      with_constant<kTileRows>(to.rows,
-                               [&](auto rows) { multiply_columns<rows, 1>(to, terms, column); });
+      with_constant<kTileRows>(
+          to.rows, [&](auto rows) { multiply_columns<rows.value, 1>(to, terms, column); });
     }
   }
   // More rows share a panel, which is packed just before its use and never leaves the cache.
@@ -60,7 +59,11 @@ inline void gemm(const Target& to, const Terms<Columns>& terms, Lookahead& ahead
         panel.pack_transposed(b.weights.at(column, k), part.columns);
         Terms<Panels> packed;
         packed.add(a.at(0, k), panel);
-        multiply(part, packed, ahead);
+        Lookahead next(false);  // for the weights of the next panel
+        next.add(b.weights, {column + part.columns, min(column + 2 * kPanel, to.columns)},
+                 {k, k + panel.depth});
+        next.spread_over(to.rows * kPanel * panel.depth);
+        multiply(part, packed, next);
       }
     }
   }
