@@ -10,8 +10,6 @@ from benchmarks.static import sass
 from benchmarks.static.recording import Gpu, Launch, launches_on
 from fastrnn._bench.workloads import Workload
 
-_MMA = ("HMMA", "HGMMA")
-
 
 class Counts(NamedTuple):
     launches: int  # torch's included; a call of cuBLAS is one
@@ -49,19 +47,21 @@ def count(workload: Workload, launches: list[Launch]) -> Counts:
 
 def step_instructions(kernel: sass.Loop, trips: tuple[int, ...] = ()) -> int:
     """A time loop is an outermost loop with a barrier. Of several, the longest counts."""
-    return max(_issued(loop, trips) for loop in kernel.inner if loop.count("BAR"))
+    return max(issued(loop, trips) for loop in kernel.inner if loop.count("BAR"))
 
 
 def instructions_per_mma(kernel: sass.Loop) -> float | None:
     """Of several inner loops that multiply, the worst counts."""
-    multiplying = [loop for loop in kernel.walk() if loop.count(*_MMA)]
-    innermost = [loop for loop in multiplying if not any(i.count(*_MMA) for i in loop.inner)]
-    return max((round(len(loop.body) / loop.count(*_MMA), 1) for loop in innermost), default=None)
+    multiplying = [loop for loop in kernel.walk() if loop.count(*sass.MMA)]
+    innermost = [loop for loop in multiplying if not any(i.count(*sass.MMA) for i in loop.inner)]
+    return max(
+        (round(len(loop.body) / loop.count(*sass.MMA), 1) for loop in innermost), default=None
+    )
 
 
-def _issued(loop: sass.Loop, trips: tuple[int, ...]) -> int:
+def issued(loop: sass.Loop, trips: tuple[int, ...]) -> int:
     """In one turn of a loop. Both sides of a branch count."""
     if loop.inner and not trips:
         raise ValueError("expected a number of trips for each loop within a step, found too few")
-    repeated = sum(trips[0] * _issued(each, trips[1:]) - len(each.body) for each in loop.inner)
+    repeated = sum(trips[0] * issued(each, trips[1:]) - len(each.body) for each in loop.inner)
     return len(loop.body) + repeated

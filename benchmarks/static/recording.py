@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from fastrnn import _native
 from fastrnn._backends import choice, gpu, preferences, verify
 from fastrnn._backends.cuda import card, nvrtc, programs
-from fastrnn._backends.triton import plan
+from fastrnn._backends.triton import plan, toolchain
 
 
 class Gpu(NamedTuple):
@@ -123,7 +123,9 @@ def _triton_recorded(absent: Gpu, launches: list[Launch]) -> Iterator[None]:
     triton.runtime.driver.set_active(_AbsentDriver(absent.arch))
     with (
         mock.patch.object(JITFunction, "__getitem__", launcher),
+        mock.patch.object(toolchain, "refusal", return_value=None),
         mock.patch.object(plan, "has_large_shared_memory", return_value=absent.arch in (80, 90)),
+        mock.patch.object(plan, "multiprocessors", return_value=absent.multiprocessors),
     ):
         yield
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import triton
 
+MMA = ("HMMA", "HGMMA")
 _TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ +)?([A-Z][\w.]*)([^;]*);")
 

@@ -3,10 +3,8 @@
 import functools
 
 import torch
-from torch import Tensor
 
-from fastrnn._backends.boundaries import closed_boundaries
-from fastrnn._backends.contract import Call, Job, Layout, Sizes
+from fastrnn._backends.contract import Job, Layout
 
 _PRECISIONS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)  # since torch 2.9
@@ -53,34 +51,13 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def saved_layout(job: Job) -> Layout:
-    """The cell's slots, then the states that entered each step."""
-    positions, hidden = job.sizes.steps * job.sizes.rows, job.sizes.hidden
+def saved_layout(job: Job, weights: Layout) -> Layout:
+    """The cell's slots, the states that entered each step, any packed weights, the boundaries."""
+    steps, rows, _, hidden, _ = job.sizes
     layout: Layout = [
-        ((positions, 4 * hidden), torch.float32),
-        ((positions, hidden), job.dtype),
-        ((positions, hidden), torch.float32),
+        ((steps * rows, 4 * hidden), torch.float32),
+        ((steps * rows, hidden), job.dtype),
     ]
-    return layout if job.cell == "lstm" else layout[:2]
-
-
-def new_slots(call: Call, sizes: Sizes) -> Tensor:
-    """For the input's products, in a call that saves nothing."""
-    return call.x.new_empty((sizes.steps * sizes.rows, 4 * sizes.hidden), dtype=torch.float32)
-
-
-def closed(call: Call) -> Tensor | None:
-    """The masks as one bool `[T + 1, B]`."""
-    mask = closed_boundaries(call.done, call.reset, call.batch_first)
-    return None if mask is None else mask.contiguous()
-
-
-def new_gate_gradients(call: Call, sizes: Sizes) -> tuple[Tensor, Tensor]:
-    """For the gradients of the input's products and of the hidden state's: one array in an LSTM."""
-    from_x = call.x.new_empty((sizes.steps * sizes.rows, sizes.gates * sizes.hidden))
-    return from_x, torch.empty_like(from_x) if call.cell == "gru" else from_x
-
-
-def strides(call: Call, sizes: Sizes) -> tuple[int, int]:
-    """Between steps and between rows, in positions."""
-    return (1, sizes.steps) if call.batch_first else (sizes.rows, 1)
+    if job.cell == "lstm":
+        layout.append(((steps * rows, hidden), torch.float32))
+    return [*layout, *weights, ((steps + 1, rows), torch.bool)]

@@ -43,7 +43,7 @@ def test_error_is_that_of_rounded_operands(cell, backend, precision, rows, hidde
         large
         and GPU
         and backend == "triton"
-        and not plan.has_large_shared_memory(torch.empty(0, device=DEVICE))
+        and not plan.has_large_shared_memory(torch.device(DEVICE))
     ):
         pytest.skip("needs an A100 or an H100")
     problem = Problem(cell, 3 if hidden < 256 else 2, rows, 17, hidden, reset=0.1)

@@ -1,13 +1,17 @@
-"""What the shared suite cannot show of the Triton backend: its plans and launches."""
+"""What the shared suite cannot show of the Triton backend: its routes and launches."""
 
 import contextlib
 from unittest import mock
 
 import pytest
+import torch
 
-from fastrnn._backends.triton import plan
+from fastrnn._backends import choice
+from fastrnn._backends.contract import GATES, Job, Sizes
+from fastrnn._backends.triton import loops, packing, plan
 from fastrnn._backends.triton.kernels import gemm
-from tests.oracle import CELLS, Problem, tf32
+from tests.oracle import CELLS, Problem, device_of, tf32
+from tests.rounding import assert_error_of_rounded_operands
 
 pytestmark = [pytest.mark.device, pytest.mark.parametrize("cell", CELLS)]
 
@@ -39,15 +43,12 @@ def recorded_launches():
     ids=str,
 )
 def test_resident_loops_in_true_float32(cell, changes):
-    """The plan keeps them for tensor cores, whose rounding would hide a small fault."""
-    loop = plan.loop
+    """The route keeps them for tensor cores, whose rounding would hide a small fault."""
     with (
-        mock.patch.object(
-            plan, "loop", lambda sizes, x, tf32, backward: loop(sizes, x, True, backward)
-        ),
+        mock.patch.object(loops.Resident, "serves", return_value=True),
         recorded_launches() as launches,
     ):
-        Problem(cell, **changes).check("triton")
+        Problem(cell, **changes).check("triton/resident")
     assert {"resident_forward", "resident_backward"} <= {name for name, _ in launches}
 
 
@@ -60,5 +61,40 @@ def test_one_launch_each_way_whatever_the_mask(cell, precision, hidden):
             Problem(cell, steps, hidden=hidden, done=done).solve("triton")
         seen.append(launches)
     assert seen[0] == seen[1] == seen[2]
-    loops = [name.split("_")[1] for name, _ in seen[0] if name.endswith(("forward", "backward"))]
-    assert loops == ["forward", "backward"]
+    ways = [name.split("_")[1] for name, _ in seen[0] if name.endswith(("forward", "backward"))]
+    assert ways == ["forward", "backward"]
+
+
+@pytest.fixture
+def _new_arrays_hold_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("_new_arrays_hold_nan")
+@pytest.mark.parametrize("route", ["resident", "streamed", "stepwise"])
+@pytest.mark.parametrize("saves_weights", [False, True])
+def test_each_route_reads_only_what_was_packed(cell, route, saves_weights):
+    problem = Problem(cell, 3, 5, 7, 37, reset=0.2, options={"batch_first": saves_weights})
+    with mock.patch.object(packing, "is_saved", return_value=saves_weights):
+        assert_error_of_rounded_operands(problem, f"triton/{route}", "tf32")
+
+
+@pytest.mark.parametrize(
+    ("precision", "steps", "rows", "hidden", "expected"),
+    [
+        ("tf32", 9, 64, 64, "resident"),
+        ("tf32", 9, 64, 256, "streamed"),
+        ("tf32", 1, 64, 256, "stepwise"),
+        ("tf32", 9, 64, 257, "stepwise"),
+        ("float32", 9, 64, 128, "streamed"),
+        ("float32", 9, 64, 256, "stepwise"),
+        ("float32", 9, 2048, 256, "streamed"),
+    ],
+)
+def test_the_preferred_route(cell, precision, steps, rows, hidden, expected):
+    sizes, device = Sizes(steps, rows, 8, hidden, GATES[cell]), torch.device(device_of("triton"))
+    job = Job(cell, False, sizes, device, torch.float32, precision, True, True)
+    with mock.patch.object(plan, "multiprocessors", return_value=128):
+        assert next(choice.candidates(job, "triton")).route.name == expected

@@ -9,10 +9,11 @@ import torch
 import triton
 from packaging.version import Version
 
-from fastrnn._backends.contract import Sizes
-from fastrnn._backends.triton import plan
+from fastrnn._backends import triton as backend
+from fastrnn._backends.contract import GATES, Job, Sizes
+from fastrnn._backends.triton import plan, products
 from tests.backends.cards import SHARED_KIB
-from tests.backends.compile_triton import ALIGNED, PRECISIONS, RAGGED
+from tests.backends.compile_triton import ALIGNED, MULTIPROCESSORS, PRECISIONS, RAGGED
 from tests.oracle import CELLS
 from tests.processes import python
 
@@ -33,28 +34,32 @@ def test_fits_the_card(arch, cell, ragged, precisions):
     options = [*["--ragged"][:ragged], "--precisions", *precisions.split()]
     output = python("-m", "tests.backends.compile_triton", arch, cell, *options)
     kernels = [json.loads(line) for line in output.stdout.splitlines()]
-    assert len({kernel["kernel"] for kernel in kernels}) == 6
+    assert len({kernel["kernel"] for kernel in kernels}) == 7
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, kernel
         assert kernel["spilled"] <= (RAGGED_SPILL_BYTES if ragged else 0), kernel
-        assert kernel["mma"] == (kernel["precision"] != "float32"), kernel
+        assert kernel["mma"] == (kernel["precision"] != "float32" and kernel["kernel"] != "pack")
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("large", [False, True])
-@pytest.mark.parametrize("gates", [3, 4])
-def test_the_compiled_shapes_reach_every_plan(precision, large, gates):
-    x, tf32 = torch.empty(0, dtype=PRECISIONS[precision]), precision == "tf32"
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_compiled_shapes_reach_every_plan(precision, large, cell):
+    device, dtype = torch.device("cpu"), PRECISIONS[precision]
 
     def plans(shapes):
         found = set()
         for shape in shapes:
-            sizes = Sizes(*shape, gates=gates)
-            found |= {str(plan.loop(sizes, x, tf32, back).settings) for back in (False, True)}
-            found.add(str(plan.gemm(sizes, x, tf32)))
+            job = Job(cell, False, Sizes(*shape, GATES[cell]), device, dtype, precision, True, True)
+            route = backend.routes(job)[0]
+            found |= {str(route.loop(job, way).settings) for way in (range(1), range(1, 0, -1))}
+            found.add(str(products.settings(job)))
         return found
 
     everything = [*itertools.product((1, 9), (1, 32, 33, 5000), (1, 129), [*range(1, 300), 4096])]
-    with mock.patch.object(plan, "has_large_shared_memory", return_value=large):
+    with (
+        mock.patch.object(plan, "has_large_shared_memory", return_value=large),
+        mock.patch.object(plan, "multiprocessors", return_value=MULTIPROCESSORS),
+    ):
         assert plans(everything) == plans(RAGGED)
         assert plans(shape for shape in everything if shape[3] % 16 == 0) == plans(ALIGNED)

@@ -27,7 +27,6 @@ def routes(job: Job) -> list[Route]:
 
 
 def saved_layout(job: Job) -> Layout:
-    layout, problem = gpu.saved_layout(job), Problem(job)
-    if problem.fits_on_chip:
-        layout.append(((problem.padded_hidden, problem.gate_lines), job.dtype))
-    return [*layout, ((problem.steps + 1, problem.rows), torch.bool)]
+    problem = Problem(job)
+    transposed = (problem.padded_hidden, problem.gate_lines), job.dtype
+    return gpu.saved_layout(job, [transposed] if problem.fits_on_chip else [])

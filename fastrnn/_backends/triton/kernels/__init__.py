@@ -4,5 +4,10 @@ Every sequence is flat, `[T * B, features]`. A row's step lies at the position
 `step * step_stride + row * row_stride`, which serves both layouts. H is a compile-time constant;
 T and B never are, so a new batch compiles nothing.
 
+Recurrent weights come packed: rounded, and padded with zeros to `WIDTH` columns and by a tile of
+lines. A streamed loop packs h likewise, and the gates' gradients are rounded as they are stored.
+So no product rounds any of them again.
+
+A product's loop has its depth at run time too, or the compiler would unroll it whole, and spill.
 Time loops are `while` loops, which Triton does not pipeline: a step may read what the last stored.
 """

@@ -7,21 +7,13 @@ import triton
 import triton.language as tl
 
 from fastrnn._backends.triton.kernels.numerics import (
-    INTERPRETED,
     dot,
     get,
-    get_operand,
-    operand,
+    get_columns,
     put,
+    rounded,
+    run_time_range,
 )
-
-
-def _interpreted_range(start, stop, step):
-    """Triton 3.6's interpreter cannot make an int of a run-time bound under NumPy 2.4."""
-    return range(start, stop.handle.data.item(), step)
-
-
-run_time_range = _interpreted_range if INTERPRETED else tl.range
 
 
 @triton.jit
@@ -33,26 +25,28 @@ def tile_indices(N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     return m, n
 
 
-@triton.jit(do_not_specialize=["positions"])
+@triton.jit(do_not_specialize=["positions", "depth"])
 def project(
     a,  # [positions, K]
-    b,  # [K, N], with the strides below
+    b,  # [K, PADDED_N]: packed weights, with the strides below
     bias,  # [N], or None
     c,  # [positions, N] = a b + bias, with rows C_STRIDE apart
     positions,
+    depth,  # K again
     N: tl.constexpr, K: tl.constexpr,
-    K_STRIDE: tl.constexpr, N_STRIDE: tl.constexpr, C_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr, N_STRIDE: tl.constexpr, PADDED_N: tl.constexpr, C_STRIDE: tl.constexpr,
+    ROUND_A: tl.constexpr,
     TF32: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     m, n = tile_indices(N, BLOCK_M, BLOCK_N)
     m, n = m[:, None], n[None, :]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(0, K, BLOCK_K):
-        k = first + tl.arange(0, BLOCK_K)
-        left = get_operand(a + m * K + k[None, :], (m < positions) & (k[None, :] < K), TF32)
-        offsets = k[:, None].to(tl.int64) * K_STRIDE + n * N_STRIDE
-        right = get_operand(b + offsets, (k[:, None] < K) & (n < N), TF32)
-        total = dot(left, right, total, TF32)
+    offsets = tl.arange(0, BLOCK_K)[:, None].to(tl.int64) * K_STRIDE + n * N_STRIDE
+    for first in run_time_range(0, depth, BLOCK_K):
+        left = get_columns(a + m * K, m < positions, first + tl.arange(0, BLOCK_K), K, BLOCK_K)
+        right = tl.load(b + offsets, n < PADDED_N, other=0.0)
+        total = dot(rounded(left, ROUND_A), right, total, TF32)
+        b += BLOCK_K * K_STRIDE
     if bias is not None:
         total += get(bias + n, n < N)
     put(c + m * C_STRIDE + n, total, (m < positions) & (n < N))
@@ -60,7 +54,7 @@ def project(
 
 @triton.jit(do_not_specialize=["positions", "span"])
 def reduce_positions(
-    a,  # [positions, M]
+    a,  # [positions, M], rounded
     b,  # [positions, N]
     products,  # [splits][M, N] float32 = aᵀ b over each split's positions
     sums,  # [splits][M] float32 = a summed over the same
@@ -80,8 +74,8 @@ def reduce_positions(
         inside = (m[:, None] < M) & (k[None, :] < count)
         left = tl.load(a + (begin + k[None, :]) * M + m[:, None], inside, other=0.0)
         inside = (k[:, None] < count) & (n[None, :] < N)
-        right = get_operand(b + (begin + k[:, None]) * N + n[None, :], inside, TF32)
-        total = dot(operand(left, TF32), right, total, TF32)
+        right = tl.load(b + (begin + k[:, None]) * N + n[None, :], inside, other=0.0)
+        total = dot(left, rounded(right, TF32), total, TF32)
         summed += left.to(tl.float32)
     inside = (m[:, None] < M) & (n[None, :] < N)
     tl.store(products + split * SPLIT_STRIDE + m[:, None] * N + n[None, :], total, inside)

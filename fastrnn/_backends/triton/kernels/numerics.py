@@ -8,6 +8,14 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on"))
 
 
+def _interpreted_range(start, stop, step):
+    """Triton 3.6's interpreter cannot make an int of a run-time bound under NumPy 2.4."""
+    return range(start, stop.handle.data.item(), step)
+
+
+run_time_range = _interpreted_range if INTERPRETED else tl.range
+
+
 @triton.jit
 def round_mantissa(x, BITS: tl.constexpr):
     """Rounds a float32 to the nearest with so many bits of mantissa. Inf and NaN survive."""
@@ -36,22 +44,25 @@ def get(pointer, mask):
 
 
 @triton.jit
-def operand(x, TF32: tl.constexpr):
-    """Readies a stored value for `dot`."""
+def rounded(x, TF32: tl.constexpr):
     if TF32:
         x = round_mantissa(x, 10)  # tensor cores would truncate, which biases every product
-    if INTERPRETED:
-        x = x.to(tl.float32)  # the interpreter multiplies bfloat16's bits as integers
     return x
 
 
 @triton.jit
-def get_operand(pointer, mask, TF32: tl.constexpr):
-    return operand(tl.load(pointer, mask, other=0.0), TF32)
+def get_columns(pointer, mask, k, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Loads the columns `k` of rows of length K. Only a ragged K has its bound checked."""
+    if K % BLOCK_K != 0:
+        mask = mask & (k[None, :] < K)
+    return tl.load(pointer + k[None, :], mask, other=0.0)
 
 
 @triton.jit
 def dot(a, b, total, TF32: tl.constexpr):
+    """Of operands that are already rounded."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)  # it multiplies bfloat16's bits as integers
     if TF32:
         total = tl.dot(a, b, total, input_precision="tf32")
     else:

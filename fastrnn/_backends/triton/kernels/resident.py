@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch.torch_version import TorchVersion
 
-from fastrnn._backends.triton.kernels.numerics import dot, get, narrow, operand
+from fastrnn._backends.triton.kernels.numerics import dot, get, narrow, rounded
 from fastrnn._backends.triton.kernels.steps import (
     HAS_GRADS,
     RUN_TIME,
@@ -25,10 +25,11 @@ from fastrnn._backends.triton.kernels.steps import (
 _SPILLS_WEIGHTS = tl.constexpr(TorchVersion(triton.__version__) < (3, 8))
 
 
-@triton.jit(do_not_specialize=[*RUN_TIME, "save"])
+@triton.jit(do_not_specialize=[*RUN_TIME, "has_bias", "save"])
 def resident_forward(
     slots,  # [T * B, 4 * H] float32: the input's products, then the slots if `save`
     b_hh,  # [G * H]
+    has_bias,  # if not, it is never read
     h_0,  # [B, H]
     carry_0,  # [B, H]
     out,  # [T * B, H]
@@ -37,18 +38,18 @@ def resident_forward(
     saved_h,  # [T * B, H]: the h that entered each step, after any reset
     saved_c,  # [T * B, H] float32: likewise
     save,
-    w_hh,  # [G * H, H]
+    w_hh,  # [G * H, WIDTH], packed
     closed,  # [T + 1, B]
     steps, rows, step_stride, row_stride,
-    CELL: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr, TF32: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr,
+    CELL: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr,
+    TF32: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr,
 ):  # fmt: skip
     row = block_of_rows(BLOCK_ROWS)
     unit, k = tl.arange(0, BLOCK_UNITS)[None, :], tl.arange(0, BLOCK_UNITS)[:, None]
     mask = (row < rows) & (unit < H)
-    w0, w1, w2, w3 = get_weights(w_hh + unit * H + k, (unit < H) & (k < H), H, GATES, TF32)
+    w0, w1, w2, w3 = get_weights(w_hh + unit * WIDTH + k, H, WIDTH, GATES)
     zeros = tl.zeros((BLOCK_ROWS, BLOCK_UNITS), tl.float32)
-    b0, b1, b2, b3 = get_biases(b_hh, unit, zeros, H, GATES)
+    b0, b1, b2, b3 = get_biases(b_hh, has_bias, unit, zeros, H, GATES)
 
     step = steps * 0
     at = row * row_stride
@@ -62,7 +63,7 @@ def resident_forward(
         next0, next1, next2, next3 = get_gates(ahead, mask & (step < steps), H, GATES)
         keep = mask & is_open(closed, step, row, rows)
 
-        entering = operand(narrow(h, out), TF32)
+        entering = rounded(narrow(h, out), TF32)
         h0, h1, h2, h3 = add_products(entering, w0, w1, w2, w3, b0, b1, b2, b3, GATES, TF32)
         h, carry = step_forward(
             x0, x1, x2, x3, h0, h1, h2, h3, h, carry, slots, saved_h, saved_c, out, save,
@@ -86,16 +87,17 @@ def resident_backward(
     grad_from_h,  # [T * B, G * H]: of the hidden state's
     grad_h_0,  # [B, H]
     grad_c_0,  # [B, H]
-    w_hh,  # [G * H, H]
+    w_hh,  # [G * H, WIDTH], packed
     closed,  # [T + 1, B]
     steps, rows, step_stride, row_stride,
-    CELL: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr, TF32: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr,
+    CELL: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr,
+    TF32: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr,
 ):  # fmt: skip
     row = block_of_rows(BLOCK_ROWS)
     unit, k = tl.arange(0, BLOCK_UNITS)[None, :], tl.arange(0, BLOCK_UNITS)[:, None]
     mask = (row < rows) & (unit < H)
-    w0, w1, w2, w3 = get_weights(w_hh + k * H + unit, (unit < H) & (k < H), H, GATES, TF32)
+    # The lines past H meet gradients of zero.
+    w0, w1, w2, w3 = get_weights(w_hh + k * WIDTH + unit, H, WIDTH, GATES)
 
     step = steps
     keep = mask & is_open(closed, step, row, rows)
@@ -107,15 +109,15 @@ def resident_backward(
         at = row * row_stride + step.to(tl.int64) * step_stride
         grad_carry, d0, d1, d2, d3 = step_backward(
             grad_h, grad_carry, slots, saved_carry, grad_out, has_grad_out, grad_from_x,
-            grad_from_h, at, unit, mask, CELL, H, GATES,
+            grad_from_h, at, unit, mask, CELL, H, GATES, TF32,
         )  # fmt: skip
         grad_h = tl.zeros((BLOCK_ROWS, BLOCK_UNITS), tl.float32)
-        grad_h = dot(operand(narrow(d0, w_hh), TF32), w0, grad_h, TF32)
-        grad_h = dot(operand(narrow(d1, w_hh), TF32), w1, grad_h, TF32)
+        grad_h = dot(narrow(d0, w_hh), w0, grad_h, TF32)
+        grad_h = dot(narrow(d1, w_hh), w1, grad_h, TF32)
         if _SPILLS_WEIGHTS and GATES * BLOCK_UNITS == 512:
             tl.debug_barrier()
-        grad_h = dot(operand(narrow(d2, w_hh), TF32), w2, grad_h, TF32)
+        grad_h = dot(narrow(d2, w_hh), w2, grad_h, TF32)
         if GATES == 4:
-            grad_h = dot(operand(narrow(d3, w_hh), TF32), w3, grad_h, TF32)
+            grad_h = dot(narrow(d3, w_hh), w3, grad_h, TF32)
         grad_h, grad_carry = tl.where(keep, grad_h, 0.0), tl.where(keep, grad_carry, 0.0)
     put_initial_grads(grad_h_0, grad_c_0, grad_h, grad_carry, row * H + unit, mask, CELL)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fastrnn._backends.triton.kernels.cells import cell_backward, cell_forward
-from fastrnn._backends.triton.kernels.numerics import dot, get, get_operand, put
+from fastrnn._backends.triton.kernels.numerics import dot, get, put, rounded
 
 # Arguments that change from call to call.
 RUN_TIME = ["steps", "rows", "step_stride", "row_stride"]
@@ -45,15 +45,13 @@ def put_gates(pointer, g0, g1, g2, g3, mask, H: tl.constexpr, GATES: tl.constexp
 
 
 @triton.jit
-def get_weights(pointer, mask, H: tl.constexpr, GATES: tl.constexpr, TF32: tl.constexpr):
-    """The same tile of each gate's recurrent weights."""
-    gate = tl.full((), H, tl.int64) * H
-    w0 = get_operand(pointer, mask, TF32)
-    w1 = get_operand(pointer + gate, mask, TF32)
-    w2 = get_operand(pointer + 2 * gate, mask, TF32)
+def get_weights(pointer, H: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr):
+    """The same tile of each gate's recurrent weights. Its lines past H are the next gate's."""
+    gate = tl.full((), H, tl.int64) * WIDTH
+    w0, w1, w2 = tl.load(pointer), tl.load(pointer + gate), tl.load(pointer + 2 * gate)
     w3 = w2
     if GATES == 4:
-        w3 = get_operand(pointer + 3 * gate, mask, TF32)
+        w3 = tl.load(pointer + 3 * gate)
     return w0, w1, w2, w3
 
 
@@ -66,9 +64,9 @@ def add_products(h, w0, w1, w2, w3, h0, h1, h2, h3, GATES: tl.constexpr, TF32: t
 
 
 @triton.jit
-def get_biases(b_hh, unit, zeros, H: tl.constexpr, GATES: tl.constexpr):
+def get_biases(b_hh, has_bias, unit, zeros, H: tl.constexpr, GATES: tl.constexpr):
     """Where each gate's product with the hidden state starts."""
-    b0, b1, b2, b3 = get_gates(b_hh + unit, unit < H, H, GATES)
+    b0, b1, b2, b3 = get_gates(b_hh + unit, (unit < H) & (has_bias != 0), H, GATES)
     return zeros + b0, zeros + b1, zeros + b2, zeros + b3
 
 
@@ -100,7 +98,7 @@ def put_state(h_n, c_n, h, carry, state, mask, CELL: tl.constexpr):
 @triton.jit
 def step_backward(
     grad_h, grad_carry, slots, saved_carry, grad_out, has_grad_out, grad_from_x, grad_from_h,
-    at, unit, mask, CELL: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr,
+    at, unit, mask, CELL: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr, TF32: tl.constexpr,
 ):  # fmt: skip
     """Goes back through the cell. Returns the gradients of the carry and of `h0..h3`."""
     grad_h += get(grad_out + at * H + unit, mask & (has_grad_out != 0))
@@ -109,6 +107,8 @@ def step_backward(
     grad_carry, d0, d1, d2, d3, d2_hidden = cell_backward(
         s0, s1, s2, s3, carry, grad_h, grad_carry, CELL
     )
+    d0, d1, d2 = rounded(d0, TF32), rounded(d1, TF32), rounded(d2, TF32)
+    d3, d2_hidden = rounded(d3, TF32), rounded(d2_hidden, TF32)
     gates = at * (GATES * H) + unit
     put_gates(grad_from_x + gates, d0, d1, d2, d3, mask, H, GATES)
     if CELL == "gru":  # in an LSTM the two are one array

@@ -8,7 +8,14 @@ launch runs one step. Other arguments are as in `resident`.
 import triton
 import triton.language as tl
 
-from fastrnn._backends.triton.kernels.numerics import dot, get, get_operand
+from fastrnn._backends.triton.kernels.numerics import (
+    dot,
+    get,
+    get_columns,
+    put,
+    rounded,
+    run_time_range,
+)
 from fastrnn._backends.triton.kernels.steps import (
     HAS_GRADS,
     RUN_TIME,
@@ -25,13 +32,16 @@ from fastrnn._backends.triton.kernels.steps import (
 )
 
 
-@triton.jit(do_not_specialize=[*RUN_TIME, "save", "begin", "end"])
+@triton.jit(do_not_specialize=[*RUN_TIME, "has_bias", "save", "begin", "end", "depth"])
 def streamed_forward(
-    slots, b_hh, h_0, carry_0, out, h_n, c_n, saved_h, saved_c, save,
+    slots, b_hh, has_bias, h_0, carry_0, out, h_n, c_n, saved_h, saved_c, save,
     w_hh, closed, steps, rows, step_stride, row_stride,
+    operands,  # [2, B, WIDTH]: h, packed as the weights are, for even steps and for odd ones
     carries,  # [B, H] float32: the carry, between steps
     begin, end,  # the steps to run
-    CELL: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr, TF32: tl.constexpr,
+    depth,  # H again
+    CELL: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr,
+    TF32: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     row = block_of_rows(BLOCK_ROWS)
@@ -42,16 +52,22 @@ def streamed_forward(
         # The reset is the mask of every load of state.
         keep = is_open(closed, step, row, rows)
         entering = tl.where(step == 0, h_0 + row * H, out + (at - step_stride) * H)
+        parity = (step % 2).to(tl.int64)
+        packed = operands + (parity * rows + row) * WIDTH
         tile = tl.program_id(1)
         while tile * BLOCK_UNITS < H:
             unit = (tile * BLOCK_UNITS + tl.arange(0, BLOCK_UNITS))[None, :]
-            h0, h1, h2, h3 = get_biases(b_hh, unit, zeros, H, GATES)
-            weights = w_hh + unit.to(tl.int64) * H
-            for first in range(0, H, BLOCK_DEPTH):
+            h0, h1, h2, h3 = get_biases(b_hh, has_bias, unit, zeros, H, GATES)
+            # One pointer that advances, and fixed offsets from it, take the fewest registers.
+            corner = w_hh + tile.to(tl.int64) * (BLOCK_UNITS * WIDTH)
+            offsets = (
+                tl.arange(0, BLOCK_UNITS)[None, :] * WIDTH + tl.arange(0, BLOCK_DEPTH)[:, None]
+            )
+            for first in run_time_range(0, depth, BLOCK_DEPTH):
                 k = first + tl.arange(0, BLOCK_DEPTH)
-                part = get_operand(entering + k[None, :], keep & (k[None, :] < H), TF32)
-                inside = (unit < H) & (k[:, None] < H)
-                w0, w1, w2, w3 = get_weights(weights + k[:, None], inside, H, GATES, TF32)
+                part = tl.load(packed + k[None, :], keep, other=0.0)
+                w0, w1, w2, w3 = get_weights(corner + offsets, H, WIDTH, GATES)
+                corner += BLOCK_DEPTH
                 h0, h1, h2, h3 = add_products(part, w0, w1, w2, w3, h0, h1, h2, h3, GATES, TF32)
 
             mask, kept, state = (row < rows) & (unit < H), keep & (unit < H), row * H + unit
@@ -66,24 +82,28 @@ def streamed_forward(
             )  # fmt: skip
             if step + 1 < steps:
                 tl.store(carries + state, carry, mask)
+                leaving = operands + ((1 - parity) * rows + row) * WIDTH + unit
+                put(leaving, rounded(tl.where(unit < H, h, 0.0), TF32), row < rows)
             else:
                 last = is_open(closed, steps, row, rows)
                 put_state(
                     h_n, c_n, tl.where(last, h, 0.0), tl.where(last, carry, 0.0), state, mask, CELL
                 )
             tile += tl.num_programs(1)
-        tl.debug_barrier()  # the next step loads this one's output and carry
+        tl.debug_barrier()  # the next step loads what this one has stored
         step += 1
 
 
-@triton.jit(do_not_specialize=[*RUN_TIME, *HAS_GRADS, "begin", "end"])
+@triton.jit(do_not_specialize=[*RUN_TIME, *HAS_GRADS, "begin", "end", "depth"])
 def streamed_backward(
     slots, saved_carry, grad_out, grad_h_n, grad_c_n, has_grad_out, has_grad_h, has_grad_c,
     grad_from_x, grad_from_h, grad_h_0, grad_c_0,
     w_hh, closed, steps, rows, step_stride, row_stride,
     carries,  # [B, H] float32: the carry's gradient, between steps
     begin, end,  # the boundaries to cross, last first; after each comes the step before it
-    CELL: tl.constexpr, H: tl.constexpr, GATES: tl.constexpr, TF32: tl.constexpr,
+    depth,  # G * H again
+    CELL: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr,
+    TF32: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     row = block_of_rows(BLOCK_ROWS)
@@ -101,12 +121,12 @@ def streamed_backward(
             else:
                 grad_h = tl.zeros((BLOCK_ROWS, BLOCK_UNITS), tl.float32)
                 gates = grad_from_h + after * (GATES * H)
-                for first in range(0, GATES * H, BLOCK_DEPTH):
+                corner, offsets = w_hh, tl.arange(0, BLOCK_DEPTH)[:, None] * WIDTH + unit
+                for first in run_time_range(0, depth, BLOCK_DEPTH):
                     k = first + tl.arange(0, BLOCK_DEPTH)
-                    part = get_operand(gates + k[None, :], keep & (k[None, :] < GATES * H), TF32)
-                    inside = (unit < H) & (k[:, None] < GATES * H)
-                    w = get_operand(w_hh + k[:, None].to(tl.int64) * H + unit, inside, TF32)
-                    grad_h = dot(part, w, grad_h, TF32)
+                    part = get_columns(gates, keep, k, GATES * H, BLOCK_DEPTH)
+                    grad_h = dot(part, tl.load(corner + offsets), grad_h, TF32)
+                    corner += BLOCK_DEPTH * WIDTH
                 grad_carry = get(carries + state, kept)
 
             if boundary == 0:
@@ -114,7 +134,7 @@ def streamed_backward(
             else:
                 passed_on, _, _, _, _ = step_backward(
                     grad_h, grad_carry, slots, saved_carry, grad_out, has_grad_out, grad_from_x,
-                    grad_from_h, after - step_stride, unit, mask, CELL, H, GATES,
+                    grad_from_h, after - step_stride, unit, mask, CELL, H, GATES, TF32,
                 )  # fmt: skip
                 tl.debug_barrier()  # other warps may still be loading what this overwrites
                 tl.store(carries + state, passed_on, mask)
