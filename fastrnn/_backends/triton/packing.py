@@ -9,7 +9,7 @@ from fastrnn._backends.contract import Call, Job, Layout
 from fastrnn._backends.triton import plan
 from fastrnn._backends.triton.kernels.pack import pack
 
-_BLOCK = 512
+_BLOCK, _WARPS = 4096, 16  # 8 elements for each thread, which in 16 bits are one load
 
 
 def layout(job: Job) -> Layout:
@@ -65,5 +65,5 @@ class Packer:
         pack[(blocks,)](
             call.weight_ih, call.weight_hh, *weights, call.h, h, h_blocks,
             *(closed if mask is None else mask.view(torch.uint8) for mask in (done, reset)),
-            int(done is not None), int(reset is not None), closed, *self._sizes,
+            int(done is not None), int(reset is not None), closed, *self._sizes, num_warps=_WARPS,
         )  # fmt: skip
