@@ -21,7 +21,7 @@ from fastrnn._backends.triton.kernels.steps import (
 )
 
 # Triton 3.6 moves backward's weights from shared memory to registers, and then spills if they
-# fill half of them. A barrier in the loop stops the move. 3.8 makes it without spilling.
+# fill half of them. A barrier in the loop stops the move. 3.8 spills only at a ragged H.
 _SPILLS_WEIGHTS = tl.constexpr(TorchVersion(triton.__version__) < (3, 8))
 
 
@@ -114,7 +114,7 @@ def resident_backward(
         grad_h = tl.zeros((BLOCK_ROWS, BLOCK_UNITS), tl.float32)
         grad_h = dot(narrow(d0, w_hh), w0, grad_h, TF32)
         grad_h = dot(narrow(d1, w_hh), w1, grad_h, TF32)
-        if _SPILLS_WEIGHTS and GATES * BLOCK_UNITS == 512:
+        if (_SPILLS_WEIGHTS or H % 8 != 0) and GATES * BLOCK_UNITS == 512:
             tl.debug_barrier()
         grad_h = dot(narrow(d2, w_hh), w2, grad_h, TF32)
         if GATES == 4:
