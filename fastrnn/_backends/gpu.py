@@ -1,6 +1,7 @@
 """What the two GPU backends share: the cards and precisions they serve, and what they save."""
 
 import functools
+import threading
 
 import torch
 
@@ -8,6 +9,7 @@ from fastrnn._backends.contract import Job, Layout
 
 _PRECISIONS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)  # since torch 2.9
+_threads = threading.local()
 
 
 @functools.cache
@@ -49,6 +51,17 @@ def allows_tf32(device: torch.device) -> bool:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def ensure_context(x: torch.Tensor) -> None:
+    """Gives this thread the context of x's GPU. Autograd's has none until torch launches there.
+
+    Without one, Triton 3.1 cannot launch, and torch warns as it hands out cuBLAS's handle.
+    """
+    known = vars(_threads)
+    if x.is_cuda and str(x.device) not in known:
+        x.new_zeros(1)  # unlike a query of the stream, a graph capture allows it
+        known[str(x.device)] = True
 
 
 def saved_layout(job: Job, weights: Layout) -> Layout:

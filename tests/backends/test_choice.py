@@ -1,5 +1,6 @@
 """Which backend serves a call, and what happens when one cannot."""
 
+import concurrent.futures
 from unittest import mock
 
 import pytest
@@ -269,3 +270,11 @@ def test_second_derivatives_through_cudnn_name_the_reference(monkeypatch):
     (slope,) = torch.autograd.grad(layer(x)[0].square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match=r"no second derivatives.*backend='reference'"):
         slope.square().sum().backward()
+
+
+def test_each_thread_launches_once_to_get_its_context():
+    x = mock.Mock(is_cuda=True, device="cuda:0")
+    for threads in (1, 2):
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            list(thread.map(gpu.ensure_context, [x, x]))
+        assert x.new_zeros.call_count == threads

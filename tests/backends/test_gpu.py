@@ -7,10 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrnn
-from fastrnn._backends import choice, ops
+from fastrnn._backends import choice, gpu, ops
 from fastrnn._backends.triton import plan
 from tests.backends.stand_ins import job
 from tests.oracle import CELLS, GPU, Problem, assert_close, relative_error, tf32
+from tests.processes import python
 from tests.rounding import assert_error_of_rounded_operands
 
 pytestmark = [
@@ -99,6 +100,27 @@ def test_no_host_read(cell, backend, hidden):
     with NoHostRead() as mode:
         layer(x, done=x[..., 0] > 0, reset=x[..., 1] > 1)[0].sum().backward()
     assert mode.seen == {None, ops.forward, ops.backward}  # it saw into both, and around them
+
+
+def test_a_thread_that_only_runs_our_backward_is_given_a_context(cell, backend):
+    layer = getattr(fastrnn, cell.upper())(4, 6, backend=backend, device=DEVICE)
+    out, _ = layer(torch.randn(2, 3, 4, device=DEVICE))
+    with mock.patch.object(gpu, "ensure_context", wraps=gpu.ensure_context) as ensure:
+        out.backward(torch.ones_like(out))
+    ensure.assert_called_once()
+
+
+@needs_gpu
+def test_backward_may_be_the_first_work_of_autograds_thread(cell, backend):
+    code = f"""if True:
+        import warnings, torch, fastrnn
+        warnings.filterwarnings("error", ".*no current CUDA context")
+        layer = fastrnn.{cell.upper()}(4, 6, backend="{backend}", device="cuda")
+        out, _ = layer(torch.randn(2, 3, 4, device="cuda"))
+        out.backward(torch.ones_like(out))
+        print(bool(layer.weight_hh_l0.grad.any()))
+        """
+    assert python("-c", code).stdout.strip() == "True"
 
 
 @needs_gpu

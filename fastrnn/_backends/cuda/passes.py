@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrnn import _native
+from fastrnn._backends import gpu
 from fastrnn._backends.contract import Call, Gradients, Results
 from fastrnn._backends.cuda import arguments, programs
 from fastrnn._backends.cuda.arguments import PIECE_BYTES, Problem, padded
@@ -85,7 +86,10 @@ class _Pass:
         first, card = scratch.data_ptr(), self._card
         for field, offset in self._scratch:
             addresses[field] = first + offset
-        blas = card.blas() if self._uses_blas else 0
+        blas = 0
+        if self._uses_blas:
+            gpu.ensure_context(scratch)
+            blas = card.blas()
         packed = self._pack(*self._sizes, *addresses)
         _native.cuda_enqueue(self._launches, card.stream(), blas, packed)
 

@@ -10,6 +10,7 @@ training run the same compiled code, and round alike.
 import torch
 from torch import Tensor
 
+from fastrnn._backends import gpu
 from fastrnn._backends.contract import Call, Gradients, Job, Results
 from fastrnn._backends.triton import packing, plan
 from fastrnn._backends.triton.plan import Loop
@@ -45,6 +46,7 @@ class Launcher:
             saved_h, saved_c, int(bool(saved)), w_hh, closed, *self._sizes,
             *(() if operands is None else (operands,)),
         )  # fmt: skip
+        gpu.ensure_context(x)
         with torch.cuda.device_of(x):
             self._packer.forward(call, packed, operands, closed)
             self._products.of_input(x, w_ih, call.bias_ih, slots)
@@ -65,6 +67,7 @@ class Launcher:
             *(int(grad is not None) for grad in incoming),
             from_x, from_h, grad_h, _either(grads.c, grad_h),
         )  # fmt: skip
+        gpu.ensure_context(call.x)
         with torch.cuda.device_of(call.x):
             w_ih, w_hh = (
                 saved[-3:-1] if self._saves_weights else self._packer.backward(call, closed)
