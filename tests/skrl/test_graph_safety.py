@@ -176,8 +176,13 @@ def test_a_functions_own_error_is_not_blamed_on_graphs(replays, earlier_calls):
 def test_no_all_reduce_is_ever_repeated(tmp_path):
     sums = []
 
+    def all_reduce(x):
+        # Kept: gloo's thread would need the GIL to free it, while the group's end holds that.
+        sums.append(torch.distributed.all_reduce(x, async_op=True))
+        sums[-1].wait()
+
     def step(x):
-        on_host(lambda: sums.append(torch.distributed.all_reduce(x)))
+        on_host(lambda: all_reduce(x))
         assert not watched()
 
     store = (tmp_path / "store").as_uri()
