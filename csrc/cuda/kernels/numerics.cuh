@@ -41,8 +41,10 @@ struct Float32 {
   }
 
   static FASTRNN_INLINE void split(Word word, Word& high, Word& low) {
-    high = word & kTf32Bits;
-    low = __float_as_uint(__uint_as_float(word) - __uint_as_float(high));
+    // Pinned, or a resident weight would keep both its parts in registers for the whole time loop.
+    const float whole = pinned(__uint_as_float(word));
+    high = __float_as_uint(whole) & kTf32Bits;
+    low = __float_as_uint(whole - __uint_as_float(high));
   }
 };
 
@@ -122,14 +124,16 @@ struct WideSlab {
   }
 };
 
+template <bool kLongSum = true>
 FASTRNN_INLINE void multiply_slab(float (&sums)[4], const WideSlab& wide, const Piece& narrow) {
   // Tensor cores truncate as they add, which true float32 would feel over a long sum.
+  constexpr bool kApart = kLongSum && kIsTrueFloat32<Precision>;
   float apart[4] = {};
   FASTRNN_UNROLL for (int i = 0; i < 2; ++i) {
-    Precision::multiply(kIsTrueFloat32<Precision> ? apart : sums, wide.halves[i].words,
+    Precision::multiply(kApart ? apart : sums, wide.halves[i].words,
                         {narrow.words[2 * i], narrow.words[2 * i + 1]});
   }
-  FASTRNN_UNROLL for (int i = 0; i < 4 && kIsTrueFloat32<Precision>; ++i) sums[i] += apart[i];
+  FASTRNN_UNROLL for (int i = 0; i < 4 && kApart; ++i) sums[i] += apart[i];
 }
 
 FASTRNN_INLINE Word bits_of(float x) { return __float_as_uint(x); }

@@ -73,7 +73,7 @@ FASTRNN_INLINE T* opaque(T* address) {
   return address;
 }
 
-// The same value, made here and kept. The compiler would otherwise widen a bfloat16 at each use.
+// The same value, made just here: the compiler moves neither it nor what follows from it.
 FASTRNN_INLINE float pinned(float x) {
   asm volatile("" : "+f"(x));
   return x;

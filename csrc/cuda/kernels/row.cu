@@ -34,6 +34,7 @@ class RowProduct {
     FASTRNN_UNROLL for (int i = 0; i < kFours; ++i) {
       const Stored* line = weights_line(p, i / kSpans / 2, unit(i / kSpans % 2));
       const auto [four] = Four<Stored>::at(line + i % kSpans * 16 + quarter() * 4);
+      // Pinned, or a bfloat16 would be widened anew at each step.
       FASTRNN_UNROLL for (int k = 0; k < 4; ++k) {
         weights(i).values[k] = sizeof(Stored) == 2 ? pinned(four[k]) : float(four[k]);
       }

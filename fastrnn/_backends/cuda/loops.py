@@ -54,7 +54,7 @@ class Row(_Persistent):
     def kernel(self, p: Problem, direction: str, **constants: int) -> Kernel:
         fours = p.gate_lines // 8  # of weights, for each thread
         # 192 of its 255 registers can hold them, or fewer if others pass through.
-        kept = fours if fours <= 48 else 44
+        kept = fours if fours <= 48 else 42
         kernel = super().kernel(p, direction, FOURS=kept)
         return kernel._replace(shared_bytes=(fours - kept) * 4 * FLOAT_BYTES * kernel.threads)
 
