@@ -36,7 +36,7 @@ def run(backend: str, call: Call) -> _Results:
 
 def attempt(backend: str, call: Call) -> _Results | None:
     """As `run`, but None in place of calling torch's own layer, which can take a whole stack."""
-    direct = call.weight_hr is None and watchers.absent(call[2:])
+    direct = call.weight_hr is None and watchers.absent(tuple(call)[2:])
     if (not direct or torch._C._is_any_autocast_enabled()) and (dtype := autocast_dtype(call)):
         with torch.autocast(call.x.device.type, enabled=False):
             return run(backend, _cast(call, dtype))

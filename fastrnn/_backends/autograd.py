@@ -17,7 +17,7 @@ _Grads = tuple[Tensor | None, ...]
 
 def run(choice: Choice, call: Call) -> tuple[Tensor, list[Tensor]]:
     if choice.plan.job.gradients:
-        out, *state = _apply(choice, call, *call[2:-1])
+        out, *state = _apply(choice, call, *tuple(call)[2:-1])
         return out, state
     (out, h, c), _, _ = choice.plan.forward(call)
     return out, [h] if c is None else [h, c]  # type: ignore[list-item, return-value]
@@ -25,9 +25,9 @@ def run(choice: Choice, call: Call) -> tuple[Tensor, list[Tensor]]:
 
 def run_ops(backend: str, precision: str, call: Call) -> tuple[Tensor, list[Tensor]]:
     if shapes.needs_gradients(call):
-        out, *state = FastRnnOps.apply(backend, precision, *call[:-1])
+        out, *state = FastRnnOps.apply(backend, precision, *tuple(call)[:-1])
     else:
-        out, *state = ops.forward(backend, precision, False, *call[:-1])
+        out, *state = ops.forward(backend, precision, False, *tuple(call)[:-1])
     return out, state
 
 
@@ -93,7 +93,9 @@ def _by_ops(
             call = call._replace(done=done, reset=reset)
         return _by_reference(call, incoming, needs)
     need_x, need_state, need_weights = wanted = _wanted(needs)
-    returned = ops.backward(backend, precision, *wanted, saved, *_as_results(incoming), *call[:-1])
+    returned = ops.backward(
+        backend, precision, *wanted, saved, *_as_results(incoming), *tuple(call)[:-1]
+    )
     grads = Gradients(
         returned[0] if need_x else None,
         returned[int(need_x)] if need_state else None,
@@ -127,7 +129,7 @@ def _by_reference(call: Call, incoming: _Grads, needs: tuple[bool, ...]) -> list
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
         # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
-        inputs: list[Any] = [None if t is None else t.view_as(t) for t in call[2:-1]]
+        inputs: list[Any] = [None if t is None else t.view_as(t) for t in tuple(call)[2:-1]]
         wide: list[Any] = [t.float() if t is not None and t.dtype in HALVES else t for t in inputs]
         out, state = reference.run(Call(call.cell, call.batch_first, *wide))
         results = [result.to(call.x.dtype) for result in (out, *state)]

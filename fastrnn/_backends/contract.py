@@ -27,6 +27,8 @@ class Call(NamedTuple):
 
     A state may have a first axis of length 1, a module's axis of layers. The final state and the
     state's gradients then have it too.
+
+    Code that `torch.compile` traces slices `tuple(call)`: torch 2.7 fails on a named tuple's slice.
     """
 
     cell: str

@@ -34,7 +34,7 @@ def describe(call: Call) -> Job:
 
 def needs_gradients(call: Call) -> bool:
     if torch.is_grad_enabled():
-        for tensor in call[2:]:
+        for tensor in tuple(call)[2:]:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
@@ -56,7 +56,7 @@ def measure(call: Call) -> Sizes:
         raise ValueError(f"expected a floating-point input, found {x.dtype}")
     sizes = Sizes(steps, rows, inputs, hidden, GATES[call.cell])
     expected = of_inputs(call.cell, call.batch_first, sizes, x.dtype, call.h.dim() == 3, width)
-    check(call[2:], expected, x.device)
+    check(tuple(call)[2:], expected, x.device)
     return sizes
 
 
