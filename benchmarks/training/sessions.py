@@ -15,7 +15,7 @@ from skrl.resources.schedulers.torch import KLAdaptiveLR
 import fastrnn.skrl
 from benchmarks.training import models
 from benchmarks.workloads import DONE_RATE
-from fastrnn.skrl._graphs import cuda
+from fastrnn._rl.graphs import cuda
 
 EAGER = "fastrnn, eager"  # on a GPU, "fastrnn" is graphed
 # The trunk of each arm's models. "stock" is what skrl's documentation teaches.

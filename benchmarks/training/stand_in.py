@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from fastrnn.skrl._graphs import cuda
+from fastrnn._rl.graphs import cuda
 
 
 class IdleGraph:

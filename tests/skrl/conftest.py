@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from fastrnn.skrl._graphs.recording import Recording
+from fastrnn._rl.graphs.recording import Recording
 from tests.oracle import GPU
 from tests.skrl import tape
 

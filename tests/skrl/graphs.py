@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from fastrnn.skrl._graphs.watch import Watch
+from fastrnn._rl.graphs.watch import Watch
 from tests.oracle import GPU
 from tests.skrl.tape import Tape
 

@@ -6,7 +6,7 @@ from skrl.trainers.torch import SequentialTrainer
 
 from fastrnn.skrl import PPO_RNN, SAC_RNN
 from tests.skrl.environments import DEVICE
-from tests.skrl.models import critics, policy, value
+from tests.skrl.sample_models import critics, policy, value
 from tests.skrl.versions import configuration, spaces
 
 

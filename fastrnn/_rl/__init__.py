@@ -1,0 +1,1 @@
+"""What recurrent agents need, on plain tensors. It imports no framework."""

@@ -1,0 +1,128 @@
+"""Streams and captures: the part of graphs that only a GPU can run."""
+
+import contextlib
+import functools
+import gc
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fastrnn._rl.graphs.host import Obstacle
+
+_WAITED = "called a synchronizing"  # in torch's warning
+
+
+def serves(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def aside(device: torch.device) -> Iterator[None]:
+    """On the stream that captures, in order with the caller's.
+
+    Eager calls warm up on it too: cuBLAS keeps a workspace for each stream, and a weight's gradient
+    stays with the stream of its first use for as long as a model holds on to any result.
+    """
+    own, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(own)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        own.wait_stream(side)
+
+
+@contextlib.contextmanager
+def never_waiting() -> Iterator[None]:
+    """Raises afterwards if this thread has waited for the device, even deep inside an op.
+
+    A capture would find that too, but one that the driver ends leaves torch in disorder. The mode
+    and the warnings are the whole process's, so "error" could raise in another thread.
+    """
+    mode, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
+    thread, places = threading.get_ident(), list[str]()
+
+    def hear(message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
+        if _WAITED not in str(message):
+            show(message, category, filename, line, *rest)
+        elif threading.get_ident() == thread:
+            places.append(f"{filename}:{line}")
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", f".*{_WAITED}")
+        warnings.showwarning = hear  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if places:
+        raise Obstacle(f"it waits for the device at {places[0]}")
+
+
+class Capture:
+    """Captures the current stream's work into `graphs`, with their memory in `pool`."""
+
+    def __init__(self, pool: Any, device: torch.device) -> None:
+        self.graphs: list[Any] = []
+        self._pool, self._device = pool, device
+
+    def __enter__(self) -> "Capture":
+        # From torch 2.14, dropping a graph frees the cuBLAS workspace of its stream, whoever else
+        # holds its address. So drop one now, and ours makes a workspace in its own memory.
+        _capture_nothing(self._device)
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()  # of warm-up and of dead graphs: a capture cannot reclaim either
+        self.graphs.append(_begin(self._pool))
+        self._collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph would spoil the capture
+        return self
+
+    def cut(self) -> None:
+        self.graphs[-1].capture_end()
+        self.graphs.append(_begin(self._pool))
+
+    def __exit__(self, *failure: object) -> None:
+        try:
+            self.graphs[-1].capture_end()
+        except RuntimeError:
+            self._recover()
+            if failure[0] is None:
+                raise
+        finally:
+            if self._collecting:
+                gc.enable()
+
+    def _recover(self) -> None:
+        """torch can leave its allocator and its random generator waiting for the capture's end."""
+        names = "_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"  # new, and old
+        with contextlib.suppress(RuntimeError, StopIteration):
+            end = next(getattr(torch._C, name) for name in names if hasattr(torch._C, name))
+            end(torch.cuda.current_device(), self._pool)  # raises if there is no need
+            torch._C._cuda_releasePool(torch.cuda.current_device(), self._pool)
+        with contextlib.suppress(RuntimeError):
+            _capture_nothing(self._device)
+
+
+def _begin(pool: Any) -> Any:
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as a simulator's, may go on using the GPU.
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    return graph
+
+
+def _capture_nothing(device: torch.device) -> None:
+    graph = _begin(torch.cuda.graph_pool_handle())
+    try:
+        torch.zeros(1, device=device)  # torch warns of a graph with no op at all
+    finally:
+        graph.capture_end()

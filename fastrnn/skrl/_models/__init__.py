@@ -1,0 +1,1 @@
+"""The mixins, and how agents call a model of any kind."""

@@ -1,0 +1,1 @@
+"""From YAML to models and agents, and from a policy to an exported file."""

@@ -1,0 +1,167 @@
+"""`export_policy`: one step of a policy, in a file that runs without fastrnn or skrl."""
+
+import copy
+import importlib.util
+import io
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from skrl.utils.spaces.torch import compute_space_size
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fastrnn.modules import GRU, LSTM
+from fastrnn.skrl._compat import api
+from fastrnn.skrl._models import calls
+from fastrnn.skrl._models.recurrent import RecurrentMixin
+
+_OPSET = 17  # of 2022, for the older runtimes that robots have
+_TRACED_ROWS, _CHECKED_ROWS = 3, (1, 5)
+
+
+def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
+    """Writes the agent's policy as ONNX to a `.onnx` path, or as TorchScript to a `.pt` one.
+
+    The file maps `(observations, *states)` to `(actions, *states)` for any number of rows.
+    Observations are flat and unscaled, and states are `[layers, rows, H]`, in the order of the
+    model's specification. The actions are the mean, or the likeliest. The agent is not changed.
+    """
+    target = Path(path)
+    suffix = target.suffix.lower()
+    if suffix not in (".onnx", ".pt"):
+        raise ValueError(f"expected a path that ends in .onnx or .pt, found {str(path)!r}")
+    if suffix == ".onnx" and importlib.util.find_spec("onnx") is None:
+        raise ImportError("exporting ONNX needs onnx: install fastrnn with its [onnx] extra")
+    if getattr(agent, "policy", None) is None:
+        raise TypeError(
+            f"expected an agent with a policy, such as runner.agent, found {type(agent).__name__}"
+        )
+
+    file = io.BytesIO()
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.jit.optimized_execution(False),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(),
+    ):
+        # `_trace` finds out what the tracer can only warn of.
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        warnings.filterwarnings("ignore", ".*(torch.jit|legacy TorchScript|will be removed)")
+        warnings.filterwarnings("ignore", ".*batch_size other than 1")  # our states are inputs
+        step = _Step(agent)
+        traced = _trace(step)
+        if suffix == ".pt":
+            torch.jit.save(traced, file)
+        else:
+            _write_onnx(step, file)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(file.getvalue())
+
+
+class _Step(nn.Module):
+    """Copies of the policy and its scaler, on the CPU."""
+
+    def __init__(self, agent: Any) -> None:
+        super().__init__()
+        scaler = agent.checkpoint_modules.get(api.SEEN[api.OBSERVATIONS][1]) or nn.Identity()
+        with _CopyToCpu():
+            self.policy, self.scaler = copy.deepcopy((agent.policy, scaler))
+        self.cpu().eval().requires_grad_(False)
+        for module in self.modules():
+            if isinstance(module, (LSTM, GRU)):
+                module.backend = "reference"
+            if "device" in vars(module):
+                module.device = torch.device("cpu")  # type: ignore[assignment]
+
+    def forward(self, observations: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        inputs = {api.OBSERVATIONS: self.scaler(observations), "rnn": list(states)}
+        actions, outputs = calls.act(self.policy, inputs, "policy")
+        # The trace drops the sampling, on which nothing here depends.
+        if "mean_actions" in outputs:
+            actions = outputs["mean_actions"]
+        elif "net_output" in outputs:
+            actions = _likeliest(outputs["net_output"], self.policy.action_space)
+        return actions, *outputs.get("rnn", ())
+
+    def example(self, rows: int) -> tuple[Tensor, ...]:
+        """In [0, 1), where they also stand for a value of any discrete space."""
+        size = compute_space_size(self.policy.observation_space, occupied_size=True)
+        return torch.rand(rows, size), *map(torch.rand_like, calls.zero_states(self.policy, rows))
+
+
+class _CopyToCpu(TorchFunctionMode):
+    """Lets `deepcopy` take tensors with a history too, which a model keeps from its last call."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            return args[0].detach().to("cpu", copy=True)
+        return func(*args, **kwargs or {})
+
+
+def _likeliest(scores: Tensor, space: Any) -> Tensor:
+    parts = scores.split(space.nvec.tolist(), dim=1) if hasattr(space, "nvec") else [scores]
+    return torch.stack([part.argmax(dim=1) for part in parts], dim=1)
+
+
+def _trace(step: _Step) -> Any:
+    example = step.example(_TRACED_ROWS)
+    try:
+        step(*example)
+    except (AttributeError, TypeError) as error:
+        if getattr(step.policy, "state_space", None) is None:
+            raise
+        raise ValueError(
+            "expected a policy that reads only observations, found one that fails without the "
+            "privileged state, which a robot does not have: give that to the value or the critics"
+        ) from error
+    traced = torch.jit.trace(step, example, check_trace=False)
+    for example in map(step.example, _CHECKED_ROWS):
+        try:
+            torch.testing.assert_close(traced(*example), step(*example), rtol=1e-4, atol=1e-4)
+        except (AssertionError, RuntimeError) as error:
+            raise ValueError(
+                "expected a policy whose trace holds for any inputs, found that it does not on "
+                f"{len(example[0])} row(s): in `compute`, write x.shape[0] or -1 for the number "
+                "of rows in place of len(x) or num_envs, and do not branch on values"
+            ) from error
+    return traced
+
+
+def _write_onnx(step: _Step, file: io.BytesIO) -> None:
+    """By the tracing exporter, which all supported versions of torch have."""
+    example = step.example(_TRACED_ROWS)
+    states = _state_names(step.policy, len(example) - 1)
+    inputs = ["obs", *(name.format("in") for name in states)]
+    outputs = ["actions", *(name.format("out") for name in states)]
+    axes = {
+        name: {int(i > 0): "rows"} for names in (inputs, outputs) for i, name in enumerate(names)
+    }
+    torch.onnx.export(
+        step,
+        example,
+        file,  # type: ignore[arg-type]
+        input_names=inputs,
+        output_names=outputs,
+        dynamic_axes=axes,
+        opset_version=_OPSET,
+        dynamo=False,
+    )
+
+
+def _state_names(policy: Any, count: int) -> list[str]:
+    """Isaac Lab's, with a slot for "in" or "out": h and c, and then those of further layers."""
+    if isinstance(policy, RecurrentMixin):
+        layers: list[nn.RNNBase] = [use.layer for use in policy._uses()]
+    else:
+        layers = [module for module in policy.modules() if isinstance(module, nn.RNNBase)]
+    parts = ["hc" if isinstance(layer, nn.LSTM) else "h" for layer in layers]
+    if sum(map(len, parts)) != count:  # a hand-written model with a layout of its own
+        parts = ["h"] * count
+    return [
+        f"{p}_{{}}" + (f"_{i}" if i else "") for i, letters in enumerate(parts) for p in letters
+    ]

@@ -1,0 +1,145 @@
+import copy
+import io
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.skrl.environments import Noise
+from tests.skrl.sample_models import policy, value
+from tests.skrl.setups import ppo, sac, scaler, train_and_expect_change, trainer
+from tests.skrl.versions import OBSERVATION_SCALER, V1, ours_and_stock, stock
+
+CFG = scaler("observation", 3) | {
+    "learning_rate_scheduler": torch.optim.lr_scheduler.StepLR,
+    "learning_rate_scheduler_kwargs": {"step_size": 3, "gamma": 0.9},
+}
+each_agent = pytest.mark.parametrize("make", [ppo, sac])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return str(tmp_path / "agent.pt")
+
+
+def trained(make, **options):
+    env = Noise()
+    agent = make(env, **CFG | options)
+    trainer(env, agent, 16).train()
+    return agent
+
+
+def contents(agent):
+    """All that skrl's agents save."""
+    parts = {name: part.state_dict() for name, part in agent.checkpoint_modules.items()}
+    parts.pop("fastrnn", None)
+    return copy.deepcopy({name: part.get("state", part) for name, part in parts.items()})
+
+
+@each_agent
+@pytest.mark.parametrize("theirs_saves", [False, True])
+def test_pass_to_and_from_skrls_agents(path, make, theirs_saves):
+    theirs = {"kind": stock(make.__name__)}
+    saver = trained(make, **theirs if theirs_saves else {})
+    loader = make(Noise(), **CFG, **{} if theirs_saves else theirs)
+    saver.save(path)
+    loader.load(path)
+    torch.testing.assert_close(contents(loader), contents(saver), rtol=0, atol=0)
+    train_and_expect_change(Noise(), loader, 16)
+
+
+@ours_and_stock("sac")
+def test_keep_the_entropy_coefficient(path, kind):
+    saver, loader = trained(sac, kind=kind), sac(Noise(), kind=kind, **CFG)
+    saver.save(path)
+    loader.load(path)
+    assert loader.log_entropy_coefficient == saver.log_entropy_coefficient
+    assert loader._entropy_coefficient == saver._entropy_coefficient
+
+
+@ours_and_stock("ppo")
+def test_keep_ppos_scheduler(path, kind):
+    saver, loader = trained(ppo, kind=kind), ppo(Noise(), kind=kind, **CFG)
+    saver.save(path)
+    loader.load(path)
+    assert loader.scheduler.last_epoch == saver.scheduler.last_epoch == 16
+
+
+def test_format_1_opens(path):
+    stored = {"policy": policy(Noise).state_dict()}
+    schedulers = {"critic_scheduler": {"kind": "StepLR", "state": {"last_epoch": 7}}}
+    extras = {"format": 1, "schedulers": schedulers, "log_entropy_coefficient": torch.zeros(1)}
+    torch.save(stored | {"fastrnn": extras}, path)
+    agent = sac(Noise(), **CFG)
+    with pytest.warns(match=r"lacks \['critic_1'"):
+        agent.load(path)
+    assert (agent.critic_scheduler.last_epoch, agent._entropy_coefficient) == (7, 1)
+
+
+@ours_and_stock("ppo")
+def test_the_other_versions_observation_scaler_loads(path, kind):
+    saver, loader = trained(ppo, kind=stock("ppo")), ppo(Noise(), kind=kind, **CFG)
+    saver.save(path)
+    stored = torch.load(path, weights_only=False)
+    stored["observation_preprocessor" if V1 else "state_preprocessor"] = stored.pop(
+        OBSERVATION_SCALER
+    )
+    torch.save(stored, path)
+    loader.load(path)
+    torch.testing.assert_close(contents(loader), contents(saver))
+
+
+def test_a_scaler_that_would_go_unused_gets_a_warning(path):
+    trained(ppo).save(path)
+    with pytest.warns(match=f"{OBSERVATION_SCALER}.*which this agent lacks"):
+        ppo(Noise()).load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda stored: stored | {"value": value(Noise, hidden=9).state_dict()},
+            r"in value, expected head.weight of shape \[1, 8\], found \[1, 9\]",
+        ),
+        (lambda stored: stored | {"value": value(Noise, cell=None).state_dict()}, "lacks .*rnn"),
+        (lambda stored: stored | {"optimizer": {"state": {}}}, r"groups of \[13\] parameters"),
+        (lambda stored: stored | {"fastrnn": {"format": 2}}, "format 1, found 2: upgrade fastrnn"),
+        (lambda stored: stored["policy"], "expected an agent's checkpoint"),
+    ],
+)
+def test_a_file_that_does_not_fit_changes_nothing(path, change, message):
+    trained(ppo).save(path)
+    torch.save(change(torch.load(path, weights_only=False)), path)
+    agent = ppo(Noise(), **CFG)
+    before = contents(agent)
+    with pytest.raises(ValueError, match=message):
+        agent.load(path)
+    torch.testing.assert_close(contents(agent), before, rtol=0, atol=0)
+
+
+@each_agent
+@pytest.mark.parametrize("periodic", [False, True])
+def test_an_interrupted_save_leaves_the_earlier_file_whole(tmp_path, make, periodic):
+    experiment = {"directory": str(tmp_path), "experiment_name": "run", "checkpoint_interval": 16}
+    agent = trained(make, experiment=experiment | {"write_interval": 0})
+    (file,) = (tmp_path / "run" / "checkpoints").iterdir()
+    earlier = file.read_bytes()
+
+    def die(data, path):
+        with open(path, "wb") as draft:
+            draft.write(b"half")
+        raise KeyboardInterrupt
+
+    with mock.patch.object(torch, "save", die), pytest.raises(KeyboardInterrupt):
+        agent.write_checkpoint(timestep=16, timesteps=16) if periodic else agent.save(file)
+    assert (list(file.parent.iterdir()), file.read_bytes()) == ([file], earlier)
+    agent.load(file)
+
+
+def test_a_resumed_scheduler_keeps_its_new_settings():
+    file = io.BytesIO()
+    trained(ppo).save(file)
+    agent = ppo(Noise(), **CFG | {"learning_rate_scheduler_kwargs": {"step_size": 50}})
+    agent.load(io.BytesIO(file.getvalue()))
+    assert (agent.scheduler.last_epoch, agent.scheduler.step_size) == (16, 50)

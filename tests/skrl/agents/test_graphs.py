@@ -1,0 +1,322 @@
+"""Graphed agents equal eager ones: as CUDA graphs on a GPU, and on a tape of ops elsewhere."""
+
+import contextlib
+import copy
+import dataclasses
+import io
+import threading
+import warnings
+
+import pytest
+import torch
+from skrl.resources.schedulers.torch import KLAdaptiveLR
+
+from fastrnn._cli import recipe, tasks
+from fastrnn._rl.graphs import variant
+from fastrnn.skrl import PPO_RNN, SAC_RNN
+from tests.oracle import GPU
+from tests.skrl.environments import Logged, Noise
+from tests.skrl.graphs import DEVICE, capturing
+from tests.skrl.sample_models import ByHand, policy, value
+from tests.skrl.setups import make_agent, trainer
+from tests.skrl.versions import OBSERVATION_SCALER, V1, act, stock
+
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("replays")]
+SMALL = {
+    "ppo": dataclasses.replace(recipe.PPO, environments=5, timesteps=160, hidden=8).but(
+        rollouts=16, learning_epochs=3, mini_batches=2
+    ),
+    "sac": dataclasses.replace(recipe.SAC, environments=3, timesteps=64, hidden=8).but(
+        batch_size=3, learning_starts=24, random_timesteps=6, grad_norm_clip=0.5
+    ),
+}
+BRIEFLY = {"ppo": {"mini_batches": 1, "learning_epochs": 2}, "sac": {"learning_starts": 42}}
+each_agent = pytest.mark.parametrize("name", SMALL)
+
+
+class Run:
+    """A seeded agent on the pendulum, with episodes that end at random."""
+
+    def __init__(self, name, folder, cuda_graph, kind=None, **cfg):
+        torch.manual_seed(0)
+        experiment = {"directory": str(folder), "write_interval": 10**6, "checkpoint_interval": 0}
+        chosen = SMALL[name].but(experiment=experiment, **cfg)
+        pendulum = tasks.make(None, chosen.environments, DEVICE, seed=0)
+        step = pendulum.step
+
+        def ending(actions):
+            observations, rewards, *flags, infos = step(actions)
+            return observations, rewards, *(torch.rand_like(rewards) < 0.1 for _ in flags), infos
+
+        pendulum.step = ending
+        self.env, ours = Logged(pendulum), {"ppo": PPO_RNN, "sac": SAC_RNN}[name]
+        kind = kind or (lambda **arguments: ours(**arguments, cuda_graph=cuda_graph))
+        self.agent = recipe.build(chosen, self.env, kind)
+        self.train = trainer(self.env, self.agent, 48).train
+        self.optimizer = self.agent.optimizer if name == "ppo" else self.agent.critic_optimizer
+
+    def outcome(self):
+        parts = {name: part.state_dict() for name, part in self.agent.checkpoint_modules.items()}
+        parts["fastrnn"] = parts["fastrnn"]["log_entropy_coefficient"]
+        state = {k: v.get("state", v) if isinstance(v, dict) else v for k, v in parts.items()}
+        tags = {tag: data for tag, data in self.agent.tracking_data.items() if "Stats" not in tag}
+        return state, tags, self.env.logged("actions"), torch.rand(3, device=DEVICE)
+
+
+def assert_graphed_equals_eager(name, folder, story, **cfg):
+    outcomes = []
+    for cuda_graph in (False, True):
+        run = Run(name, folder, cuda_graph, **cfg)
+        story(run)
+        outcomes.append(run.outcome())
+    assert_same(*outcomes)
+
+
+def assert_same(found, expected):
+    tolerance = 1e-5 if GPU else 0  # cuBLAS may choose by a tensor's alignment
+    torch.testing.assert_close(found, expected, rtol=100 * tolerance, atol=tolerance)
+
+
+@each_agent
+@pytest.mark.parametrize("cfg", [{}, {"mixed_precision": True}], ids=["float32", "mixed"])
+def test_training_and_all_its_statistics(tmp_path, replays, name, cfg):
+    assert_graphed_equals_eager(name, tmp_path, lambda run: run.train(), **cfg)
+    # All but three calls of each variant: statistics, acting, and the update. PPO has two sizes of
+    # minibatch. SAC acts with and without a random action.
+    calls, variants = {"ppo": (48 + 48 + 18, 4), "sac": (48 + 48 + 24, 4)}[name]
+    assert len(replays) == calls - 3 * variants
+
+
+def test_the_critics_states_advance_in_a_graph(tmp_path, replays):
+    starts = []
+    for cuda_graph in (False, True):
+        run = Run("sac", tmp_path, cuda_graph, learning_starts=999, random_timesteps=0)
+        trainer(run.env, run.agent, 81).train()
+        starts.append(run.agent._replay._starts)
+    assert_same(*starts)
+    assert len(replays) == 2 * (81 - 3) + 5 - 3  # acting and statistics, and then the critics
+
+
+class Nested(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, action):
+        ctx.action = action
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.action()
+        return grad, None
+
+
+def within_backward(action):
+    Nested.apply(torch.zeros((), requires_grad=True), action).backward()
+
+
+def with_backward_on_another_thread(action):
+    """As on a GPU. On the CPU, autograd turns to another thread only at a depth of 60 calls."""
+    threads = []
+    within_backward(lambda: threads.append(threading.get_ident()))
+    if GPU or threads != [threading.get_ident()]:
+        action()
+    else:
+        within_backward(lambda: with_backward_on_another_thread(action))
+
+
+@each_agent
+def test_backward_on_another_thread(tmp_path, name):
+    threads = set()
+
+    def story(run):
+        weight = next(run.agent.policy.head.parameters())
+        weight.register_hook(lambda grad: threads.add(threading.get_ident()))
+        with_backward_on_another_thread(run.train)
+        assert threads
+        assert threading.get_ident() not in threads
+
+    assert_graphed_equals_eager(name, tmp_path, story, **BRIEFLY[name])
+
+
+def test_what_a_scheduler_sets_reaches_the_next_step_of_the_same_update(tmp_path):
+    class Momentum(torch.optim.lr_scheduler.ExponentialLR):
+        def get_lr(self):
+            if self.last_epoch == 6:
+                self.optimizer.param_groups[0]["betas"] = 0.5, 0.999
+            return super().get_lr()
+
+    def story(run):
+        run.agent.critic_scheduler = Momentum(run.optimizer, 0.9)
+        run.train()
+
+    assert_graphed_equals_eager("sac", tmp_path, story, gradient_steps=8, learning_starts=47)
+
+
+def test_a_kl_stop_and_an_adaptive_rate(tmp_path, replays):
+    steps = []
+
+    def story(run):
+        run.agent.scheduler = KLAdaptiveLR(run.optimizer, kl_threshold=2e-3)
+        run.train()
+        run.train()
+        steps.append(int(run.optimizer.state_dict()["state"][0]["step"]))
+
+    assert_graphed_equals_eager("ppo", tmp_path, story, kl_threshold=2e-3)
+    assert 12 < steps[0] < 36
+    assert 2 in replays
+
+
+def set_rate(run):
+    run.optimizer.param_groups[0]["lr"] = 0.05
+
+
+def update_scaler(run):
+    scaler = run.agent.checkpoint_modules[OBSERVATION_SCALER]
+    scaler(torch.linspace(0, 9, 2000, device=DEVICE).view(-1, 2), train=True)
+
+
+def change_setting(run):
+    cfg = run.agent.cfg if V1 else vars(run.agent.cfg)
+    cfg["grad_norm_clip"] = 1e-3
+
+
+def change_model(run):
+    run.agent.policy.encoder[1].alpha = 0.5
+
+
+def replace_weight(run):
+    layer = run.agent.policy.head[0]
+    layer.weight.data = layer.weight.data / 2
+
+
+def freeze_layer(run):
+    run.agent.policy.encoder.requires_grad_(False)
+
+
+def play(run):
+    run.agent._evaluate()
+    with torch.inference_mode():
+        for rows in (2,) * 6 + (7,):
+            act(run.agent, torch.ones(rows, 2, device=DEVICE))
+
+
+CHANGES = set_rate, update_scaler, change_setting, change_model, replace_weight, freeze_layer, play
+
+
+@each_agent
+def test_changes_reach_the_replay(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(variant, "_CALLS_TO_PAY", 0)  # or such short runs would stay eager
+
+    def story(run):
+        run.train()
+        again = run.train.__self__
+        (again.cfg if V1 else vars(again.cfg))["timesteps"] = again.timesteps = 32
+        for change in CHANGES:
+            change(run)
+            run.train()
+
+    assert_graphed_equals_eager(
+        name, tmp_path, story, **{"learning_epochs": 2} if name == "ppo" else {}
+    )
+
+
+@each_agent
+@pytest.mark.parametrize("theirs", [False, True])
+@pytest.mark.filterwarnings("ignore:.*lacks")
+def test_a_loaded_checkpoint_reaches_the_replay(tmp_path, name, theirs):
+    cfg = {"random_timesteps": 0} if name == "sac" else {"mini_batches": 1}
+    saver, file = Run(name, tmp_path, False, stock(name) if theirs else None, **cfg), io.BytesIO()
+    saver.train()
+    saver.agent.save(file)
+
+    def story(run):
+        run.train()
+        run.agent.load(io.BytesIO(file.getvalue()))
+        run.train()
+
+    assert_graphed_equals_eager(name, tmp_path, story)
+
+
+def test_what_act_returns_is_the_callers(tmp_path, replays):
+    agent = Run("ppo", tmp_path, True).agent
+    agent._evaluate()
+    returned, copies = [], []
+    for _ in range(7):
+        returned.append(act(agent, torch.ones(5, 2, device=DEVICE)))
+        copies.append(copy.deepcopy(returned[-1]))
+    assert len(replays) == 4
+    torch.testing.assert_close(returned, copies, rtol=0, atol=0)
+    assert not returned[-1][0].equal(returned[-2][0])
+
+
+def run_out_in_capture(*_):
+    if capturing():
+        raise torch.OutOfMemoryError("no room")
+
+
+def in_the_optimiser(run):
+    run.optimizer.register_step_pre_hook(run_out_in_capture)
+
+
+def between_two_optimisers(run):
+    run.optimizer.register_step_post_hook(run_out_in_capture)
+
+
+def once_the_scaler_has_new_buffers(run):
+    def hook(scaler, inputs, keywords, scaled):
+        if keywords.get("train"):
+            run_out_in_capture()
+
+    run.agent.checkpoint_modules[OBSERVATION_SCALER].register_forward_hook(hook, with_kwargs=True)
+
+
+@pytest.mark.parametrize(
+    "fail", [in_the_optimiser, between_two_optimisers, once_the_scaler_has_new_buffers]
+)
+def test_a_capture_that_fails_leaves_the_agent_whole(tmp_path, fail):
+    outcomes = []
+    for mode in ("auto", False):
+        # Without clipping, the optimiser itself divides by the loss's scale.
+        cfg = {"mixed_precision": True, "grad_norm_clip": 0, "learning_starts": 42}
+        run = Run("sac", tmp_path, mode, **cfg)
+        run.agent.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=4.0)
+        fail(run)
+        with pytest.warns(match="no room") if mode else contextlib.nullcontext():
+            run.train()
+        outcomes.append(run.outcome())
+    assert_same(*outcomes)
+
+
+@pytest.mark.skipif(GPU, reason="the hand-written models are on the CPU")
+def test_a_segment_loop_trains_eagerly_after_one_warning():
+    results = []
+    for mode in ("auto", False):
+        torch.manual_seed(0)
+        env, cfg = Noise(), {"rollouts": 8, "mini_batches": 2}
+        models = {"policy": policy(env, ByHand), "value": value(env, ByHand)}
+        agent = make_agent(PPO_RNN, env, models, 8, cfg, cuda_graph=mode)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer(env, agent, 16).train()
+        assert ["models.py" in str(each.message) for each in caught] == [True] * bool(mode)
+        results.append(agent.policy.state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_copy_of_an_agent_has_no_graphs(tmp_path):
+    run = Run("sac", tmp_path, True, learning_starts=999)
+    run.train()
+    assert run.agent._graphs._variants
+    assert not copy.deepcopy(run.agent._graphs)._variants
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not GPU, reason="needs a GPU: the tape would take minutes")
+@pytest.mark.parametrize(("name", "target"), [("ppo", -250), ("sac", -200)])
+def test_learns_the_pendulum(name, target):
+    torch.manual_seed(0)
+    chosen, kind = recipe.FOR_THE_PENDULUM[name], {"ppo": PPO_RNN, "sac": SAC_RNN}[name]
+    env = tasks.make(None, chosen.environments, DEVICE, seed=0)
+    agent = recipe.build(chosen, env, lambda **arguments: kind(**arguments, cuda_graph=True))
+    tasks.train(agent, env, chosen.timesteps, quiet=True)
+    assert tasks.evaluate(agent, tasks.make(None, 200, DEVICE, seed=1)) > target
