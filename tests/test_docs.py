@@ -70,9 +70,9 @@ def test_an_example_learns(name, least, tmp_path, monkeypatch):
     assert score >= least
 
 
-def test_the_isaac_lab_page_quotes_its_configurations():
+def test_the_yaml_page_quotes_its_configurations():
     files = "".join(path.read_text() for path in lab.EXAMPLES.iterdir())
-    for block in blocks("docs/isaac-lab.md", "yaml"):
+    for block in blocks("docs/yaml.md", "yaml"):
         assert block in files
 
 
