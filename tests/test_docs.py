@@ -85,7 +85,7 @@ def test_the_control_loop_acts_as_the_agent_does(tmp_path, monkeypatch):
     robot = mock.Mock()
     robot.is_running.side_effect = [True] * 20 + [False]
     robot.observe.side_effect, robot.episode_ended.side_effect = list(observations), list(done)
-    run("docs/isaac-lab.md", runner=runner, robot=robot)
+    run("docs/export.md", runner=runner, robot=robot)
     applied = np.stack([call.args[0] for call in robot.apply.call_args_list])
     torch.testing.assert_close(applied, actions)
 
