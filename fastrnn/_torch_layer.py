@@ -54,6 +54,7 @@ class TorchLayer(nn.RNNBase):
             train = train or segments.expects_backward()
         dropout = self.dropout if self.training else 0.0
         return segments.Stack(
+            self.mode.lower(),
             weights,
             self.bias,
             self.num_layers,
@@ -69,7 +70,9 @@ class TorchLayer(nn.RNNBase):
         """One layer in one direction, from its own part of the state."""
         count = len(self._all_weights[index])
         weights = self._stack().weights[index * count : (index + 1) * count]
-        stack = segments.Stack(weights, self.bias, 1, 0.0, self.training, False, self.batch_first)
+        stack = segments.Stack(
+            self.mode.lower(), weights, self.bias, 1, 0.0, self.training, False, self.batch_first
+        )
         return segments.run_stack(stack, x, done, reset, state)
 
     def _run_packed(

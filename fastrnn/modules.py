@@ -158,8 +158,8 @@ class _Resettable(TorchLayer):
     ) -> Call:
         if not self.bias:
             weights = [*weights[:2], None, None, *weights[2:]]
-        cell, c = ("lstm", state[1]) if len(state) == 2 else ("gru", None)
-        return Call(cell, self.batch_first, x, done, reset, state[0], c, *weights)
+        c = state[1] if len(state) == 2 else None
+        return Call(self.mode.lower(), self.batch_first, x, done, reset, state[0], c, *weights)
 
 
 class LSTM(_Resettable, nn.LSTM):

@@ -15,6 +15,8 @@ import fastrnn
 
 TOLERANCE = 1e-4  # relative, in true float32
 CELLS = ("lstm", "gru")
+ELMAN_CELLS = ("rnn_tanh", "rnn_relu")
+ALL_CELLS = (*CELLS, *ELMAN_CELLS)
 GPU = torch.cuda.is_available()
 
 
@@ -26,12 +28,19 @@ def as_hx(state):
     return None if not state else state[0] if len(state) == 1 else tuple(state)
 
 
+def build(package, cell, *sizes, **options):
+    """A layer from `fastrnn` or from `torch.nn`."""
+    kind, _, nonlinearity = cell.partition("_")
+    options |= {"nonlinearity": nonlinearity} if nonlinearity else {}
+    return getattr(package, kind.upper())(*sizes, **options)
+
+
 def pair(cell, **options):
     """Our layer and torch's, from one seed."""
     layers = []
     for package in (fastrnn, nn):
         torch.manual_seed(0)
-        layers.append(getattr(package, cell.upper())(4, 6, **options))
+        layers.append(build(package, cell, 4, 6, **options))
     return layers
 
 
@@ -139,10 +148,10 @@ class Problem:
         torch.manual_seed(self.seed)
         sizes = self.inputs, self.hidden
         if backend is None:
-            layer = getattr(nn, self.cell.upper())(*sizes, **self.options)
+            layer = build(nn, self.cell, *sizes, **self.options)
             device, compute, call = "cpu", torch.float64, call or by_episode
         else:
-            layer = getattr(fastrnn, self.cell.upper())(*sizes, **self.options, backend=backend)
+            layer = build(fastrnn, self.cell, *sizes, **self.options, backend=backend)
             device, compute, call = device_of(backend), dtype, call or nn.Module.__call__
         layer.to(dtype).to(device, compute)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from fastrnn._backends import autograd, choice, gpu, reference, registry, segments, shapes, watchers
 from fastrnn._backends import forks as forks  # before any fork
 from fastrnn._backends.contract import (
-    GATES,
     HALVES,
     MANY_ROWS,
     Call,
@@ -19,6 +18,7 @@ from fastrnn._backends.contract import (
     constant_when_compiled,
 )
 from fastrnn._backends.registry import check_name
+from fastrnn._cells import CELLS
 
 __all__ = ["attempt", "autocast_dtype", "check_name", "run", "serving"]
 
@@ -30,7 +30,7 @@ def run(backend: str, call: Call) -> _Results:
     results = attempt(backend, call)
     if results is None:
         shapes.measure(call)
-        return segments.run(call)
+        return segments.run_layer(call)
     return results
 
 
@@ -108,7 +108,7 @@ def _choose_backend(
     bias: bool,
 ) -> tuple[str, str] | None:
     """Its name and the precision, by a job of ordinary T and B."""
-    backend, sizes = name.partition("/")[0], Sizes(3, MANY_ROWS, inputs, hidden, GATES[cell])
+    backend, sizes = name.partition("/")[0], Sizes(3, MANY_ROWS, inputs, hidden, CELLS[cell].gates)
     job = Job(
         cell, batch_first, sizes, device, dtype, gpu.precision(device, dtype), gradients, bias
     )
@@ -123,7 +123,7 @@ def _without_kernels(backend: str, call: Call, watcher: str | None) -> _Results 
     if call.x.dtype in HALVES:
         return _reference_in_float32(call)
     shapes.measure(call)
-    return reference.run(call)
+    return reference.unroll(call)
 
 
 def _needs_the_reference(backend: str, call: Call, watcher: str | None) -> bool:

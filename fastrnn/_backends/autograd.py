@@ -11,6 +11,7 @@ from torch import Tensor
 from fastrnn._backends import ops, reference, shapes, watchers
 from fastrnn._backends.choice import Choice
 from fastrnn._backends.contract import HALVES, Call, Gradients, Results
+from fastrnn._cells import CELLS
 
 _Grads = tuple[Tensor | None, ...]
 
@@ -63,7 +64,7 @@ class FastRnnOps(torch.autograd.Function):
         ctx: Any, backend: str, precision: str, cell: str, batch_first: bool, *tensors: Any
     ) -> tuple[Tensor, ...]:
         returned = ops.forward(backend, precision, True, cell, batch_first, *tensors)
-        count = 3 if cell == "lstm" else 2
+        count = 1 + CELLS[cell].states
         masks = [mask if mask.dim() == 2 else None for mask in returned[-2:]]
         ctx.save_for_backward(tensors[0], *masks, *tensors[3:], *returned[count:-2])
         ctx.set_materialize_grads(False)
@@ -131,7 +132,7 @@ def _by_reference(call: Call, incoming: _Grads, needs: tuple[bool, ...]) -> list
         # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
         inputs: list[Any] = [None if t is None else t.view_as(t) for t in tuple(call)[2:-1]]
         wide: list[Any] = [t.float() if t is not None and t.dtype in HALVES else t for t in inputs]
-        out, state = reference.run(Call(call.cell, call.batch_first, *wide))
+        out, state = reference.unroll(Call(call.cell, call.batch_first, *wide))
         results = [result.to(call.x.dtype) for result in (out, *state)]
     grads = [
         torch.zeros_like(r) if g is None else g for r, g in zip(results, incoming, strict=True)

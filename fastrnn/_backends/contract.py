@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-GATES = {"lstm": 4, "gru": 3}
 HALVES = (torch.float16, torch.bfloat16)
 MANY_ROWS = 67  # for a small job that fills several blocks, the last of them ragged
 # The GPU kernels and cuBLAS count these in an int, a tile at a time. Arrays may be larger.
@@ -31,7 +30,7 @@ class Call(NamedTuple):
     Code that `torch.compile` traces slices `tuple(call)`: torch 2.7 fails on a named tuple's slice.
     """
 
-    cell: str
+    cell: str  # its name in `_cells.py`
     batch_first: bool  # x, the masks, the output and their gradients are [B, T, ...] instead
     x: Tensor  # [T, B, I]
     done: Tensor | None  # [T, B], bool: the state is zero after this step

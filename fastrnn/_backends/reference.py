@@ -22,7 +22,19 @@ def gru_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
     return [(1 - z) * (x_n + r * h_n).tanh() + z * state[0]]
 
 
-def run(call: Call) -> tuple[Tensor, State]:
+def rnn_tanh_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
+    return [(from_x + from_h).tanh()]
+
+
+def rnn_relu_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
+    return [(from_x + from_h).relu()]
+
+
+STEPS = {"lstm": lstm_cell, "gru": gru_cell, "rnn_tanh": rnn_tanh_cell, "rnn_relu": rnn_relu_cell}
+
+
+def unroll(call: Call) -> tuple[Tensor, State]:
+    """The output and the final state."""
     closed = closed_boundaries(call.done, call.reset, call.batch_first)
 
     def cross(boundary: int, state: State) -> State:
@@ -31,7 +43,7 @@ def run(call: Call) -> tuple[Tensor, State]:
         # Selected, not multiplied: a NaN stays in its own episode.
         return [torch.where(closed[boundary].unsqueeze(1), 0, part) for part in state]
 
-    cell = lstm_cell if call.cell == "lstm" else gru_cell
+    cell = STEPS[call.cell]
     step_axis, layer_axis = int(call.batch_first), call.h.dim() == 3
     state = [part[0] if layer_axis else part for part in (call.h, call.c) if part is not None]
     state = cross(0, state)

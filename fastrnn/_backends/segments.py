@@ -18,8 +18,9 @@ _FIRST_ORDER = ("CudnnRnn", "MiopenRnn", "LstmMps")
 
 
 class Stack(NamedTuple):
-    """The arguments of `torch.lstm` and `torch.gru`."""
+    """A cell's name, and the arguments of torch's function of that name."""
 
+    cell: str
     weights: list[Tensor]
     bias: bool
     layers: int
@@ -34,7 +35,7 @@ def expects_backward() -> bool:
     return torch.is_grad_enabled() and not watchers.active()
 
 
-def run(call: Call) -> tuple[Tensor, list[Tensor]]:
+def run_layer(call: Call) -> tuple[Tensor, list[Tensor]]:
     weights = [call.weight_ih, call.weight_hh]
     if bias := call.bias_ih is not None or call.bias_hh is not None:
         biases = (call.bias_ih, call.bias_hh)
@@ -43,7 +44,7 @@ def run(call: Call) -> tuple[Tensor, list[Tensor]]:
         weights.append(call.weight_hr)
     layer_axis = call.h.dim() == 3
     state = [part if layer_axis else part[None] for part in (call.h, call.c) if part is not None]
-    stack = Stack(weights, bias, 1, 0.0, expects_backward(), False, call.batch_first)
+    stack = Stack(call.cell, weights, bias, 1, 0.0, expects_backward(), False, call.batch_first)
     out, state = run_stack(stack, call.x, call.done, call.reset, state)
     return out, state if layer_axis else [part[0] for part in state]
 
@@ -79,11 +80,19 @@ def run_packed(
     stack: Stack, data: Tensor, sizes: Tensor, state: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """The data and batch sizes of a `PackedSequence`, with the state's rows in its order."""
-    weights, bias, layers, dropout, train, both, _ = stack
-    if len(state) == 2:
+    cell, weights, bias, layers, dropout, train, both, _ = stack
+    h = state[0]
+    if cell == "lstm":
         out, h, c = torch.lstm(data, sizes, state, weights, bias, layers, dropout, train, both)
         return out.clone(), [h.clone(), c.clone()]
-    out, h = torch.gru(data, sizes, state[0], weights, bias, layers, dropout, train, both)
+    if cell == "gru":
+        out, h = torch.gru(data, sizes, h, weights, bias, layers, dropout, train, both)
+    elif cell == "rnn_tanh":
+        out, h = torch.rnn_tanh(data, sizes, h, weights, bias, layers, dropout, train, both)
+    elif cell == "rnn_relu":
+        out, h = torch.rnn_relu(data, sizes, h, weights, bias, layers, dropout, train, both)
+    else:
+        raise ValueError(f"expected a cell that torch has, found {cell}")
     return out.clone(), [h.clone()]
 
 
@@ -92,16 +101,22 @@ def _cross(closed: Tensor, state: list[Tensor]) -> list[Tensor]:
 
 
 def _run_piece(stack: Stack, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    weights, bias, layers, dropout, train, both, batch_first = stack
-    if len(state) == 2:
+    """TorchScript cannot look a function up by name, so each is spelled out."""
+    cell, weights, bias, layers, dropout, train, both, batch_first = stack
+    h, c = state[0], state[-1]
+    if cell == "lstm":
         out, h, c = torch.lstm(x, state, weights, bias, layers, dropout, train, both, batch_first)
-        state = [h, c]
+    elif cell == "gru":
+        out, h = torch.gru(x, h, weights, bias, layers, dropout, train, both, batch_first)
+    elif cell == "rnn_tanh":
+        out, h = torch.rnn_tanh(x, h, weights, bias, layers, dropout, train, both, batch_first)
+    elif cell == "rnn_relu":
+        out, h = torch.rnn_relu(x, h, weights, bias, layers, dropout, train, both, batch_first)
     else:
-        out, h = torch.gru(x, state[0], weights, bias, layers, dropout, train, both, batch_first)
-        state = [h]
+        raise ValueError(f"expected a cell that torch has, found {cell}")
     if not torch.jit.is_scripting():
         _explain_second_derivatives(h)
-    return out, state
+    return out, [h, c][: len(state)]
 
 
 def _explain_second_derivatives(h: Tensor) -> None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fastrnn._backends import gpu
-from fastrnn._backends.contract import GATES, MOST_POSITIONS, MOST_WEIGHTS, Call, Job, Sizes
+from fastrnn._backends.contract import MOST_POSITIONS, MOST_WEIGHTS, Call, Job, Sizes
+from fastrnn._cells import CELLS, cell_named
 
 
 class Expected(NamedTuple):
@@ -25,7 +26,8 @@ def describe(call: Call) -> Job:
     steps, rows, inputs = x.shape
     if call.batch_first:
         steps, rows = rows, steps
-    sizes = Sizes(steps, rows, inputs, call.weight_hh.shape[-1], GATES[cell])
+    record = CELLS[cell] if cell in CELLS else cell_named(cell)  # spares the eager path a call
+    sizes = Sizes(steps, rows, inputs, call.weight_hh.shape[-1], record.gates)
     device, dtype = x.device, x.dtype
     bias = call.bias_ih is not None or call.bias_hh is not None
     precision = gpu.precision(device, dtype)
@@ -54,7 +56,7 @@ def measure(call: Call) -> Sizes:
         raise ValueError(f"expected I and H of at least 1, found I={inputs} and H={hidden}")
     if not x.is_floating_point():
         raise ValueError(f"expected a floating-point input, found {x.dtype}")
-    sizes = Sizes(steps, rows, inputs, hidden, GATES[call.cell])
+    sizes = Sizes(steps, rows, inputs, hidden, cell_named(call.cell).gates)
     expected = of_inputs(call.cell, call.batch_first, sizes, x.dtype, call.h.dim() == 3, width)
     check(tuple(call)[2:], expected, x.device)
     return sizes
@@ -72,7 +74,7 @@ def of_inputs(
     _, rows, inputs, hidden, gates = sizes
     leading = positions(sizes, batch_first)
     states = (1, rows) if layer_axis else (rows,)
-    has_c = cell == "lstm"
+    has_c = CELLS[cell].states == 2
     return [
         Expected("the input", (*leading, inputs), dtype, True),
         Expected("done", leading, torch.bool),

@@ -15,6 +15,7 @@ from torch import Tensor
 from fastrnn._backends import reference, shapes
 from fastrnn._backends.contract import Call, Job, KernelFailure, Results
 from fastrnn._backends.launch import Candidate
+from fastrnn._cells import CELLS
 
 # Relative to the reference in float64. Below float32, eight times an operand's rounding step.
 TOLERANCES = {"float32": 1e-4, "tf32": 2**-8, "float16": 2**-8, "bfloat16": 2**-5}
@@ -95,7 +96,7 @@ def _draw(job: Job) -> tuple[Call, list[Any]]:
     """A call on the CPU, and the gradients of its results. The random state is not touched."""
     generator = torch.Generator().manual_seed(0)
     _, rows, inputs, hidden, gates = job.sizes
-    positions, has_c = shapes.positions(job.sizes, job.batch_first), job.cell == "lstm"
+    positions, has_c = shapes.positions(job.sizes, job.batch_first), CELLS[job.cell].states == 2
 
     def draw(*shape: int, scale: float = 1.0, low: float = -1.0) -> Tensor:
         values = torch.empty(shape, device="cpu", dtype=torch.float32)
@@ -133,7 +134,7 @@ def _by_reference(job: Job, call: Call, incoming: list[Any]) -> list[Tensor]:
     with torch.set_grad_enabled(job.gradients):
         for leaf in leaves:
             leaf.requires_grad_()
-        out, state = reference.run(call)
+        out, state = reference.unroll(call)
     results = [out, *state]
     if job.gradients:
         results += torch.autograd.grad(results, leaves, incoming[: len(results)])

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 
 from fastrnn._backends import choice, gpu, preferences
-from fastrnn._backends.contract import GATES, Job, Sizes
+from fastrnn._backends.contract import Job, Sizes
 from fastrnn._backends.shapes import check_limits
 from fastrnn._bench import timing
 from fastrnn._bench.arms import BASELINES, RESETTING, ours
 from fastrnn._bench.calls import Problem
 from fastrnn._bench.timing import Row
 from fastrnn._bench.workloads import WORKLOADS, Workload, named, quick
+from fastrnn._cells import CELLS
 from fastrnn._cli import machine
 
 _SECONDS = 20  # of timing in all; checks, warm-ups and the slowest arms take the rest of a minute
@@ -59,7 +60,7 @@ def _shape(name: str, device: torch.device) -> Shape:
         cell, precision = workload.cell.lower(), gpu.precision(device, torch.float32)
         jobs = []
         for inputs in (workload.inputs, workload.hidden)[: workload.layers]:
-            sizes = Sizes(workload.steps, workload.rows, inputs, workload.hidden, GATES[cell])
+            sizes = Sizes(workload.steps, workload.rows, inputs, workload.hidden, CELLS[cell].gates)
             check_limits(sizes)
             jobs.append(
                 Job(cell, False, sizes, device, torch.float32, precision, workload.backward, True)

@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fastrnn._backends import choice, registry, verify
-from fastrnn._backends.contract import GATES, Job, KernelFailure, Sizes
+from fastrnn._backends.contract import Job, KernelFailure, Sizes
 from fastrnn._backends.launch import Candidate
+from fastrnn._cells import CELLS
 from fastrnn._cli import machine
 
 # Compiled code may depend on H in steps of 32 up to 128, on whether sizes are aligned, on whether
@@ -126,9 +127,9 @@ def work(backend: str, *skipped: str) -> None:
 
 def _jobs(device: torch.device, precision: str) -> Iterator[Job]:
     dtype = getattr(torch, precision, torch.float32)
-    for cell, shape, gradients in itertools.product(GATES, _SHAPES, (True, False)):
+    for cell, shape, gradients in itertools.product(CELLS, _SHAPES, (True, False)):
         yield Job(
-            cell, False, Sizes(*shape, GATES[cell]), device, dtype, precision, gradients, True
+            cell, False, Sizes(*shape, CELLS[cell].gates), device, dtype, precision, gradients, True
         )
 
 

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
+from fastrnn import _cells
 from fastrnn._backends import choice
-from fastrnn._backends.contract import GATES, Job, Sizes
+from fastrnn._backends.contract import Job, Sizes
 from fastrnn._backends.triton import loops, packing, plan
 from fastrnn._backends.triton.kernels import gemm
 from tests.oracle import CELLS, Problem, device_of, tf32
@@ -94,7 +95,10 @@ def test_each_route_reads_only_what_was_packed(cell, route, saves_weights):
     ],
 )
 def test_the_preferred_route(cell, precision, steps, rows, hidden, expected):
-    sizes, device = Sizes(steps, rows, 8, hidden, GATES[cell]), torch.device(device_of("triton"))
+    sizes, device = (
+        Sizes(steps, rows, 8, hidden, _cells.CELLS[cell].gates),
+        torch.device(device_of("triton")),
+    )
     job = Job(cell, False, sizes, device, torch.float32, precision, True, True)
     with mock.patch.object(plan, "multiprocessors", return_value=128):
         assert next(choice.candidates(job, "triton")).route.name == expected

@@ -4,7 +4,8 @@ import itertools
 
 import torch
 
-from fastrnn._backends.contract import GATES, Job, Sizes
+from fastrnn import _cells
+from fastrnn._backends.contract import Job, Sizes
 from fastrnn._backends.cuda import arguments
 from fastrnn._backends.cuda.loops import ROUTES
 from fastrnn._backends.cuda.schedule import Launch, Needs
@@ -13,7 +14,10 @@ PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 
 
 def job(cell, rows, steps, inputs, hidden, precision="tf32", gradients=True):
-    sizes, dtype = Sizes(steps, rows, inputs, hidden, GATES[cell]), getattr(torch, precision, None)
+    sizes, dtype = (
+        Sizes(steps, rows, inputs, hidden, _cells.CELLS[cell].gates),
+        getattr(torch, precision, None),
+    )
     device = torch.device("cpu")
     return Job(cell, False, sizes, device, dtype or torch.float32, precision, gradients, True)
 

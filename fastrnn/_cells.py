@@ -1,0 +1,36 @@
+"""One record for each cell: all that code around its arithmetic needs to know.
+
+The arithmetic is in `_backends/reference.py`, `csrc/cells.h` and `triton/kernels/cells.py`. Calls
+carry a cell's name and not its record, since registered ops and TorchScript take only the name.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Cell(NamedTuple):
+    name: str  # as torch's function, and as its module's `mode` in lower case
+    gates: int  # a weight has gates * H rows
+    states: int  # h alone, or h and c
+    module: str  # the class, in `torch.nn` and in `fastrnn`
+    options: tuple[tuple[str, str], ...] = ()  # the keywords that make that class this cell
+
+    def build(self, package: Any, *args: Any, **kwargs: Any) -> Any:
+        """A layer of this cell, from `torch.nn` or from `fastrnn`."""
+        return getattr(package, self.module)(*args, **dict(self.options), **kwargs)
+
+
+CELLS = {
+    cell.name: cell
+    for cell in (
+        Cell("lstm", gates=4, states=2, module="LSTM"),
+        Cell("gru", gates=3, states=1, module="GRU"),
+        Cell("rnn_tanh", gates=1, states=1, module="RNN", options=(("nonlinearity", "tanh"),)),
+        Cell("rnn_relu", gates=1, states=1, module="RNN", options=(("nonlinearity", "relu"),)),
+    )
+}
+
+
+def cell_named(name: str) -> Cell:
+    if name not in CELLS:
+        raise ValueError(f"expected the cell to be one of {', '.join(CELLS)}, found {name!r}")
+    return CELLS[name]
