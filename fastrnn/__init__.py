@@ -1,11 +1,11 @@
-"""LSTM and GRU layers that forget when an episode ends.
+"""LSTM, GRU and RNN layers that forget when an episode ends.
 
 The public names are those in `__all__` here, in `fastrnn.functional` and in `fastrnn.skrl`.
 """
 
 from fastrnn import functional
 from fastrnn._convert import convert
-from fastrnn.modules import GRU, LSTM
+from fastrnn.modules import GRU, LSTM, RNN
 
-__all__ = ["GRU", "LSTM", "convert", "functional"]
+__all__ = ["GRU", "LSTM", "RNN", "convert", "functional"]
 __version__ = "0.1.0"

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fastrnn._cells import CELLS
+
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
@@ -10,19 +12,20 @@ def check_tensor(name: str, value: object) -> None:
 
 
 def unpack_state(cell: str, hx: object) -> list[Tensor]:
-    """`hx` as `[h, c]` for an LSTM and `[h]` for a GRU."""
-    if cell == "gru":
+    """`hx` as `[h, c]` or `[h]`."""
+    single = CELLS[cell].states == 1
+    if single:
         if isinstance(hx, Tensor):
             return [hx]
     elif isinstance(hx, (tuple, list)) and len(hx) == 2:
         h, c = hx
         if isinstance(h, Tensor) and isinstance(c, Tensor):
             return [h, c]
-    expected = "one tensor, h" if cell == "gru" else "a pair of tensors, (h, c)"
+    expected = "one tensor, h" if single else "a pair of tensors, (h, c)"
     found = type(hx).__name__
     if isinstance(hx, (tuple, list)):
         found += f" of ({', '.join(type(part).__name__ for part in hx)})"
-    raise TypeError(f"expected the {cell.upper()}'s hx to be {expected}, found {found}")
+    raise TypeError(f"expected the {CELLS[cell].module}'s hx to be {expected}, found {found}")
 
 
 def as_mask(name: str, mask: Tensor, x: Tensor, batch_first: bool) -> Tensor:

@@ -6,14 +6,14 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastrnn.modules import GRU, LSTM
+from fastrnn.modules import GRU, LSTM, RNN, RecurrentLayer
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_OURS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU}
+_OURS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
 
 
 def convert(model: _Model) -> _Model:
-    """Turns every `nn.LSTM` and `nn.GRU` in `model` into fastrnn's, in place, and returns `model`.
+    """Turns every `nn.LSTM`, `nn.GRU` and `nn.RNN` in `model` into ours, in place, and returns it.
 
     Each layer stays the same object and only changes its class. So its parameters, hooks and
     parametrisations stay too, and an optimiser built earlier still works. A subclass may compute
@@ -22,18 +22,19 @@ def convert(model: _Model) -> _Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, found {type(model).__name__}")
     for name, layer in model.named_modules():
-        if not isinstance(layer, (nn.LSTM, nn.GRU)) or isinstance(layer, (LSTM, GRU)):
+        ours = next((ours for theirs, ours in _OURS.items() if isinstance(layer, theirs)), None)
+        if ours is None or isinstance(layer, RecurrentLayer):
             continue
         kind = parametrize.type_before_parametrizations(layer)
-        if (ours := _OURS.get(kind)) is None:
+        if kind not in _OURS:
             warnings.warn(
                 f"fastrnn.convert left {name or 'the model'!r} alone, since {kind.__name__} is a "
-                f"subclass of torch's layer: derive it from fastrnn.{layer.mode} instead",
+                f"subclass of torch's layer: derive it from fastrnn.{ours.__name__} instead",
                 stacklevel=2,
             )
             continue
         if kind is not type(layer):  # torch keeps parametrisations on a subclass of their own
             ours = type(type(layer).__name__, (ours,), dict(vars(type(layer))))
         layer.__class__ = ours
-        layer.backend = "auto"
+        layer.backend = "auto"  # type: ignore[assignment]
     return model

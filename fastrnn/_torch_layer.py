@@ -1,4 +1,4 @@
-"""What `LSTM` and `GRU` leave to torch's own layer. TorchScript compiles this too.
+"""What our layers leave to torch's own layer. TorchScript compiles this too.
 
 That is a script, a `PackedSequence`, a call that no kernel serves, and the wording of errors.
 """
@@ -19,7 +19,7 @@ class TorchLayer(nn.RNNBase):
 
     def _state_sizes(self) -> list[int]:
         """The widths of h and, in an LSTM, c."""
-        if self.mode == "GRU":
+        if self.mode != "LSTM":
             return [self.hidden_size]
         return [self.proj_size if self.proj_size > 0 else self.hidden_size, self.hidden_size]
 
@@ -111,7 +111,12 @@ class TorchLayer(nn.RNNBase):
                 self._update_flat_weights()  # which those checks read, and which may be stale
         self.check_forward_args(x, self._as_hx(state), sizes)
 
-    def _wrong_axes(self, state: list[Tensor], axes: int) -> str:
+    def _wrong_input_axes(self, axes: int) -> str:
+        if self.mode.startswith("RNN"):
+            return f"RNN: Expected input to be 2D or 3D, got {axes}D tensor instead"
+        return f"{self.mode}: Expected input to be 2D or 3D, got {axes}D instead"
+
+    def _wrong_state_axes(self, state: list[Tensor], axes: int) -> str:
         kind, names = "batched" if axes == 3 else "unbatched", "hx"
         found = f"{state[0].dim()}-D tensor"
         if len(state) == 2:

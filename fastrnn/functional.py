@@ -4,9 +4,10 @@ from torch import Tensor
 
 from fastrnn import _backends
 from fastrnn._backends.contract import Call
+from fastrnn._cells import CELLS
 from fastrnn._checks import as_mask, check_tensor, unpack_state
 
-__all__ = ["gru", "lstm"]
+__all__ = ["gru", "lstm", "rnn"]
 
 
 def lstm(
@@ -58,6 +59,26 @@ def gru(
     return out, h
 
 
+def rnn(
+    x: Tensor,
+    hx: Tensor | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    done: Tensor | None = None,
+    reset: Tensor | None = None,
+    backend: str = "auto",
+    nonlinearity: str = "tanh",
+) -> tuple[Tensor, Tensor]:
+    """As `gru`, with one gate: Elman's layer, whose `nonlinearity` is "tanh" or "relu"."""
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"expected nonlinearity to be 'tanh' or 'relu', found {nonlinearity!r}")
+    weights = (weight_ih, weight_hh, bias_ih, bias_hh)
+    out, (h,) = _layer("rnn_" + nonlinearity, x, hx, weights, done, reset, backend)
+    return out, h
+
+
 def _layer(
     cell: str,
     x: Tensor,
@@ -80,7 +101,7 @@ def _layer(
             check_tensor(name, bias)
     if hx is None:
         zeros = x.new_zeros(x.shape[1], weights[1].shape[1])
-        hx = zeros if cell == "gru" else (zeros, zeros)
+        hx = zeros if CELLS[cell].states == 1 else (zeros, zeros)
     h, *c = unpack_state(cell, hx)
     if h.dim() != 2:
         expected = [x.shape[1], weights[1].shape[1]]

@@ -1,4 +1,4 @@
-"""`LSTM` and `GRU`: torch's modules, with layers, directions and layouts around the backends.
+"""`LSTM`, `GRU` and `RNN`: torch's modules, with layers, directions and layouts.
 
 TorchScript compiles `forward` and what it calls, except where `is_scripting` rules a branch out.
 """
@@ -16,13 +16,13 @@ from fastrnn._backends.contract import Call
 from fastrnn._checks import as_mask, check_tensor, unpack_state
 from fastrnn._torch_layer import TorchLayer
 
-__all__ = ["GRU", "LSTM"]
+__all__ = ["GRU", "LSTM", "RNN"]
 
 _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
 
-class _Resettable(TorchLayer):
-    """What both modules add to torch's."""
+class RecurrentLayer(TorchLayer):
+    """The base of all our layers, which is not public: what they add to torch's."""
 
     def __init__(self, *args: Any, backend: str = "auto", **kwargs: Any) -> None:
         _backends.check_name(backend)
@@ -59,13 +59,13 @@ class _Resettable(TorchLayer):
     ) -> tuple[Tensor, list[Tensor]]:
         axes, row_axis = x.dim(), 0 if self.batch_first else 1
         if axes != 3 and axes != 2:
-            raise ValueError(f"{self.mode}: Expected input to be 2D or 3D, got {axes}D instead")
+            raise ValueError(self._wrong_input_axes(axes))
         if done is not None:
             done = as_mask("done", done, x, self.batch_first)
         if reset is not None:
             reset = as_mask("reset", reset, x, self.batch_first)
         if given is not None and (given[0].dim() != axes or given[-1].dim() != axes):
-            raise RuntimeError(self._wrong_axes(given, axes))
+            raise RuntimeError(self._wrong_state_axes(given, axes))
         if axes == 2:
             x = x.unsqueeze(row_axis)
             done = None if done is None else done.unsqueeze(row_axis)
@@ -162,7 +162,7 @@ class _Resettable(TorchLayer):
         return Call(self.mode.lower(), self.batch_first, x, done, reset, state[0], c, *weights)
 
 
-class LSTM(_Resettable, nn.LSTM):
+class LSTM(RecurrentLayer, nn.LSTM):
     """`torch.nn.LSTM`, whose state never crosses an episode boundary.
 
     It takes torch's arguments and the keyword `backend`: `"auto"`, or the name of the one backend
@@ -210,8 +210,47 @@ class LSTM(_Resettable, nn.LSTM):
         return state[0], state[1]
 
 
-class GRU(_Resettable, nn.GRU):
+class GRU(RecurrentLayer, nn.GRU):
     """`torch.nn.GRU`, whose state never crosses an episode boundary. See `LSTM`."""
+
+    @overload
+    @_overload_method
+    def forward(
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        done: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]: ...
+
+    @overload
+    @_overload_method
+    def forward(
+        self,
+        input: PackedSequence,
+        hx: Tensor | None = None,
+        done: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[PackedSequence, Tensor]: ...
+
+    def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
+        """See `LSTM.forward`."""
+        if not torch.jit.is_scripting():
+            return self._forward(input, hx, done, reset)
+        given = None if hx is None else [hx]
+        if isinstance(input, PackedSequence):
+            packed, state = self._run_packed(input, given, done, reset)
+            return packed, self._as_hx(state)
+        else:
+            out, state = self._run(input, given, done, reset)
+            return out, self._as_hx(state)
+
+    def _as_hx(self, state: list[Tensor]) -> Tensor:
+        return state[0]
+
+
+class RNN(RecurrentLayer, nn.RNN):
+    """`torch.nn.RNN`, whose state never crosses an episode boundary. See `LSTM`."""
 
     @overload
     @_overload_method

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import fastrnn
-from tests.oracle import CELLS, by_episode, pair
+from tests.oracle import ALL_CELLS, by_episode, pair
 
 
 def test_swaps_every_layer_and_keeps_what_refers_to_it():
@@ -16,7 +16,7 @@ def test_swaps_every_layer_and_keeps_what_refers_to_it():
         nn.GRU(4, 6).eval(),
         fastrnn.GRU(4, 6, backend="cpu"),
     )
-    inner = nn.ModuleList([gru, gru, ours, nn.RNN(4, 6)])
+    inner = nn.ModuleList([gru, gru, ours, nn.RNN(4, 6), nn.GRUCell(4, 6)])
     model = nn.ModuleDict({"lstm": lstm, "inner": inner})
     before, parameters = copy.deepcopy(model), list(model.parameters())
     optimiser, calls = torch.optim.SGD(parameters, lr=1), []
@@ -27,7 +27,8 @@ def test_swaps_every_layer_and_keeps_what_refers_to_it():
     assert [type(layer) for layer in (model.lstm, *inner)] == [
         fastrnn.LSTM,
         *[fastrnn.GRU] * 3,
-        nn.RNN,
+        fastrnn.RNN,
+        nn.GRUCell,
     ]
     assert (inner[0] is inner[1], inner[0].training, inner[2].backend) == (True, False, "cpu")
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
@@ -40,7 +41,7 @@ def test_swaps_every_layer_and_keeps_what_refers_to_it():
     assert not torch.equal(inner[0].weight_hh_l0, before.inner[0].weight_hh_l0)
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", ALL_CELLS)
 @pytest.mark.parametrize("parametrised", [False, True])
 def test_a_bare_layer_takes_masks_afterwards(cell, parametrised):
     theirs = pair(cell, batch_first=True, bidirectional=True)[1]
@@ -52,16 +53,17 @@ def test_a_bare_layer_takes_masks_afterwards(cell, parametrised):
     torch.testing.assert_close(layer(x, done=done), expected)
     if parametrised:
         parametrize.remove_parametrizations(layer, "weight_hh_l0")
-    assert type(layer) is getattr(fastrnn, cell.upper())
+    assert type(layer) is getattr(fastrnn, type(theirs).__name__.removeprefix("Parametrized"))
     assert not isinstance(theirs, type(layer))
     torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x, done=done), expected)
 
 
-def test_a_subclass_is_left_alone_with_a_warning():
-    class Custom(nn.GRU):
+@pytest.mark.parametrize("name", ["GRU", "RNN"])
+def test_a_subclass_is_left_alone_with_a_warning(name):
+    class Custom(getattr(nn, name)):
         pass
 
-    with pytest.warns(UserWarning, match="left 'core' alone, since Custom is a subclass"):
+    with pytest.warns(UserWarning, match=rf"left 'core' alone, since Custom .* fastrnn\.{name} "):
         model = fastrnn.convert(nn.ModuleDict({"core": Custom(4, 6)}))
     assert type(model.core) is Custom
 

@@ -1,10 +1,18 @@
+import functools
+
 import pytest
 import torch
 
 from fastrnn import functional
-from tests.oracle import CELLS, Problem, as_hx, assert_close, device_of, parts
+from tests.oracle import ALL_CELLS, Problem, as_hx, assert_close, build, device_of, parts
 
-pytestmark = pytest.mark.parametrize("cell", CELLS)
+pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
+
+
+def function_of(cell):
+    name, _, nonlinearity = cell.partition("_")
+    function = getattr(functional, name)
+    return functools.partial(function, nonlinearity="relu") if nonlinearity == "relu" else function
 
 
 def in_place_of_the_module(function):
@@ -17,7 +25,7 @@ def in_place_of_the_module(function):
 
 
 def arguments(cell, **changes):
-    gate_rows = 24 if cell == "lstm" else 18
+    gate_rows = {"lstm": 24, "gru": 18}.get(cell, 6)
     return {
         "x": torch.zeros(5, 3, 4),
         "hx": None,
@@ -30,7 +38,7 @@ def arguments(cell, **changes):
 @pytest.mark.parametrize("bias", [False, True])
 def test_equals_the_oracle(cell, with_state, bias):
     problem = Problem(cell, options={"bias": bias}, reset=0.2, with_state=with_state)
-    found = problem.solve("auto", call=in_place_of_the_module(getattr(functional, cell)))
+    found = problem.solve("auto", call=in_place_of_the_module(function_of(cell)))
     assert_close(found, problem.solve(None))
 
 
@@ -38,11 +46,11 @@ def test_equals_the_oracle(cell, with_state, bias):
 @pytest.mark.parametrize("absent", ["bias_ih", "bias_hh"])
 def test_an_absent_bias_is_zero(cell, backend, absent):
     device = device_of(backend)
-    layer = getattr(torch.nn, cell.upper())(4, 6, device=device)
+    layer = build(torch.nn, cell, 4, 6, device=device)
     torch.nn.init.zeros_(getattr(layer, f"{absent}_l0"))
     weights = {name[:-3]: weight for name, weight in layer.named_parameters() if absent not in name}
     x = torch.randn(5, 3, 4, device=device)
-    outputs = getattr(functional, cell)(x, None, **weights, backend=backend)[0], layer(x)[0]
+    outputs = function_of(cell)(x, None, **weights, backend=backend)[0], layer(x)[0]
     found, expected = ((out, torch.autograd.grad(out.sum(), weights.values())) for out in outputs)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -53,7 +61,7 @@ def test_an_absent_bias_is_zero(cell, backend, absent):
 )
 def test_compiles_to_one_graph(cell, compiler):
     torch.compiler.reset()
-    compiled = torch.compile(getattr(functional, cell), fullgraph=True, backend=compiler)
+    compiled = torch.compile(function_of(cell), fullgraph=True, backend=compiler)
     for problem in (Problem(cell), Problem(cell, steps=7, rows=2), Problem(cell, frozen=("",))):
         found = problem.solve("auto", call=in_place_of_the_module(compiled))
         assert_close(found, problem.solve(None))
@@ -73,21 +81,26 @@ def test_compiles_to_one_graph(cell, compiler):
 )
 def test_wrong_shapes(cell, backend, changes, message):
     with pytest.raises(ValueError, match=message):
-        getattr(functional, cell)(**arguments(cell, **changes), backend=backend)
+        function_of(cell)(**arguments(cell, **changes), backend=backend)
 
 
 def test_a_state_with_an_axis_of_layers(cell):
     hx = as_hx([torch.zeros(1, 3, 6)] * (1 + (cell == "lstm")))
     with pytest.raises(ValueError, match=r"state h of shape \[3, 6\], found \[1, 3, 6\]"):
-        getattr(functional, cell)(**arguments(cell, hx=hx))
+        function_of(cell)(**arguments(cell, hx=hx))
 
 
 def test_an_integer_input(cell):
     with pytest.raises(ValueError, match=r"floating-point input, found torch\.int64"):
-        getattr(functional, cell)(**arguments(cell, x=torch.zeros(5, 3, 4, dtype=torch.int64)))
+        function_of(cell)(**arguments(cell, x=torch.zeros(5, 3, 4, dtype=torch.int64)))
 
 
 @pytest.mark.parametrize("name", ["x", "weight_ih", "bias_ih"])
 def test_not_a_tensor(cell, name):
     with pytest.raises(TypeError, match=f"expected {name} to be a tensor, found list"):
-        getattr(functional, cell)(**arguments(cell, **{name: [1.0]}))
+        function_of(cell)(**arguments(cell, **{name: [1.0]}))
+
+
+def test_an_unknown_nonlinearity(cell):
+    with pytest.raises(ValueError, match=f"'tanh' or 'relu', found '{cell}'"):
+        functional.rnn(**arguments("rnn_tanh"), nonlinearity=cell)

@@ -1,4 +1,4 @@
-"""What `LSTM` and `GRU` add around the backends: torch's surface, masks, and errors."""
+"""What the layers add around the backends: torch's surface, masks, and errors."""
 
 import copy
 import io
@@ -10,9 +10,20 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import fastrnn
-from tests.oracle import CELLS, GPU, Problem, as_hx, assert_close, by_episode, pair, parts, state
+from tests.oracle import (
+    ALL_CELLS,
+    GPU,
+    Problem,
+    as_hx,
+    assert_close,
+    build,
+    by_episode,
+    pair,
+    parts,
+    state,
+)
 
-pytestmark = pytest.mark.parametrize("cell", CELLS)
+pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
 
 
 @pytest.fixture
@@ -35,7 +46,7 @@ def test_is_torchs_class_with_torchs_parameters(cell):
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_weights_load_both_ways(cell, layer, x, assign):
-    theirs = getattr(nn, cell.upper())(4, 6)
+    theirs = build(nn, cell, 4, 6)
     layer.load_state_dict(theirs.state_dict(), assign=assign)
     layer.flatten_parameters()
     torch.testing.assert_close(layer(x), theirs(x))
@@ -109,9 +120,9 @@ def test_auto_serves_other_dtypes(cell, dtype, tolerance):
 
 @pytest.mark.device
 def test_projection(cell):
-    if cell == "gru":
+    if cell != "lstm":
         with pytest.raises(ValueError, match="proj_size"):
-            fastrnn.GRU(4, 6, proj_size=3)
+            build(fastrnn, cell, 4, 6, proj_size=3)
         return
     problem = Problem(cell, options={"proj_size": 3, "num_layers": 2, "bidirectional": True})
     problem.check("auto")
@@ -147,7 +158,7 @@ def test_autocast_gives_float32_gradients(cell, x):
 
 
 def test_copies_keep_the_backend_and_own_their_weights(cell, x):
-    layer = getattr(fastrnn, cell.upper())(4, 6, backend="cpu")
+    layer = build(fastrnn, cell, 4, 6, backend="cpu")
     expected, file = layer(x), io.BytesIO()
     torch.save(layer, file)
     copies = [copy.deepcopy(layer), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
@@ -214,9 +225,9 @@ def test_wrong_state(cell, layer, x, backend, options, message):
 
 
 def test_the_other_cells_state(cell, layer, x):
-    expected, found = ("one tensor", "tuple") if cell == "gru" else ("a pair", "Tensor")
+    expected, found = ("one tensor", "tuple") if cell != "lstm" else ("a pair", "Tensor")
     with pytest.raises(TypeError, match=f"to be {expected}.*found {found}"):
-        layer(x, state("lstm" if cell == "gru" else "gru", 1, 3, 6))
+        layer(x, state("lstm" if cell != "lstm" else "gru", 1, 3, 6))
 
 
 def test_weights_on_another_device(cell, x):
@@ -248,9 +259,11 @@ def test_what_torch_refuses_gets_torchs_error(cell, shape, dtype, state_shape):
 
 @pytest.mark.slow
 def test_more_saved_elements_than_an_int_counts(cell):
+    if cell.startswith("rnn"):
+        pytest.skip("saves too little to get there before x and the output fill the memory")
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20 << 30:
         pytest.skip("takes 13 GiB, so it needs a machine with 20")
-    ours, theirs = getattr(fastrnn, cell.upper())(1, 16), getattr(nn, cell.upper())(1, 16)
+    ours, theirs = build(fastrnn, cell, 1, 16), build(nn, cell, 1, 16)
     theirs.load_state_dict(ours.state_dict())
     rows = 2**31 // (8 * 16 * (6 if cell == "lstm" else 5)) + 100
     x, done = torch.randn(8, rows, 1), torch.rand(8, rows) < 0.2

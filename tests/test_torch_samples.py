@@ -8,19 +8,19 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastrnn
-from tests.oracle import CELLS, GPU, TOLERANCE, assert_close, parts
+from tests.oracle import GPU, TOLERANCE, assert_close, parts
 
-pytestmark = [pytest.mark.device, pytest.mark.parametrize("cell", CELLS)]
+pytestmark = [pytest.mark.device, pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN"])]
 DEVICE = "cuda" if GPU else "cpu"
 
 
 @pytest.fixture
-def entry(cell):
+def entry(name):
     # Importing torch's test helpers would forbid every later test to set a backend's flags.
     with mock.patch.object(torch.backends, "disable_global_flags"):
         from torch.testing._internal.common_modules import module_db
 
-    (entry,) = (each for each in module_db if each.module_cls is getattr(torch.nn, cell.upper()))
+    (entry,) = (each for each in module_db if each.module_cls is getattr(torch.nn, name))
     return entry
 
 

@@ -11,7 +11,7 @@ import torch
 from skrl.utils.spaces.torch import flatten_tensorized_space, sample_space
 from torch import Tensor, nn
 
-from fastrnn.modules import GRU, LSTM
+from fastrnn.modules import LSTM, RecurrentLayer
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._models import calls
 
@@ -33,7 +33,7 @@ class _Use(NamedTuple):
     """One use of a layer in a step, and where its h and c lie in the list of states."""
 
     name: str
-    layer: LSTM | GRU
+    layer: RecurrentLayer
     where: slice
 
 
@@ -86,7 +86,7 @@ class RecurrentMixin:
 
     def recur(
         self,
-        layer: LSTM | GRU,
+        layer: RecurrentLayer,
         x: Tensor,
         inputs: dict[str, Any],
         outputs: dict[str, Any] | None = None,
@@ -137,7 +137,7 @@ class RecurrentMixin:
             )
         model: Any = self
         modules = dict(model.named_modules(remove_duplicate=self._recurrent_names is None))
-        ours = [name for name, module in modules.items() if isinstance(module, (LSTM, GRU))]
+        ours = [name for name, module in modules.items() if isinstance(module, RecurrentLayer)]
         uses, start = [], 0
         for name in ours if self._recurrent_names is None else self._recurrent_names:
             if name not in ours:

@@ -13,7 +13,7 @@ from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fastrnn.modules import GRU, LSTM
+from fastrnn.modules import RecurrentLayer
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.recurrent import RecurrentMixin
@@ -73,7 +73,7 @@ class _Step(nn.Module):
             self.policy, self.scaler = copy.deepcopy((agent.policy, scaler))
         self.cpu().eval().requires_grad_(False)
         for module in self.modules():
-            if isinstance(module, (LSTM, GRU)):
+            if isinstance(module, RecurrentLayer):
                 module.backend = "reference"
             if "device" in vars(module):
                 module.device = torch.device("cpu")  # type: ignore[assignment]
