@@ -1,29 +1,67 @@
-"""What a Runner's configuration may hold, with its defaults, in each version of skrl."""
+"""What a Runner's configuration may hold. An agent takes either version's names for its keys."""
 
 import dataclasses
+import importlib
 from typing import Any
 
 import skrl
-from skrl.agents.torch import ppo, sac
 from skrl.trainers.torch import sequential
 
 _V1 = skrl.__version__.startswith("1.")
 
+# Those of skrl 1.4's, which Isaac Lab's tasks use, that skrl 2 translates or drops by itself.
+_V1_PPO_KEYS = {
+    "lambda": 0.95,
+    "clip_predicted_values": False,
+    "random_timesteps": 0,
+    "learning_starts": 0,
+}
+_V1_KEYS = dict.fromkeys(("shared_state_preprocessor", "shared_state_preprocessor_kwargs"))
+# skrl 2's name for each of 1.4's.
+_RENAMED = {
+    "lambda": "gae_lambda",
+    "state_preprocessor": "observation_preprocessor",
+    "state_preprocessor_kwargs": "observation_preprocessor_kwargs",
+}
+_RATES = ("actor_learning_rate", "critic_learning_rate", "entropy_learning_rate")
 
-def defaults(name: str) -> dict[str, Any]:
-    """Of "PPO", "SAC" or "SequentialTrainer"."""
-    module, old, new = {
-        "PPO": (ppo, "PPO_DEFAULT_CONFIG", "PPO_CFG"),
-        "SAC": (sac, "SAC_DEFAULT_CONFIG", "SAC_CFG"),
-        "SequentialTrainer": (
-            sequential,
-            "SEQUENTIAL_TRAINER_DEFAULT_CONFIG",
-            "SequentialTrainerCfg",
-        ),
-    }[name]
-    return dict(getattr(module, old)) if _V1 else dataclasses.asdict(getattr(module, new)())
+
+def trainer_defaults() -> dict[str, Any]:
+    if _V1:
+        return dict(sequential.SEQUENTIAL_TRAINER_DEFAULT_CONFIG)
+    return dataclasses.asdict(sequential.SequentialTrainerCfg())
 
 
-def rename_old_keys(runner: Any, agent: dict[str, Any]) -> dict[str, Any]:
-    """skrl 2 also takes an agent's options under 1.4's names, which Isaac Lab's tasks use."""
-    return agent if _V1 else dict(runner._check_cfg_compatibility({"agent": agent})["agent"])
+def agent_defaults(name: str) -> dict[str, Any]:
+    """Of skrl's agent of that name, such as "PPO"."""
+    module = importlib.import_module(f"skrl.agents.torch.{name.lower()}")
+    if not _V1:
+        defaults = dataclasses.asdict(getattr(module, f"{name}_CFG")())
+        return defaults | _V1_KEYS | (_V1_PPO_KEYS if "gae_lambda" in defaults else {})
+    defaults = dict(getattr(module, f"{name}_DEFAULT_CONFIG"))
+    defaults |= {new: defaults[old] for old, new in _RENAMED.items() if old in defaults}
+    defaults.setdefault("learning_rate", defaults.get(_RATES[0]))
+    if "exploration" in defaults:
+        defaults["exploration"] = defaults["exploration"] | {"noise_kwargs": {}}
+        defaults |= {"exploration_noise": None, "exploration_noise_kwargs": {}}
+    if "smooth_regularization_noise" in defaults:
+        defaults["smooth_regularization_noise_kwargs"] = {}
+    return defaults
+
+
+def in_own_keys(name: str, agent: dict[str, Any]) -> dict[str, Any]:
+    """An agent's section, for the version that is installed."""
+    if not _V1:
+        return agent
+    agent = dict(agent)
+    agent |= {old: agent.pop(new) for old, new in _RENAMED.items() if new in agent}
+    rates = [key for key in _RATES if key in agent_defaults(name)] or ["learning_rate"]
+    if "learning_rate" in agent:
+        given = agent.pop("learning_rate")
+        each = given if isinstance(given, list) else [given] * len(rates)
+        agent = dict(zip(rates, each, strict=False)) | agent
+    if noise := agent.pop("exploration_noise", None):
+        constant = {"initial_scale": 1.0, "final_scale": 1.0, "timesteps": None}
+        arguments = {"noise": noise, "noise_kwargs": agent.pop("exploration_noise_kwargs", {})}
+        agent["exploration"] = agent.get("exploration", constant) | arguments
+    return agent

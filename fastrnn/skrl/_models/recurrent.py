@@ -236,10 +236,12 @@ def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) 
 
 
 def _sample_inputs(model: Any) -> dict[str, Any]:
-    return {
+    """In float32 whatever their spaces say, as the memory holds them."""
+    samples = {
         name: flatten_tensorized_space(sample_space(space, backend="native", device=model.device))
         for name, space in calls.input_spaces(model).items()
     }
+    return {name: x if x is None else x.float() for name, x in samples.items()}
 
 
 def _warn_of_stock_agent() -> None:

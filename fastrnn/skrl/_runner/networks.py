@@ -2,51 +2,72 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fastrnn.modules import GRU, LSTM
-from fastrnn.skrl._runner import options as _options
-from fastrnn.skrl._runner.options import refusal
+import fastrnn
+from fastrnn._cells import CELLS
+from fastrnn.skrl._runner import values
+from fastrnn.skrl._runner.values import invalid
 
-CELLS = {"lstm": LSTM, "gru": GRU}
 Network = list[dict[str, Any]]
 
-_CELL_OPTIONS: dict[str, Any] = {
-    "hidden_size": None,
+RECURRENT_LAYERS = {cell.module.lower(): getattr(fastrnn, cell.module) for cell in CELLS.values()}
+LAYER_NORM = "layer_norm"
+SKRL_LAYERS = ("linear", "conv2d", "flatten")
+# skrl silently leaves out any other.
+SKRL_ACTIVATIONS = (
+    *("elu", "leaky_relu", "relu", "selu", "sigmoid"),
+    *("softmax", "softplus", "softsign", "tanh"),
+)
+_LAYERS = (*SKRL_LAYERS, LAYER_NORM, *RECURRENT_LAYERS)
+_ACTIVATIONS = (*SKRL_ACTIVATIONS, "silu")
+
+_CONTAINER_KEYS = ("name", "input", "layers", "activations", "type", "num_layers")
+_RECURRENT_KEYS: dict[str, Any] = {
+    "hidden_size": values.REQUIRED,
     "num_layers": 1,
     "bias": True,
     "dropout": 0.0,
     "bidirectional": False,
     "backend": "auto",
 }
-_LAYERS = ("linear", "conv2d", "flatten", *CELLS)
-_WIDTHS = ("out_features", "out_channels", "features")
+_CELL_KEYS: dict[str, dict[str, Any]] = {"lstm": {"proj_size": 0}, "rnn": {"nonlinearity": "tanh"}}
+_LAYER_NORM_KEYS = {"eps": 1e-5, "elementwise_affine": True, "bias": True}
+_WIDTH_KEYS = ("out_features", "out_channels", "features")
 # skrl's, and the variables that it turns them into.
 _TOKEN = re.compile(
     r"(OBSERVATIONS|STATES)(_ACTIONS)?|ACTIONS|ONE|(OBSERVATION|STATE|ACTION)_SPACE"
     r"|observations|states|taken_actions|inputs"
 )
-# skrl's. It would silently leave out any other.
-_ACTIVATIONS = (
-    *("elu", "leaky_relu", "relu", "selu", "sigmoid"),
-    *("softmax", "softplus", "softsign", "tanh"),
-)
 
 
-def mentions_a_cell(definition: Any) -> bool:
-    """Anywhere, and mistyped too: skrl would silently take the text `lstm:256` for a flatten."""
+def mentions(definition: Any, *words: str) -> bool:
+    """Anywhere, and mistyped too: skrl would silently take the text `lstm256` for a flatten."""
     if isinstance(definition, Mapping):
-        definition = [item for item in definition.items() if item[0] not in _options.TEXT]
+        definition = [item for item in definition.items() if item[0] not in values.VERBATIM]
     if isinstance(definition, (list, tuple)):
-        return any(map(mentions_a_cell, definition))
-    return isinstance(definition, str) and bool(re.match(r"\s*(lstm|gru)\b", definition, re.I))
+        return any(mentions(item, *words) for item in definition)
+    return isinstance(definition, str) and any(word in definition.lower() for word in words)
+
+
+def is_beyond_skrl(container: Mapping[str, Any]) -> bool:
+    """Whether skrl would refuse or misread a container with no recurrent layer."""
+    layers = container.get("layers")
+    words = [x for x in layers if isinstance(x, str)] if isinstance(layers, list) else []
+    misread = any(word.strip().lower() != "flatten" for word in words)
+    return misread or mentions(container, LAYER_NORM, "silu")
+
+
+def recurrent_layers(network: Network) -> Iterator[dict[str, Any]]:
+    for container in network:
+        yield from (layer for layer in container["layers"] if layer.keys() & RECURRENT_LAYERS)
 
 
 def read(where: str, network: Any) -> Network:
-    """Each layer comes out as `{kind: arguments}`, and a recurrent one's are its keywords."""
+    """Each layer comes out as `{kind: arguments}`; those of the layers that we add are keywords."""
     if not isinstance(network, list) or not network:
-        raise refusal(where, "a list of containers", network)
+        raise invalid(where, "a list of containers", network)
     containers: Network = []
     for i, container in enumerate(network):
         containers.append(_container(f"{where}[{i}]", container, [c["name"] for c in containers]))
@@ -59,7 +80,7 @@ def expression(where: str, source: Any, names: list[str]) -> str:
     try:
         nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
     except (AttributeError, SyntaxError):
-        raise refusal(where, expected, source) from None
+        raise invalid(where, expected, source) from None
     # Functions, modules and the variables of comprehensions are Python's business.
     others = [node.func for node in nodes if isinstance(node, ast.Call)]
     others += [node.value for node in nodes if isinstance(node, ast.Attribute)]
@@ -67,65 +88,88 @@ def expression(where: str, source: Any, names: list[str]) -> str:
     known = names + [node.id for node in used if isinstance(node.ctx, ast.Store)]
     for node in used:
         if node.id not in known and not _TOKEN.fullmatch(node.id):
-            raise refusal(where, expected, node.id)
+            raise invalid(where, expected, node.id)
     return str(source.strip())
 
 
 def _container(where: str, container: Any, earlier: list[str]) -> dict[str, Any]:
-    _options.section(where, container, ("name", "input", "layers", "activations"))
+    values.mapping(where, container, _CONTAINER_KEYS)
     name, layers = container.get("name"), container.get("layers")
     taken = [*earlier, "inputs", "self"]
     if not (isinstance(name, str) and name.isidentifier()) or name in taken:
-        raise refusal(f"{where}.name", f"a Python identifier other than {taken}", name)
+        raise invalid(f"{where}.name", f"a Python identifier other than {taken}", name)
     source = expression(f"{where}.input", container.get("input"), earlier)
     if not isinstance(layers, list):
-        raise refusal(f"{where}.layers", "a list such as [256, lstm: 128]", layers)
+        raise invalid(f"{where}.layers", "a list such as [256, lstm: 128]", layers)
+    if "type" in container or "num_layers" in container:
+        layers = _sizes_as_recurrent_layers(where, container)
     layers = [_layer(f"{where}.layers[{i}]", layer) for i, layer in enumerate(layers)]
     activations = _activations(f"{where}.activations", container.get("activations"), layers)
     return {"name": name, "input": source, "layers": layers, "activations": activations}
 
 
+def _sizes_as_recurrent_layers(where: str, container: dict[str, Any]) -> list[Any]:
+    """Isaac Lab's drone tasks write `type: GRU`, `num_layers: 1` and `layers: [64]`."""
+    kind = values.choice(f"{where}.type", container.get("type"), RECURRENT_LAYERS)
+    count = values.read(f"{where}.num_layers", container.get("num_layers", 1), 1)
+    layers = container["layers"]
+    if not any(isinstance(layer, (int, float)) for layer in layers):
+        raise invalid(f"{where}.layers", f"the size of its {kind}, such as [64]", layers)
+    return [{kind: [x, count]} if isinstance(x, (int, float)) else x for x in layers]
+
+
 def _layer(where: str, layer: Any) -> dict[str, Any]:
-    if isinstance(layer, str) and layer.strip().lower() == "flatten":
-        return {"flatten": {}}
+    if isinstance(layer, str) and layer.strip().lower() in ("flatten", LAYER_NORM):
+        layer = {layer: {}}
     if isinstance(layer, (int, float)):
-        return {"linear": _options.size(where, layer)}
+        return {"linear": values.number(where, layer, values.WIDTH)}
     if not isinstance(layer, dict) or len(layer) != 1:
-        raise refusal(where, "a size, flatten, or one key and its value such as `lstm: 256`", layer)
+        expected = "a size, flatten, layer_norm, or one key and its value such as `lstm: 256`"
+        raise invalid(where, expected, layer)
     ((key, arguments),) = layer.items()
-    kind = _options.choice(where, key, _LAYERS)
+    kind = values.choice(where, key, _LAYERS)
     where = f"{where}.{kind}"
-    if kind in CELLS:
-        return {kind: _cell(where, kind, arguments)}
-    if kind != "flatten":
-        arguments = _with_width(where, arguments)
-    return {kind: arguments}
+    if kind in RECURRENT_LAYERS:
+        return {kind: _recurrent_keywords(where, kind, arguments)}
+    if kind == LAYER_NORM:
+        if not isinstance(arguments, (dict, type(None))):
+            advice = "it takes its input's size, so write `layer_norm` alone"
+            raise invalid(where, f"keys among {sorted(_LAYER_NORM_KEYS)}", arguments, advice)
+        return {kind: values.section(where, arguments or {}, _LAYER_NORM_KEYS)}
+    if kind == "flatten":
+        return {kind: arguments or {}}
+    return {kind: _with_width(where, arguments)}
 
 
 def _with_width(where: str, arguments: Any) -> Any:
     """Checks a dense layer's or a convolution's, unless it is a name such as ACTIONS."""
     if isinstance(arguments, dict):
         return {
-            key: _with_width(f"{where}.{key}", value) if key in _WIDTHS else value
+            key: _with_width(f"{where}.{key}", value) if key in _WIDTH_KEYS else value
             for key, value in arguments.items()
         }
     if isinstance(arguments, list) and arguments:
         return [_with_width(where, arguments[0]), *arguments[1:]]
-    return arguments if isinstance(arguments, str) else _options.size(where, arguments)
+    if isinstance(arguments, str):
+        return arguments
+    return values.number(where, arguments, values.WIDTH)
 
 
-def _cell(where: str, kind: str, arguments: Any) -> dict[str, Any]:
+def _recurrent_keywords(where: str, kind: str, arguments: Any) -> dict[str, Any]:
     if isinstance(arguments, list) and len(arguments) in (1, 2):
         arguments = dict(zip(("hidden_size", "num_layers"), arguments, strict=False))
     if not isinstance(arguments, dict):
-        arguments = {"hidden_size": _options.size(where, arguments)}
-    allowed = _CELL_OPTIONS | ({"proj_size": 0} if kind == "lstm" else {})
-    keywords = _options.options(where, allowed | arguments, allowed)
+        arguments = {"hidden_size": values.number(where, arguments, values.HIDDEN_SIZE)}
+    defaults = _RECURRENT_KEYS | _CELL_KEYS.get(kind, {})
+    keywords = defaults | values.section(where, arguments, defaults)
     if keywords["bidirectional"]:
         reason = "an agent acts one step at a time, and cannot see the steps to come"
-        raise refusal(f"{where}.bidirectional", "False", True, reason)
+        raise invalid(f"{where}.bidirectional", "False", True, reason)
+    if "nonlinearity" in keywords:
+        given = keywords["nonlinearity"]
+        keywords["nonlinearity"] = values.choice(f"{where}.nonlinearity", given, ("tanh", "relu"))
     try:
-        CELLS[kind](1, **keywords, device="meta")  # for the layer's own checks
+        RECURRENT_LAYERS[kind](1, **keywords, device="meta")  # for the layer's own checks
     except (TypeError, ValueError) as error:
         raise ValueError(f"{where}: {error}") from None
     return keywords
@@ -134,8 +178,10 @@ def _cell(where: str, kind: str, arguments: Any) -> dict[str, Any]:
 def _activations(where: str, given: Any, layers: list[dict[str, Any]]) -> list[str | None]:
     if not isinstance(given, list) or (len(given) <= 1 and len(given) != len(layers)):
         single = given[0] if isinstance(given, list) and given else given
-        given = [None if mentions_a_cell(layer) else single for layer in layers]
+        given = [single if layer.keys() & SKRL_LAYERS else None for layer in layers]
     if len(given) != len(layers):
         expected = f"one activation, or {len(layers)}: one for each layer, with null for none"
-        raise refusal(where, expected, given)
-    return [_options.choice(where, name, _ACTIVATIONS) if name else None for name in given]
+        raise invalid(where, expected, given)
+    names = [values.choice(where, name, _ACTIVATIONS) if name else None for name in given]
+    # As in skrl, none follows a flatten.
+    return [None if "flatten" in layer else name for layer, name in zip(layers, names, strict=True)]

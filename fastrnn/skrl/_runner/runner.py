@@ -1,42 +1,53 @@
 """`Runner`: skrl's, with recurrent models and agents from the same YAML."""
 
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from skrl.utils.runner import torch as stock
 
-from fastrnn.skrl._agents.ppo import PPO_RNN
-from fastrnn.skrl._agents.sac import SAC_RNN
 from fastrnn.skrl._environments import report_episode_ends
-from fastrnn.skrl._runner import configuration as _configuration
-from fastrnn.skrl._runner import generated as _generated
-
-_AGENTS = {"ppo": PPO_RNN, "sac": SAC_RNN}
+from fastrnn.skrl._runner import configuration, instantiators
+from fastrnn.skrl._runner.agents import AGENTS
 
 
 class Runner(stock.Runner):
-    """skrl's `Runner`, with the same arguments, whose networks may hold `lstm` and `gru` layers.
+    """skrl's `Runner`, with the same arguments, whose networks may hold `lstm`, `gru` and `rnn`.
 
-    With one, the agent is `PPO_RNN` or `SAC_RNN`, and it hears from `env` where episodes end, so
-    a loop of only `act` and `env.step` resets its state. Any other configuration goes to skrl
-    untouched.
+    With such a layer, or an `agent.class` that ends in `_RNN`, the agent is fastrnn's. It hears
+    from `env` where episodes end, so a loop of only `act` and `env.step` resets its state. Any
+    other configuration trains with skrl's own agent.
     """
 
-    _recurrent: _configuration.Configuration | None = None
-
     def __init__(self, env: Any, cfg: Mapping[str, Any], **kwargs: Any) -> None:
-        if _configuration.is_recurrent(cfg):
-            self._recurrent = _configuration.read(self, env, cfg)
-            cfg = self._recurrent.for_skrl
-        super().__init__(env, cfg, **kwargs)
-        if self._recurrent:
+        self._configuration = configuration.read(cfg, env)
+        super().__init__(env, self._configuration.for_skrl, **kwargs)
+        if self._configuration.agent:
             report_episode_ends(env, self.agent)
 
+    @staticmethod
+    def load_cfg_from_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+        """Raises an error that names the file and the line, where skrl's would return nothing."""
+        from fastrnn.skrl._runner import yaml_file  # skrl does not depend on PyYAML
+
+        return yaml_file.load(path)
+
     def _component(self, name: str) -> Any:
-        if self._recurrent and name in _AGENTS:
-            return functools.partial(_AGENTS[name], **self._recurrent.keywords)
-        if self._recurrent and name in (*_generated.CLASSES, _generated.SHARED):
-            sizes = self._env.num_envs, self._recurrent.sequence_length
-            return functools.partial(_generated.instantiate, name, *sizes)
+        agent = self._configuration.agent
+        if agent and name.upper() == agent.name:
+            return self._make_agent
+        if self._configuration.own_models and name in (
+            *instantiators.CLASSES,
+            instantiators.SHARED,
+        ):
+            sizes = self._env.num_envs, agent.sequence_length if agent else 1
+            return functools.partial(instantiators.instantiate, name, *sizes)
         return super()._component(name)
+
+    def _make_agent(self, **arguments: Any) -> Any:
+        agent = self._configuration.agent
+        assert agent is not None
+        # A squashed policy has bounds where the environment has none, and noise must keep to them.
+        arguments["action_space"] = arguments["models"]["policy"].action_space
+        return AGENTS[agent.name].implementation(**arguments, **agent.keywords)

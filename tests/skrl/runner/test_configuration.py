@@ -134,7 +134,7 @@ OTHER = "[{name: net, input: OBSERVATIONS, layers: [gru: 4]}]"
         ("lstm: 256", "{lstm: null, hidden_size: 8}", [LAYER, "one key"]),
         ("[6,", "[0,", ["layers[0]", "1 or more"]),
         ("[6,", "[conv2d: {out_channels: 0},", ["layers[0].conv2d.out_channels", "1 or more"]),
-        ("[6,", "[rnn: 6,", ["layers[0]", "'rnn'", "'gru'"]),
+        ("[6,", "[dense: 6,", ["layers[0]", "'dense'", "'gru'"]),
         ("[6,", "[relu,", ["layers[0]", "'relu'", "flatten"]),
         ("elu", "gelu", ["network[0].activations", "'gelu'", "'tanh'"]),
         ("elu", "[elu, elu]", ["network[0].activations", "or 3"]),
@@ -149,7 +149,7 @@ OTHER = "[{name: net, input: OBSERVATIONS, layers: [gru: 4]}]"
         ("GaussianMixin", "SquashedGaussianMixin", ["models.policy.class", "models.separate"]),
         ("  value:", "  critic:", ["models", "'critic'", "'value'"]),
         ("*trunk", OTHER, ["models.value.network", "models.separate"]),
-        ("PPO", "TD3", ["agent.class", "'TD3'", "'PPO'", "'SAC_RNN'"]),
+        ("PPO", "AMP", ["agent.class", "'AMP'", "'PPO'", "'SAC_RNN'", "remove it"]),
         ("PPO", "MAPPO", ["agent.class", "'MAPPO'", "'PPO'"]),
         ("rollouts: 4", "rollouts: 0", ["agent.rollouts", "1 or more"]),
         ("rollouts: 4", "sequence_length: 0", ["agent.sequence_length", "1 or more"]),
@@ -191,8 +191,8 @@ def test_sacs_mistakes(change, message):
 def test_without_a_recurrent_layer_the_errors_are_skrls():
     errors = []
     for kind in (StockRunner, Runner):
-        cfg = yaml.safe_load(TEXT.replace("lstm", "rnn"))
-        with pytest.raises(ValueError, match="rnn") as error:
+        cfg = yaml.safe_load(TEXT.replace("lstm", "dense"))
+        with pytest.raises(ValueError, match="dense") as error:
             kind(lab(), cfg)
         errors.append(str(error.value))
     assert errors[0] == errors[1]

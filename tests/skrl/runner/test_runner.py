@@ -13,7 +13,8 @@ from torch.nn.functional import elu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrnn
-from fastrnn.skrl import PPO_RNN, SAC_RNN, Runner, _models, wrap_env
+from fastrnn.skrl import PPO_RNN, SAC_RNN, Runner, wrap_env
+from fastrnn.skrl._models import calls
 from tests.oracle import by_episode
 from tests.skrl.environments import Corridor
 from tests.skrl.lab import CAMERA, lab, network, play, ppo, sac, trains_every_weight
@@ -266,9 +267,9 @@ def shared():
 
 def test_a_shared_trunk_runs_once_for_both_roles(shared):
     model, inputs, runs = shared
-    alone = _models.act(model, inputs, "value")
-    _models.act(model, inputs | {"taken_actions": torch.zeros(4, 1)}, "policy")
-    torch.testing.assert_close(_models.act(model, inputs, "value"), alone)
+    alone = calls.act(model, inputs, "value")
+    calls.act(model, inputs | {"taken_actions": torch.zeros(4, 1)}, "policy")
+    torch.testing.assert_close(calls.act(model, inputs, "value"), alone)
     assert len(runs) == 2
 
 
@@ -302,15 +303,15 @@ def test_a_shared_trunk_is_never_stale(shared, name, inference):
     model, inputs, _ = shared
     with torch.inference_mode(inference):
         inputs = copy.deepcopy(inputs)
-        _models.act(model, inputs, "policy")
+        calls.act(model, inputs, "policy")
         CHANGES[name](model, inputs)
-        found = _models.act(model, inputs, "value")[0]
-        assert found.equal(_models.act(model, copy.deepcopy(inputs), "value")[0])
+        found = calls.act(model, inputs, "value")[0]
+        assert found.equal(calls.act(model, copy.deepcopy(inputs), "value")[0])
 
 
 def test_a_trunk_made_without_gradients_is_not_trained_on(shared):
     model, inputs, _ = shared
     with torch.no_grad():
-        _models.act(model, inputs, "policy")
-    _models.act(model, inputs, "value")[0].sum().backward()
+        calls.act(model, inputs, "policy")
+    calls.act(model, inputs, "value")[0].sum().backward()
     assert model.net_lstm_1.weight_hh_l0.grad.any()

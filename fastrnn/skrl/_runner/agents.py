@@ -1,0 +1,110 @@
+"""The agents that YAML can name, and their section of it."""
+
+from typing import Any, NamedTuple
+
+from skrl.resources.noises.torch import GaussianNoise, OrnsteinUhlenbeckNoise
+from skrl.resources.preprocessors.torch import RunningStandardScaler
+from skrl.resources.schedulers.torch import KLAdaptiveLR
+from torch.optim import lr_scheduler
+
+from fastrnn.skrl._agents.ppo import PPO_RNN
+from fastrnn.skrl._agents.sac import SAC_RNN
+from fastrnn.skrl._compat import runner as version
+from fastrnn.skrl._runner import values
+from fastrnn.skrl._runner.values import invalid
+
+
+class Agent(NamedTuple):
+    implementation: type
+    roles: tuple[str, ...]  # the policy first
+    keywords: dict[str, Any]  # those that its constructor adds to skrl's, with a value of each kind
+    stochastic: bool  # whether it needs the probabilities of the policy's actions
+
+
+_ANY = {"cuda_graph": "auto"}
+_OFF_POLICY = _ANY | {"time_limit_bootstrap": True}
+_TWIN_CRITICS = ("critic_1", "critic_2", "target_critic_1", "target_critic_2")
+AGENTS = {
+    "PPO": Agent(PPO_RNN, ("policy", "value"), _ANY, stochastic=True),
+    "SAC": Agent(SAC_RNN, ("policy", *_TWIN_CRITICS), _OFF_POLICY, stochastic=False),
+}
+_OFF_POLICY_SEQUENCE_LENGTH = 16
+
+_SCHEDULERS = (
+    KLAdaptiveLR,
+    lr_scheduler.CosineAnnealingLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+    lr_scheduler.ExponentialLR,
+    lr_scheduler.LinearLR,
+    lr_scheduler.MultiStepLR,
+    lr_scheduler.PolynomialLR,
+    lr_scheduler.StepLR,
+)
+# By the end of a key: the classes that it can name. Their arguments are under `<key>_kwargs`.
+_COMPONENTS = {
+    "rate_scheduler": _SCHEDULERS,
+    "preprocessor": (RunningStandardScaler,),
+    "noise": (GaussianNoise, OrnsteinUhlenbeckNoise),
+}
+_SUPPLIED = ("size", "device")  # by the Runner, over any that are given
+
+
+class AgentSection(NamedTuple):
+    name: str  # in `AGENTS`
+    for_skrl: dict[str, Any]
+    sequence_length: int
+    keywords: dict[str, Any]  # for the constructor
+
+
+def names_ours(section: Any) -> bool:
+    name = str(section.get("class") if isinstance(section, dict) else None).strip().upper()
+    return name.endswith("_RNN") and name.removesuffix("_RNN") in AGENTS
+
+
+def keys(name: str) -> dict[str, Any]:
+    """All that an agent's section may hold, with the defaults."""
+    own = {"class": None, "rewards_shaper_scale": 1.0, "sequence_length": 1}
+    return version.agent_defaults(name) | AGENTS[name].keywords | own
+
+
+def read(section: Any) -> AgentSection:
+    given = values.mapping("agent", section).get("class")
+    names = [name + suffix for name in AGENTS for suffix in ("", "_RNN")]
+    advice = "only these can train a recurrent layer, so remove it to use another of skrl's agents"
+    name = values.choice("agent.class", given, names, advice).removesuffix("_RNN")
+
+    defaults, optional = keys(name), ("rewards_shaper_scale", "exploration_scheduler")
+    found = {key: item for key, item in section.items() if item is not None or key not in optional}
+    found = values.section("agent", found, defaults) | {"class": name}
+    for key in ("experiment", "exploration"):
+        if key in found:
+            found[key] = defaults[key] | values.section(f"agent.{key}", found[key], defaults[key])
+    _resolve_components("agent", found)
+    _resolve_components("agent.exploration", found.get("exploration", {}))
+    if found.get("rewards_shaper") is not None and not callable(shaper := found["rewards_shaper"]):
+        raise invalid("agent.rewards_shaper", "a function", shaper, "use rewards_shaper_scale")
+    if len({found[key] for key in ("lambda", "gae_lambda") if key in found}) > 1:
+        expected = f"the same as agent.lambda, {found['lambda']}"
+        raise invalid("agent.gae_lambda", expected, found["gae_lambda"], "remove one of them")
+
+    if "rollouts" in defaults:
+        found.setdefault("rollouts", defaults["rollouts"])
+    length = found.pop("sequence_length", found.get("rollouts", _OFF_POLICY_SEQUENCE_LENGTH))
+    keywords = {key: found.pop(key) for key in AGENTS[name].keywords if key in found}
+    return AgentSection(name, version.in_own_keys(name, found), length, keywords)
+
+
+def _resolve_components(where: str, section: dict[str, Any]) -> None:
+    """Puts a class in place of its name. skrl evaluates an expression with a call by itself."""
+    for key, value in list(section.items()):
+        kinds = [kind for end, kinds in _COMPONENTS.items() if key.endswith(end) for kind in kinds]
+        if not (kinds and value and isinstance(value, str)) or "(" in value:
+            continue
+        classes = {kind.__name__: kind for kind in kinds}
+        section[key] = classes[values.choice(f"{where}.{key}", value, classes)]
+        defaults = values.keywords(section[key], without=("optimizer",))
+        defaults |= {name: None for name in _SUPPLIED if name in defaults}
+        arguments = section.get(f"{key}_kwargs") or {}
+        if not isinstance(arguments, list):  # which has one entry for each optimizer
+            arguments = values.section(f"{where}.{key}_kwargs", arguments, defaults)
+        section[f"{key}_kwargs"] = arguments

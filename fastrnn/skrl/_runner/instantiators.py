@@ -1,0 +1,234 @@
+"""Models from skrl's own instantiators, with the layers that those lack between their containers.
+
+A container is an `nn.Sequential`, which cannot carry a state, but its input is any expression.
+So it is cut at each such layer. `net`, with the layers `[256, lstm: 128, 64]`, runs as
+
+    net_before_1 = self.net_before_1_container(observations)
+    net = self.net_container(inputs["run_layer"]("net_lstm_1", net_before_1))
+"""
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from skrl.models.torch import GaussianMixin
+from skrl.utils.model_instantiators import torch as skrl_instantiators
+from skrl.utils.spaces.torch import compute_space_size
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat.hooks import Inputs
+from fastrnn.skrl._models import calls
+from fastrnn.skrl._models.recurrent import RecurrentMixin
+from fastrnn.skrl._models.shared import SharedTrunk
+from fastrnn.skrl._models.squashed import SquashedGaussianMixin
+from fastrnn.skrl._runner import networks
+from fastrnn.skrl._runner.networks import Network
+
+SQUASHED_GAUSSIAN = "SquashedGaussianMixin"
+SQUASHED_DETERMINISTIC = "SquashedDeterministicMixin"
+SHARED = "Shared"
+CLASSES: dict[str, Callable[..., Any]] = {
+    "GaussianMixin": skrl_instantiators.gaussian_model,
+    SQUASHED_GAUSSIAN: skrl_instantiators.gaussian_model,
+    "MultivariateGaussianMixin": skrl_instantiators.multivariate_gaussian_model,
+    "CategoricalMixin": skrl_instantiators.categorical_model,
+    "MultiCategoricalMixin": skrl_instantiators.multicategorical_model,
+    "DeterministicMixin": skrl_instantiators.deterministic_model,
+    SQUASHED_DETERMINISTIC: skrl_instantiators.deterministic_model,
+}
+# The keys that our classes add to those of skrl's instantiator, with their defaults.
+OWN_KEYS: dict[str, dict[str, Any]] = {
+    SQUASHED_GAUSSIAN: {"action_limit": 1.0, "state_dependent_std": False},
+    SQUASHED_DETERMINISTIC: {"action_limit": 1.0},
+}
+
+_RUN_LAYER = "run_layer"
+_Layers = dict[str, tuple[str, dict[str, Any]]]  # by attribute: the kind, and its keywords
+
+
+def instantiate(kind: str, num_envs: int, sequence_length: int, **arguments: Any) -> Any:
+    """Takes the arguments of skrl's instantiator of `kind` and a `role`, and returns the same."""
+    own = {key: arguments.pop(key, default) for key, default in OWN_KEYS.get(kind, {}).items()}
+    if own:
+        arguments["action_space"] = _bounded(arguments["action_space"], own["action_limit"])
+    if kind == SHARED:
+        role = arguments["roles"][0]
+        network, layers = _cut(arguments["parameters"][0]["network"])
+        arguments["parameters"] = [each | {"network": network} for each in arguments["parameters"]]
+    else:
+        role = arguments.pop("role")
+        arguments["network"], layers = _cut(arguments["network"])
+
+    try:
+        if arguments.get("return_source"):
+            return _from_skrl(kind, arguments)
+        model = _from_skrl(kind, arguments)
+        width = _add_layers(model, role, layers, double_head=own.get("state_dependent_std", False))
+    except Exception as error:  # whatever an expression raises, or a layer's arguments
+        space = textwrap.shorten(str(arguments["observation_space"]), 200)
+        raise ValueError(
+            f"models.{role}: expected a model that runs on the observations {space}, found one "
+            f"that raises {type(error).__name__}: {error}"
+        ) from error
+    if role == "policy" and width != model.num_actions:
+        raise ValueError(
+            f"models.policy.output: expected {model.num_actions} number(s) for the actions "
+            f"{model.action_space}, found {width}: write ACTIONS"
+        )
+
+    model.__class__, model._definition = _with_mixins(kind, type(model)), (kind, arguments)
+    RecurrentMixin.__init__(model, num_envs, sequence_length)
+    if kind == SQUASHED_GAUSSIAN:
+        taken = inspect.signature(GaussianMixin.__init__).parameters
+        SquashedGaussianMixin.__init__(model, **{k: v for k, v in arguments.items() if k in taken})
+        model._initial_log_std = arguments.get("initial_log_std", 0.0)
+    elif kind == SQUASHED_DETERMINISTIC:
+        _SquashedDeterministic.__init__(model)
+    return model
+
+
+def _from_skrl(kind: str, arguments: dict[str, Any]) -> Any:
+    return (skrl_instantiators.shared_model if kind == SHARED else CLASSES[kind])(**arguments)
+
+
+def _with_mixins(kind: str, generated: type) -> type:
+    mixins: dict[str, list[type]] = {
+        SHARED: [SharedTrunk],
+        SQUASHED_GAUSSIAN: [_SquashedGaussian],
+        SQUASHED_DETERMINISTIC: [_SquashedDeterministic],
+    }
+    return type(generated.__name__, (*mixins.get(kind, []), _Generated, generated), {})
+
+
+def _cut(network: Network) -> tuple[Network, _Layers]:
+    """The containers for skrl to build, and the layers that are left to us."""
+    containers, own_layers = [], {}
+    for container in network:
+        name, source, pending = container["name"], container["input"], []
+        steps = zip(container["layers"], container["activations"], strict=True)
+        for i, (layer, activation) in enumerate(steps):
+            ((kind, keywords),) = layer.items()
+            if kind not in networks.SKRL_LAYERS:
+                # Even with no layers in it: skrl does not translate `concatenate` inside a call.
+                before, attribute = f"{name}_before_{i}", f"{name}_{kind}_{i}"
+                containers.append(_container(before, source, pending))
+                own_layers[attribute] = kind, keywords
+                source = f"inputs[{_RUN_LAYER!r}]({attribute!r}, {before})"
+            elif activation and activation not in networks.SKRL_ACTIVATIONS:
+                containers.append(_container(f"{name}_{i}", source, [*pending, (layer, None)]))
+                source = f"{name}_{i}"
+            else:
+                pending.append((layer, activation))
+                continue
+            source, pending = f"nn.functional.{activation}({source})" if activation else source, []
+        containers.append(_container(name, source, pending))
+    return containers, own_layers
+
+
+def _container(name: str, source: str, steps: list[tuple[Any, str | None]]) -> dict[str, Any]:
+    layers, activations = [step[0] for step in steps], [step[1] for step in steps]
+    return {"name": name, "input": source, "layers": layers, "activations": activations}
+
+
+def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> int:
+    """Like skrl's lazy layers, they take their input's size from a first pass. Gives its width."""
+
+    def add(name: str, x: Tensor) -> Tensor:
+        kind, keywords = layers[name]
+        if kind == networks.LAYER_NORM:
+            model.add_module(name, nn.LayerNorm(list(x.shape[1:]), **keywords).to(model.device))
+            return x
+        layer = networks.RECURRENT_LAYERS[kind](x[0].numel(), **keywords, batch_first=True)
+        model.add_module(name, layer.to(model.device))
+        return torch.zeros(1, layer.proj_size or layer.hidden_size, device=model.device)
+
+    if double_head:  # the means, and then the deviations
+        [*model.modules()][-1].out_features *= 2
+        model.log_std_parameter = None
+    inputs = {
+        name: torch.zeros(1, compute_space_size(space, occupied_size=True), device=model.device)
+        for name, space in calls.input_spaces(model).items()
+        if space is not None
+    }
+    with torch.no_grad():
+        output, *_ = model.to(model.device).compute(inputs | {_RUN_LAYER: add}, role)
+    return int(output.numel()) // (2 if double_head else 1)
+
+
+def _bounded(space: Any, limit: float) -> Any:
+    """Isaac Lab leaves most action spaces unbounded."""
+    if not isinstance(space, gymnasium.spaces.Box):
+        return space
+    low = np.where(space.bounded_below, space.low, -limit).astype(np.float32)
+    high = np.where(space.bounded_above, space.high, limit).astype(np.float32)
+    return gymnasium.spaces.Box(low, high)
+
+
+class _Generated(RecurrentMixin):
+    """Comes before the class that skrl generated among the bases."""
+
+    _definition: tuple[str, dict[str, Any]]
+
+    def compute(self, inputs: Inputs, role: str = "") -> tuple[Any, ...]:
+        states: Inputs = {}
+
+        def run(name: str, x: Tensor) -> Any:
+            layer = getattr(self, name)
+            if isinstance(layer, nn.LayerNorm):
+                return layer(x)
+            y, outputs = self.recur(layer, x.flatten(1), inputs, states)
+            states.update(outputs)
+            return y
+
+        *results, outputs = super().compute(inputs | {_RUN_LAYER: run}, role)  # type: ignore[misc]
+        return *results, outputs | states
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """For `pickle` and `deepcopy`. The class has no name to be imported by."""
+        state = {name: None if _is_from_a_call(x) else x for name, x in vars(self).items()}
+        return _empty_model, self._definition, state
+
+
+def _empty_model(kind: str, arguments: dict[str, Any]) -> Any:
+    """Pickled models refer to this function by its name and module."""
+    with torch.random.fork_rng(devices=[]):
+        generated = type(_from_skrl(kind, arguments | {"device": "cpu"}))
+    return object.__new__(_with_mixins(kind, generated))
+
+
+def _is_from_a_call(value: Any) -> bool:
+    """Mixins keep their last distribution and features, whose history torch will not copy."""
+    if isinstance(value, (list, tuple)):
+        return any(map(_is_from_a_call, value))
+    return isinstance(value, Distribution) or (isinstance(value, Tensor) and not value.is_leaf)
+
+
+class _SquashedGaussian(SquashedGaussianMixin):
+    def compute(self, inputs: Inputs, role: str = "") -> Any:
+        results = super().compute(inputs, role)
+        if self.log_std_parameter is not None:
+            return results
+        mean, log_std = results[0].chunk(2, dim=1)
+        outputs = {key: value for key, value in results[-1].items() if key != "log_std"}
+        return api.pack_gaussian(mean, log_std + self._initial_log_std, outputs)
+
+
+class _SquashedDeterministic:
+    """Sends the output through a tanh onto the bounds of the action space."""
+
+    def __init__(self: Any) -> None:
+        self._low, self._high = (
+            torch.tensor(bound, device=self.device).flatten()
+            for bound in (self.action_space.low, self.action_space.high)
+        )
+
+    def compute(self, inputs: Inputs, role: str = "") -> tuple[Tensor, Inputs]:
+        output, outputs = super().compute(inputs, role)  # type: ignore[misc]
+        # (1 + tanh x) / 2 of the way up. `lerp` is exact at both ends, so no rounding passes them.
+        return torch.lerp(self._low, self._high, (2 * output.float()).sigmoid()), outputs

@@ -1,0 +1,145 @@
+"""Checks the `models` section: its roles, their classes, and what they read."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gymnasium import spaces
+
+from fastrnn.skrl._compat import api
+from fastrnn.skrl._runner import instantiators, networks, values
+from fastrnn.skrl._runner.agents import AGENTS
+from fastrnn.skrl._runner.values import invalid
+
+# The Runner gives these arguments itself.
+_SUPPLIED = ("observation_space", "state_space", "action_space", "device", "return_source")
+_READS_ACTIONS = re.compile(r"\b((OBSERVATIONS_|STATES_)?ACTIONS|taken_actions)\b")
+_SEPARATE = "or set models.separate to True"
+
+
+def are_recurrent(section: Any) -> bool:
+    return networks.mentions(section, *networks.RECURRENT_LAYERS)
+
+
+def are_beyond_skrl(section: Any) -> bool:
+    """Whether models with no recurrent layer still need our instantiators."""
+    containers = [container for _, _, container in _built_containers(section)]
+    squashed = networks.mentions(section, *map(str.lower, instantiators.OWN_KEYS))
+    return squashed or any(map(networks.is_beyond_skrl, containers))
+
+
+def check_inputs(section: Any, env: Any) -> None:
+    """skrl gives None for an input that is not there, and fails without naming it."""
+    for role, i, container in _built_containers(section):
+        where, source = f"models.{role}.network[{i}].input", str(container.get("input"))
+        if role in ("policy", "target_policy", "value") and _READS_ACTIONS.search(source):
+            advice = (
+                f"the {role} runs before the step's action is chosen. For the previous action, "
+                "read OBSERVATIONS from fastrnn.skrl.wrap_env(env, previous_action=True)"
+            )
+            raise invalid(where, "an input without ACTIONS", source, advice)
+        if api.OBSERVATIONS != "states" and "STATES" in source and env.state_space is None:
+            reason = "since skrl 2, STATES is the privileged state, which this environment lacks"
+            raise invalid(where, "OBSERVATIONS", source, reason)
+
+
+def read(section: Any) -> dict[str, Any]:
+    """For any of skrl's agents, whatever its roles."""
+    given = dict(values.mapping("models", section))
+    separate = values.read("models.separate", given.pop("separate", True), True)
+    models = {role: _model(role, model) for role, model in given.items()}
+    if not separate and len(models) == 2:
+        _share(*models.values())
+    return {"separate": separate, **models}
+
+
+def read_for(agent: str, section: Any, env: Any) -> dict[str, Any]:
+    """For one of our agents. The policy alone is enough to play."""
+    roles = AGENTS[agent].roles
+    given = values.mapping("models", section, (*roles, "separate"))
+    separate = values.read("models.separate", given.get("separate", True), True)
+    if not separate and len(roles) != 2:
+        raise invalid("models.separate", f"True for {agent}", False)
+    # In the order of the roles, since skrl shares the first one's network.
+    needed = [role for role in roles if role in given or role == "policy" or not separate]
+    models = read({"separate": separate} | {role: given.get(role) for role in needed})
+    for role in needed:
+        if role == "policy":
+            allowed, context = _policy_classes(agent, env.action_space), f"for {env.action_space}"
+        elif role == "target_policy":
+            allowed, context = [models["policy"]["class"]], "like the policy"
+        else:
+            allowed, context = ["DeterministicMixin"], f"for a {role}"
+        if models[role]["class"] not in allowed:
+            expected = f"{' or '.join(allowed)} under {agent}, {context}"
+            raise invalid(f"models.{role}.class", expected, models[role]["class"])
+    return models
+
+
+def _policy_classes(agent: str, space: Any) -> list[str]:
+    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        if not AGENTS[agent].stochastic:
+            raise invalid("agent.class", f"PPO for the discrete actions {space}", agent)
+        single = ["CategoricalMixin"] if space.shape in ((), (1,)) else []
+        return single + (["MultiCategoricalMixin"] if space.shape else [])
+    kinds = ("Gaussian",) if AGENTS[agent].stochastic else ("Gaussian", "Deterministic")
+    return [name for name in instantiators.CLASSES if any(kind in name for kind in kinds)]
+
+
+def _built_containers(section: Any) -> Iterator[tuple[str, int, Mapping[str, Any]]]:
+    """With role and index, from a section that is not checked yet."""
+    items = section.items() if isinstance(section, Mapping) else ()
+    models = {role: model for role, model in items if isinstance(model, Mapping)}
+    if "policy" in models and not section.get("separate", True):
+        models = {"policy": models["policy"]}
+    for role, model in models.items():
+        network = model.get("network")
+        for i, container in enumerate(network if isinstance(network, list) else ()):
+            if isinstance(container, Mapping):
+                yield role, i, container
+
+
+def _model(role: str, model: Any) -> dict[str, Any]:
+    where = f"models.{role}"
+    given = values.mapping(where, model).get("class")
+    kind = values.choice(f"{where}.class", given, instantiators.CLASSES)
+    defaults = values.keywords(instantiators.CLASSES[kind], without=_SUPPLIED)
+    defaults |= {"class": None} | instantiators.OWN_KEYS.get(kind, {})
+    model = values.section(where, model, defaults)
+    network = networks.read(f"{where}.network", model.get("network"))
+    names = [container["name"] for container in network]
+    output = networks.expression(f"{where}.output", model.get("output"), names)
+
+    keys = defaults | model
+    if not keys.get("action_limit", 1) > 0:
+        raise invalid(f"{where}.action_limit", "a number above 0", keys["action_limit"])
+    if keys.get("clip_log_std") and keys["min_log_std"] > keys["max_log_std"]:
+        expected = f"at most max_log_std, {keys['max_log_std']}"
+        raise invalid(f"{where}.min_log_std", expected, keys["min_log_std"])
+    if keys.get("state_dependent_std") and (output != "ACTIONS" or keys["fixed_log_std"]):
+        expected = "False, unless output is ACTIONS and fixed_log_std is False"
+        raise invalid(f"{where}.state_dependent_std", expected, True)
+    return {**model, "role": role, "class": kind, "network": network, "output": output}
+
+
+def _share(first: dict[str, Any], second: dict[str, Any]) -> None:
+    """As in skrl, the second network is not built. That must not hide a recurrent layer."""
+    if first["class"] in instantiators.OWN_KEYS:
+        expected = f"{first['class'].removeprefix('Squashed')} in a shared model"
+        where, advice = f"models.{first['role']}.class", f"change it, {_SEPARATE}"
+        raise invalid(where, expected, first["class"], advice)
+    built, ignored = first["network"], second["network"]
+    if any(networks.recurrent_layers(ignored)) and ignored != built:
+        where, used = (f"models.{model['role']}.network" for model in (second, first))
+        if [each["layers"] for each in ignored] != [each["layers"] for each in built]:
+            raise ValueError(
+                f"{where}: expected the same as {used}, which a shared model uses for both, found "
+                f"another with a recurrent layer: make them equal, {_SEPARATE}"
+            )
+        warnings.warn(
+            f"{where} differs from {used}, which a shared model uses for both, and is ignored: "
+            f"make them equal, {_SEPARATE}",
+            stacklevel=2,
+        )
+    second["network"] = built

@@ -1,0 +1,44 @@
+"""Reads a configuration from its file. An error names the file, and the line."""
+
+import os
+from typing import Any
+
+import yaml
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would silently take the last of two values for one key."""
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in lines:
+                    problem = f"the key {key.value!r} is also on line {lines[key.value]}: keep one"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                lines[key.value] = key.start_mark.line + 1
+        return node
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:  # PyYAML tells UTF-16 from UTF-8 by itself
+            cfg = yaml.load(file, _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"{path}, {_describe(error)}") from None
+    except yaml.reader.ReaderError as error:
+        raise ValueError(
+            f"{path}: expected text in UTF-8, found otherwise at position {error.position} "
+            f"({error.reason}): save the file as UTF-8"
+        ) from None
+    if not isinstance(cfg, dict):
+        found = "an empty file" if cfg is None else f"a {type(cfg).__name__}"
+        raise ValueError(f"{path}: expected keys such as models, agent and trainer, found {found}")
+    return cfg
+
+
+def _describe(error: Any) -> str:
+    mark, start = error.problem_mark, error.context_mark
+    problem = "found a tab: use spaces" if "'\\t'" in error.problem else error.problem
+    context = f" ({error.context} from line {start.line + 1})" if start and error.context else ""
+    return f"line {mark.line + 1}, column {mark.column + 1}: {problem}{context}"
