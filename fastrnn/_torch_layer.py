@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fastrnn._backends import segments, watchers
+from fastrnn._backends import segments, tracers
 
 
 class TorchLayer(nn.RNNBase):
@@ -64,16 +64,21 @@ class TorchLayer(nn.RNNBase):
             self.batch_first,
         )
 
+    def _run_all_in_torch(
+        self, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Every layer at once. With a mask there must be only one direction."""
+        return segments.run_stack(self._stack(), x, done, reset, state)
+
     def _run_one_in_torch(
         self, index: int, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """One layer in one direction, from its own part of the state."""
+        cell, weights, bias, _, _, train, _, batch_first = self._stack()
         count = len(self._all_weights[index])
-        weights = self._stack().weights[index * count : (index + 1) * count]
-        stack = segments.Stack(
-            self.mode.lower(), weights, self.bias, 1, 0.0, self.training, False, self.batch_first
-        )
-        return segments.run_stack(stack, x, done, reset, state)
+        weights = weights[index * count : (index + 1) * count]
+        stack = segments.Stack(cell, weights, bias, 1, 0.0, train, False, batch_first)
+        return segments.run_stack(stack, x, done, reset, [s[index : index + 1] for s in state])
 
     def _run_packed(
         self,
@@ -105,8 +110,8 @@ class TorchLayer(nn.RNNBase):
     def _check(self, x: Tensor, state: list[Tensor], sizes: Tensor | None) -> None:
         """Torch's own checks, for torch's own errors."""
         if not torch.jit.is_scripting():
-            if torch.compiler.is_dynamo_compiling() and watchers.active() == watchers.EXPORT:
-                return  # torch 2.5's strict export cannot follow them
+            if tracers.in_strict_export():
+                return  # torch 2.5's cannot follow them
             if x.dtype != getattr(self._flat_weights[0], "dtype", None):
                 self._update_flat_weights()  # which those checks read, and which may be stale
         self.check_forward_args(x, self._as_hx(state), sizes)

@@ -1,27 +1,21 @@
-"""`LSTM`, `GRU` and `RNN`: torch's modules, with layers, directions and layouts.
-
-TorchScript compiles `forward` and what it calls, except where `is_scripting` rules a branch out.
-"""
+"""`LSTM`, `GRU` and `RNN`: torch's modules, with layers, directions, dropout and layouts."""
 
 from typing import Any, overload
 
 import torch
-from torch import Tensor, fx, nn
-from torch._jit_internal import _overload_method
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn import _backends
-from fastrnn._backends import segments
 from fastrnn._backends.contract import Call
-from fastrnn._checks import as_mask, check_tensor, unpack_state
-from fastrnn._torch_layer import TorchLayer
+from fastrnn._checks import as_mask
+from fastrnn._torch_private import overload_method
+from fastrnn._traceable import Results, Traceable
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
-_set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
-
-class RecurrentLayer(TorchLayer):
+class RecurrentLayer(Traceable):
     """The base of all our layers, which is not public: what they add to torch's."""
 
     def __init__(self, *args: Any, backend: str = "auto", **kwargs: Any) -> None:
@@ -33,30 +27,10 @@ class RecurrentLayer(TorchLayer):
         backend = "" if self.backend == "auto" else f", backend={self.backend!r}"
         return super().extra_repr() + backend
 
-    def _forward(self, x: Any, hx: Any, done: Tensor | None, reset: Tensor | None) -> Any:
-        """`forward`, anywhere but in a script."""
-        run: Any = self._run
-        if not isinstance(x, Tensor):
-            if isinstance(x, fx.Proxy):  # one node, which fx grants unasked only to torch's modules
-                path = x.tracer.path_of_module(self)  # type: ignore[attr-defined]
-                return x.tracer.create_proxy("call_module", path, (x, hx, done, reset), {})
-            if not isinstance(x, PackedSequence):
-                check_tensor("input", x)
-            run = self._run_packed
-        # Once Dynamo has broken its graph at this layer, it would compile each helper by itself.
-        # `torch.compiler.disable` takes a second to import, and would forbid a whole graph too.
-        compiler = None if torch.compiler.is_dynamo_compiling() else _set_eval_frame(None)
-        try:
-            given = None if hx is None else unpack_state(self.mode.lower(), hx)
-            out, state = run(x, given, done, reset)
-            return out, self._as_hx(state)
-        finally:
-            if compiler is not None:
-                _set_eval_frame(compiler)
-
     def _run(
         self, x: Tensor, given: list[Tensor] | None, done: Tensor | None, reset: Tensor | None
-    ) -> tuple[Tensor, list[Tensor]]:
+    ) -> Results:
+        """Takes any layout. `given` is the state as `[h, c]` or `[h]`, or None for zeros."""
         axes, row_axis = x.dim(), 0 if self.batch_first else 1
         if axes != 3 and axes != 2:
             raise ValueError(self._wrong_input_axes(axes))
@@ -73,54 +47,27 @@ class RecurrentLayer(TorchLayer):
             given = None if given is None else [part.unsqueeze(1) for part in given]
         state = self._zeros(x, x.size(row_axis)) if given is None else given
 
-        if torch.jit.is_scripting():
-            out, state = self._run_in_a_script(x, done, reset, state)
+        results = self._attempt(0, x, done, reset, state)
+        if results is None and (not self.bidirectional or (done is None and reset is None)):
+            out, state = self._run_all_in_torch(x, done, reset, state)
         else:
-            out, state = self._run_on_backends(x, done, reset, state)
+            if results is None:
+                results = self._run_one_in_torch(0, x, done, reset, state)
+            if len(self._all_weights) > 1:
+                results = self._run_the_rest(results, x, done, reset, state)
+            out, state = results
         if axes == 2:
             return out.squeeze(row_axis), [part.squeeze(1) for part in state]
         return out, state
 
-    def _run_on_backends(
-        self, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
-        count, weights = len(self._all_weights), self._weights(self._all_weights[0])
-        shape = x.shape
-        expected = (count, shape[0 if self.batch_first else 1], self.hidden_size)
-        if not (  # torch's checks are slow, so they get only what looks wrong, or is being traced
-            isinstance(shape[2], int)
-            and shape[2] == self.input_size
-            and x.dtype == weights[0].dtype
-            and state[0].shape == expected
-            and state[-1].shape == expected
-        ):
-            self._check(x, state, None)
-
-        own = state if count == 1 else [part[:1] for part in state]
-        first = _backends.attempt(self.backend, self._call(weights, x, done, reset, own))
-        if first is None:
-            if not self.bidirectional or (done is None and reset is None):
-                return segments.run_stack(self._stack(), x, done, reset, state)
-            first = self._run_one(0, x, done, reset, state)
-        return first if count == 1 else self._run_the_rest(first, x, done, reset, state)
-
-    def _run_in_a_script(
-        self, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
-        self._check_torch_may_serve("a scripted module")
-        self._check(x, state, None)
-        if not self.bidirectional or (done is None and reset is None):
-            return segments.run_stack(self._stack(), x, done, reset, state)
-        return self._run_the_rest(self._run_one(0, x, done, reset, state), x, done, reset, state)
-
     def _run_the_rest(
         self,
-        first: tuple[Tensor, list[Tensor]],
+        first: Results,
         x: Tensor,
         done: Tensor | None,
         reset: Tensor | None,
         state: list[Tensor],
-    ) -> tuple[Tensor, list[Tensor]]:
+    ) -> Results:
         """The other directions and layers, given the results of the first."""
         out, final = first
         finals, step_axis = [final], 1 if self.batch_first else 0
@@ -139,14 +86,28 @@ class RecurrentLayer(TorchLayer):
 
     def _run_one(
         self, index: int, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
-        """One layer in one direction."""
-        own = [part[index : index + 1] for part in state]
-        if torch.jit.is_scripting():
-            return self._run_one_in_torch(index, x, done, reset, own)
-        else:
-            weights = self._weights(self._all_weights[index])
-            return _backends.run(self.backend, self._call(weights, x, done, reset, own))
+    ) -> Results:
+        """One layer in one direction. `index` counts them as the state's first axis does."""
+        results = self._attempt(index, x, done, reset, state)
+        return self._run_one_in_torch(index, x, done, reset, state) if results is None else results
+
+    def _attempt_on_backends(
+        self, index: int, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
+    ) -> Results | None:
+        count, weights = len(self._all_weights), self._weights(self._all_weights[index])
+        shape = x.shape
+        expected = (count, shape[0 if self.batch_first else 1], self.hidden_size)
+        if index == 0 and not (  # torch's checks are slow, so they get only what may be wrong
+            isinstance(shape[2], int)
+            and shape[2] == self.input_size
+            and x.dtype == weights[0].dtype
+            and state[0].shape == expected
+            and state[-1].shape == expected
+        ):
+            self._check(x, state, None)
+
+        own = state if count == 1 else [part[index : index + 1] for part in state]
+        return _backends.attempt(self.backend, self._call(weights, x, done, reset, own))
 
     def _call(
         self,
@@ -170,7 +131,7 @@ class LSTM(RecurrentLayer, nn.LSTM):
     """
 
     @overload
-    @_overload_method
+    @overload_method
     def forward(
         self,
         input: Tensor,
@@ -180,7 +141,7 @@ class LSTM(RecurrentLayer, nn.LSTM):
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]: ...
 
     @overload
-    @_overload_method
+    @overload_method
     def forward(
         self,
         input: PackedSequence,
@@ -196,15 +157,10 @@ class LSTM(RecurrentLayer, nn.LSTM):
         State that would pass from one episode to the next is zero instead: so `reset[0]` drops
         `hx`, and `done[T - 1]` zeroes the state returned.
         """
-        if not torch.jit.is_scripting():
-            return self._forward(input, hx, done, reset)
-        given = None if hx is None else [hx[0], hx[1]]
         if isinstance(input, PackedSequence):
-            packed, state = self._run_packed(input, given, done, reset)
-            return packed, self._as_hx(state)
+            return self._forward_packed(input, hx, done, reset)
         else:
-            out, state = self._run(input, given, done, reset)
-            return out, self._as_hx(state)
+            return self._forward_tensor(input, hx, done, reset)
 
     def _as_hx(self, state: list[Tensor]) -> tuple[Tensor, Tensor]:
         return state[0], state[1]
@@ -214,7 +170,7 @@ class GRU(RecurrentLayer, nn.GRU):
     """`torch.nn.GRU`, whose state never crosses an episode boundary. See `LSTM`."""
 
     @overload
-    @_overload_method
+    @overload_method
     def forward(
         self,
         input: Tensor,
@@ -224,7 +180,7 @@ class GRU(RecurrentLayer, nn.GRU):
     ) -> tuple[Tensor, Tensor]: ...
 
     @overload
-    @_overload_method
+    @overload_method
     def forward(
         self,
         input: PackedSequence,
@@ -235,15 +191,10 @@ class GRU(RecurrentLayer, nn.GRU):
 
     def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
         """See `LSTM.forward`."""
-        if not torch.jit.is_scripting():
-            return self._forward(input, hx, done, reset)
-        given = None if hx is None else [hx]
         if isinstance(input, PackedSequence):
-            packed, state = self._run_packed(input, given, done, reset)
-            return packed, self._as_hx(state)
+            return self._forward_packed(input, hx, done, reset)
         else:
-            out, state = self._run(input, given, done, reset)
-            return out, self._as_hx(state)
+            return self._forward_tensor(input, hx, done, reset)
 
     def _as_hx(self, state: list[Tensor]) -> Tensor:
         return state[0]
@@ -253,7 +204,7 @@ class RNN(RecurrentLayer, nn.RNN):
     """`torch.nn.RNN`, whose state never crosses an episode boundary. See `LSTM`."""
 
     @overload
-    @_overload_method
+    @overload_method
     def forward(
         self,
         input: Tensor,
@@ -263,7 +214,7 @@ class RNN(RecurrentLayer, nn.RNN):
     ) -> tuple[Tensor, Tensor]: ...
 
     @overload
-    @_overload_method
+    @overload_method
     def forward(
         self,
         input: PackedSequence,
@@ -274,15 +225,10 @@ class RNN(RecurrentLayer, nn.RNN):
 
     def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
         """See `LSTM.forward`."""
-        if not torch.jit.is_scripting():
-            return self._forward(input, hx, done, reset)
-        given = None if hx is None else [hx]
         if isinstance(input, PackedSequence):
-            packed, state = self._run_packed(input, given, done, reset)
-            return packed, self._as_hx(state)
+            return self._forward_packed(input, hx, done, reset)
         else:
-            out, state = self._run(input, given, done, reset)
-            return out, self._as_hx(state)
+            return self._forward_tensor(input, hx, done, reset)
 
     def _as_hx(self, state: list[Tensor]) -> Tensor:
         return state[0]

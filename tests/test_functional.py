@@ -62,7 +62,8 @@ def test_an_absent_bias_is_zero(cell, backend, absent):
 def test_compiles_to_one_graph(cell, compiler):
     torch.compiler.reset()
     compiled = torch.compile(function_of(cell), fullgraph=True, backend=compiler)
-    for problem in (Problem(cell), Problem(cell, steps=7, rows=2), Problem(cell, frozen=("",))):
+    for changes in ({"with_state": False}, {"steps": 7, "rows": 2}, {"frozen": ("",)}):
+        problem = Problem(cell, **changes)
         found = problem.solve("auto", call=in_place_of_the_module(compiled))
         assert_close(found, problem.solve(None))
 

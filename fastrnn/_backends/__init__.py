@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._backends import autograd, choice, gpu, reference, registry, segments, shapes, watchers
+from fastrnn import _torch_private
+from fastrnn._backends import autograd, choice, gpu, reference, registry, segments, shapes, tracers
 from fastrnn._backends import forks as forks  # before any fork
 from fastrnn._backends.contract import (
     HALVES,
@@ -15,7 +16,6 @@ from fastrnn._backends.contract import (
     Job,
     KernelFailure,
     Sizes,
-    constant_when_compiled,
 )
 from fastrnn._backends.registry import check_name
 from fastrnn._cells import CELLS
@@ -36,17 +36,17 @@ def run(backend: str, call: Call) -> _Results:
 
 def attempt(backend: str, call: Call) -> _Results | None:
     """As `run`, but None in place of calling torch's own layer, which can take a whole stack."""
-    direct = call.weight_hr is None and watchers.absent(tuple(call)[2:])
-    if (not direct or torch._C._is_any_autocast_enabled()) and (dtype := autocast_dtype(call)):
-        with torch.autocast(call.x.device.type, enabled=False):
-            return run(backend, _cast(call, dtype))
-    if not direct:
+    eager = call.weight_hr is None and tracers.absent(tuple(call)[2:])
+    if not eager or _torch_private.in_autocast():
+        if dtype := autocast_dtype(call):
+            with torch.autocast(call.x.device.type, enabled=False):
+                return run(backend, _cast(call, dtype))
         check_name(backend)
-        watcher = watchers.active()
-        if special := watcher or (None if call.weight_hr is None else "proj_size"):
+        tracer = tracers.needing_plain_torch(tuple(call)[2:])
+        if reason := tracer or (None if call.weight_hr is None else "proj_size"):
             if backend not in ("auto", "reference"):
-                raise registry.refused(backend, f"{special} needs backend='reference'")
-            return _without_kernels(backend, call, watcher)
+                raise registry.refused(backend, f"{reason} needs backend='reference'")
+            return _without_kernels(backend, call, tracer)
         if torch.compiler.is_compiling() or not all(isinstance(n, int) for n in call.x.shape):
             return _attempt_symbolically(backend, call)
 
@@ -55,9 +55,13 @@ def attempt(backend: str, call: Call) -> _Results | None:
     if chosen is None:
         return _without_kernels(backend, call, None)
     try:
-        if direct:
-            return autograd.run(chosen, call)
-        return autograd.run_ops(chosen.candidate.name, chosen.plan.job.precision, call)
+        if not eager:
+            return autograd.call_ops(chosen.candidate.name, chosen.plan.job.precision, call)
+        if job.gradients:
+            out, *state = autograd.apply(chosen, call, *tuple(call)[2:-1])
+            return out, state
+        (out, h, c), _, _ = chosen.plan.forward(call)
+        return out, [h] if c is None else [h, c]
     except KernelFailure as failure:
         if backend != "auto" or not choice.ban(chosen.candidate, failure):
             raise
@@ -92,10 +96,10 @@ def _attempt_symbolically(backend: str, call: Call) -> _Results | None:
     if found is None:
         return _without_kernels(backend, call, None)
     name, precision = found
-    return autograd.run_ops(name, precision, call)
+    return autograd.call_ops(name, precision, call)
 
 
-@constant_when_compiled
+@_torch_private.constant_when_compiled
 def _choose_backend(
     name: str,
     cell: str,
@@ -117,8 +121,8 @@ def _choose_backend(
     return None
 
 
-def _without_kernels(backend: str, call: Call, watcher: str | None) -> _Results | None:
-    if not _needs_the_reference(backend, call, watcher):
+def _without_kernels(backend: str, call: Call, tracer: str | None) -> _Results | None:
+    if not _needs_the_reference(backend, call, tracer):
         return None
     if call.x.dtype in HALVES:
         return _reference_in_float32(call)
@@ -126,15 +130,15 @@ def _without_kernels(backend: str, call: Call, watcher: str | None) -> _Results 
     return reference.unroll(call)
 
 
-def _needs_the_reference(backend: str, call: Call, watcher: str | None) -> bool:
+def _needs_the_reference(backend: str, call: Call, tracer: str | None) -> bool:
     """If not, torch's own layer serves the call."""
     x, masked = call.x, call.done is not None or call.reset is not None
     if backend == "reference":
         return True
     if x.is_cpu and x.dtype in HALVES:  # torch's layer would keep its sums and c in 16 bits too
         return True
-    if watcher:  # without a mask, an export holds torch's own layer, and takes any T
-        return masked or watcher != watchers.EXPORT
+    if tracer:  # without a mask, an export holds torch's own layer, and takes any T
+        return masked or tracer != tracers.EXPORT
     if torch.compiler.is_compiling() or x.is_meta or not x.numel():
         return True
     return masked and gpu.is_capturing(x.device)

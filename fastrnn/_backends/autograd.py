@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._backends import ops, reference, shapes, watchers
+from fastrnn._backends import ops, reference, shapes, tracers
 from fastrnn._backends.choice import Choice
 from fastrnn._backends.contract import HALVES, Call, Gradients, Results
 from fastrnn._cells import CELLS
@@ -16,17 +16,12 @@ from fastrnn._cells import CELLS
 _Grads = tuple[Tensor | None, ...]
 
 
-def run(choice: Choice, call: Call) -> tuple[Tensor, list[Tensor]]:
-    if choice.plan.job.gradients:
-        out, *state = _apply(choice, call, *tuple(call)[2:-1])
-        return out, state
-    (out, h, c), _, _ = choice.plan.forward(call)
-    return out, [h] if c is None else [h, c]  # type: ignore[list-item, return-value]
-
-
-def run_ops(backend: str, precision: str, call: Call) -> tuple[Tensor, list[Tensor]]:
+def call_ops(backend: str, precision: str, call: Call) -> tuple[Tensor, list[Tensor]]:
     if shapes.needs_gradients(call):
-        out, *state = FastRnnOps.apply(backend, precision, *tuple(call)[:-1])
+        tensors: Any = tuple(call)[2:-1]
+        if torch.compiler.is_dynamo_compiling():  # it refuses a tensor given twice, as h and c
+            tensors = _views(tensors)
+        out, *state = FastRnnOps.apply(backend, precision, call.cell, call.batch_first, *tensors)
     else:
         out, *state = ops.forward(backend, precision, False, *tuple(call)[:-1])
     return out, state
@@ -48,14 +43,14 @@ class FastRnn(torch.autograd.Function):
         (candidate, plan), kept = ctx.choice, ctx.saved_tensors
         job, needs = plan.job, ctx.needs_input_grad[2:]
         call, saved = Call(job.cell, job.batch_first, *kept[:9]), list(kept[9:])
-        if torch.is_grad_enabled() or not watchers.absent_from_backward(kept, incoming):
+        if torch.is_grad_enabled() or not tracers.absent_from_backward(kept, incoming):
             return None, None, *_by_ops(candidate.name, job.precision, call, saved, incoming, needs)
         grads = plan.backward(call, saved, _as_results(incoming), _wanted(needs))
         return None, None, *_by_input(call, grads, needs)
 
 
 # Past the Python in `Function.apply`, which is all for `torch.func`: no call here is under it.
-_apply = super(torch.autograd.Function, FastRnn).apply
+apply = super(torch.autograd.Function, FastRnn).apply
 
 
 class FastRnnOps(torch.autograd.Function):
@@ -88,7 +83,7 @@ def _by_ops(
     incoming: _Grads,
     needs: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    if torch.is_grad_enabled() or watchers.batches(incoming):
+    if torch.is_grad_enabled() or tracers.are_batched(incoming):
         if saved[-1].dtype == torch.bool:  # the closed boundaries, in place of the masks
             done, reset = (m.T if call.batch_first else m for m in (saved[-1][1:], saved[-1][:-1]))
             call = call._replace(done=done, reset=reset)
@@ -104,6 +99,10 @@ def _by_ops(
         returned[-1] if need_weights else None,
     )
     return _by_input(call, grads, needs)
+
+
+def _views(tensors: tuple[Any, ...]) -> list[Any]:
+    return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
 
 
 def _as_results(incoming: _Grads) -> Results:
@@ -130,7 +129,7 @@ def _by_reference(call: Call, incoming: _Grads, needs: tuple[bool, ...]) -> list
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
         # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
-        inputs: list[Any] = [None if t is None else t.view_as(t) for t in tuple(call)[2:-1]]
+        inputs = _views(tuple(call)[2:-1])
         wide: list[Any] = [t.float() if t is not None and t.dtype in HALVES else t for t in inputs]
         out, state = reference.unroll(Call(call.cell, call.batch_first, *wide))
         results = [result.to(call.x.dtype) for result in (out, *state)]

@@ -7,7 +7,7 @@ A `Backend` offers `Route`s for a `Job`. The first that agrees with the referenc
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ MANY_ROWS = 67  # for a small job that fills several blocks, the last of them ra
 MOST_POSITIONS = MOST_WEIGHTS = 2**31 - 64
 
 Layout = list[tuple[tuple[int, ...], torch.dtype]]  # a shape and a dtype for each of some arrays
-_Function = TypeVar("_Function")
 
 
 class Call(NamedTuple):
@@ -149,12 +148,6 @@ class Backend(Protocol):
 
 class KernelFailure(RuntimeError):
     """A kernel did not compile or launch."""
-
-
-def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the second that it takes to import."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def addresses(*arrays: Tensor | None) -> list[int]:

@@ -5,10 +5,10 @@ import threading
 
 import torch
 
+from fastrnn import _torch_private
 from fastrnn._backends.contract import Job, Layout
 
 _PRECISIONS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
-_precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)  # since torch 2.9
 _threads = threading.local()
 
 
@@ -44,9 +44,9 @@ def allows_tf32(device: torch.device) -> bool:
     """
     if device.type != "cuda":
         return False
-    if _precision_of is None:
-        return torch._C._get_cudnn_allow_tf32()
-    return bool(_precision_of("cuda", "rnn") == "tf32")
+    if _torch_private.fp32_precision is None:
+        return bool(_torch_private.cudnn_allows_tf32())
+    return bool(_torch_private.fp32_precision("cuda", "rnn") == "tf32")
 
 
 def is_capturing(device: torch.device) -> bool:

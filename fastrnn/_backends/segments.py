@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from fastrnn._backends import watchers
+from fastrnn._backends import tracers
 from fastrnn._backends.boundaries import closed_boundaries
 from fastrnn._backends.contract import Call
 
@@ -32,7 +32,7 @@ class Stack(NamedTuple):
 
 def expects_backward() -> bool:
     """In `eval()` too. A trace must not depend on it, since its check runs without gradients."""
-    return torch.is_grad_enabled() and not watchers.active()
+    return torch.is_grad_enabled() and not tracers.needing_plain_torch()
 
 
 def run_layer(call: Call) -> tuple[Tensor, list[Tensor]]:

@@ -192,7 +192,7 @@ def test_without_the_extension_auto_says_so_once():
 def test_sixteen_bits_on_the_cpu_take_the_kernels(monkeypatch, cell, backend, dtype):
     monkeypatch.setattr("tests.oracle.GPU", False)
     problem = Problem(cell, steps=20, done=0.05)
-    with mock.patch.object(autograd, "run", wraps=autograd.run) as run:
+    with mock.patch.object(autograd, "apply", wraps=autograd.apply) as run:
         found = problem.solve(backend, dtype)
     assert run.call_args.args[0].candidate.backend == "cpu"
     assert_close(found, problem.solve(None, dtype), torch.finfo(dtype).eps / 2)  # one rounding

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastrnn import _native
+from fastrnn import _native, _torch_private
 from fastrnn._backends import gpu
 from fastrnn._backends.cuda import nvrtc
 
@@ -26,7 +26,7 @@ class Card(NamedTuple):
         return self.arch == 80 or 90 <= self.arch < 110
 
     def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.ordinal)
+        return int(_torch_private.current_raw_stream(self.ordinal))
 
     def blas(self) -> int:
         """torch sets the handle to the current stream, and gives it a workspace."""

@@ -1,0 +1,76 @@
+"""Which tool, if any, is tracing a call. Some must see the registered ops, and some plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fastrnn import _torch_private
+
+TRANSFORM = "torch.func or forward-mode differentiation"
+EXPORT = "a trace or an export, which has to run without fastrnn,"
+
+_PLAIN = (Tensor, nn.Parameter)
+_Tensors = tuple[Tensor | None, ...]
+
+
+def absent(tensors: _Tensors) -> bool:
+    """Whether nothing traces, so that these tensors' addresses may go straight to a kernel."""
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or _torch_private.dispatch_mode_count()
+        or _torch_private.in_function_mode()
+        or _torch_private.in_func_transform()
+        or _torch_private.forward_mode_level() >= 0
+        or _torch_private.in_jit_trace()
+    ):
+        return False
+    has_storage = _torch_private.has_storage
+    for tensor in tensors:
+        # The wrappers of `vmap` and `torch.func` have the plain type, and may outlive their call.
+        if tensor is not None and (type(tensor) not in _PLAIN or not has_storage(tensor)):
+            return False
+    return True
+
+
+def absent_from_backward(kept: _Tensors, grads: _Tensors) -> bool:
+    """A gradient may also be zeros without memory, as that of `sgn` is."""
+    if not absent(kept + grads):
+        return False
+    return not any(grad is not None and _torch_private.is_zero_tensor(grad) for grad in grads)
+
+
+def needing_plain_torch(tensors: Sequence[Tensor | None] = ()) -> str | None:
+    """The tool that must not see our ops, if any."""
+    if _torch_private.in_func_transform() or _torch_private.forward_mode_level() >= 0:
+        return TRANSFORM
+    if torch.compiler.is_compiling():
+        return EXPORT if _is_exporting() else None
+    return EXPORT if torch.jit.is_tracing() or any(map(_is_leapps, tensors)) else None
+
+
+def in_strict_export() -> bool:
+    return torch.compiler.is_dynamo_compiling() and _is_exporting()
+
+
+def are_batched(grads: _Tensors) -> bool:
+    """Whether a backward pass alone runs under a `vmap`, as for a vectorised Jacobian."""
+    if torch.compiler.is_compiling():
+        return False
+    return _torch_private.in_func_transform() or any(
+        grad is not None and _torch_private.is_legacy_batched(grad) for grad in grads
+    )
+
+
+def _is_leapps(tensor: Tensor | None) -> bool:
+    """Isaac Lab's exporter records through a tensor subclass, and torch knows of no export."""
+    return type(tensor).__module__.startswith("leapp.")
+
+
+@_torch_private.constant_when_compiled
+def _is_exporting() -> bool:
+    """Runs outside Dynamo, which in some versions takes every compilation for an export."""
+    strict = _torch_private.dynamo_exports()
+    if hasattr(torch.compiler, "is_exporting"):  # new in 2.7, which misses a strict export
+        return bool(strict) or torch.compiler.is_exporting()
+    return strict is not False  # without Dynamo, only exports compile
