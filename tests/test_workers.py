@@ -25,20 +25,21 @@ def test_another_process_gives_the_same_bits(capsys):
 FORK = """
 import multiprocessing, sys, torch, fastrnn
 torch.set_num_threads(2)
-layer, x = fastrnn.GRU(64, 128), torch.randn(8, 64, 64)
-with torch.no_grad():
-    expected = torch.nn.GRU.forward(layer, x)[0].numpy()  # starts torch's threads
+torch.set_grad_enabled(False)
 
-def work():
-    with torch.no_grad():
-        sys.exit(int(abs(layer(x)[0].numpy() - expected).max() > 1e-5))
-
-for _ in range(2):  # before the parent has loaded the kernels, and after
-    worker = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+def run_in_a_fork(layer, x):
+    expected = type(layer).__bases__[-1].forward(layer, x)[0].numpy()  # starts torch's threads
+    worker = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(int(abs(layer(x)[0].numpy() - expected).max() > 1e-5)), daemon=True
+    )
     worker.start()
-    worker.join(20)
+    worker.join(60)
     assert worker.exitcode == 0, worker.exitcode
     layer(x)
+
+for _ in range(2):  # before the parent has loaded the kernels, and after
+    run_in_a_fork(fastrnn.GRU(64, 128), torch.randn(8, 64, 64))
+run_in_a_fork(fastrnn.LSTM(32, 256), torch.randn(2, 1024, 32))  # torch fills this state on threads
 """
 
 
