@@ -1,9 +1,9 @@
 // The arithmetic of each cell, for the CPU and for CUDA. `Math` has the activations, and their
-// type `Value`: a vector of hidden units, or one.
+// type `Value`: a vector of hidden units, or one. The constants are those of `fastrnn/_cells.py`.
 //
-// A cell has four slots. The input's product with gate g is added into slot g, and the hidden
-// state's into slot `hidden_slot(g)`. `carry` is the state that passes to the next step without a
-// product: c in an LSTM, and h itself in a GRU.
+// A slot holds one sum of one hidden unit. The input's product with gate g is added into slot g,
+// and the hidden state's into slot `hidden_slot(g)`. `carry` is the state that passes to the next
+// step without a product: c in an LSTM, and h itself in a GRU. Unless `kCarries`, it means nothing.
 //
 //   forward:  slots hold the sums, and are left holding what backward needs. Returns h.
 //   backward: slots hold what forward left, and are left holding the gradients of the sums.
@@ -14,12 +14,14 @@
 
 namespace fastrnn {
 
-constexpr int kSlots = 4;
+constexpr int kMostGates = 4;
 
 template <class Math>
 struct Lstm {
   using Value = typename Math::Value;
-  static constexpr int kGates = 4, kStates = 2;
+  static constexpr const char* kName = "lstm";
+  static constexpr int kGates = 4, kSlots = 4, kStates = 2;
+  static constexpr bool kCarries = true;
   static constexpr int hidden_slot(int gate) { return gate; }
 
   static FASTRNN_INLINE Value forward(Value (&slots)[kSlots], Value& carry) {
@@ -45,7 +47,9 @@ struct Lstm {
 template <class Math>
 struct Gru {
   using Value = typename Math::Value;
-  static constexpr int kGates = 3, kStates = 1;
+  static constexpr const char* kName = "gru";
+  static constexpr int kGates = 3, kSlots = 4, kStates = 1;
+  static constexpr bool kCarries = true;
   // The reset gate scales only the hidden state's half of the candidate, so that half is apart.
   static constexpr int hidden_slot(int gate) { return gate == 2 ? 3 : gate; }
 
@@ -67,5 +71,11 @@ struct Gru {
     grad_carry = grad_h * z;
   }
 };
+
+template <template <class> class... Cells>
+struct CellList {};
+
+// Those that the CPU kernels are built for. CUDA compiles a cell when it is first used.
+using AllCells = CellList<Lstm, Gru>;
 
 }  // namespace fastrnn

@@ -8,7 +8,6 @@
 namespace fastrnn::cpu {
 namespace {
 
-template <template <class> class Cell>
 class BackwardPass {
   // Longer than forward's, since each chunk reads and writes the whole of the weights' gradient.
   static constexpr Index kChunkPositions = 96;
@@ -30,21 +29,33 @@ class BackwardPass {
   };
 
  public:
-  using Kind = Cell<Math<Bundle<1>>>;
+  // All that depends on the cell.
+  struct Code {
+    CellRecord cell;
+    void (BackwardPass::*cells)(const Worker&, Index, Range, Matrix, ConstMatrix, Matrix) const;
+  };
 
-  BackwardPass(const Backward& problem, int threads)
-      : p(problem), plan(problem, Kind::kGates, threads, kChunkPositions) {
+  template <template <class> class Cell>
+  static constexpr Code code_for() {
+    return {CellRecord::of<Cell>(), &BackwardPass::backward_cells<Cell>};
+  }
+
+  BackwardPass(const Backward& problem, const Code& code, int threads)
+      : p(problem),
+        cell(code.cell),
+        cells(code.cells),
+        plan(problem, cell.gates, threads, kChunkPositions) {
     arena.allocate();
     expect_first_write(p.grad_x, p.steps * p.rows * p.inputs);
     expect_first_write(p.grad_weights, weight_count);
   }
 
-  void run(int thread) {
+  void work(int thread) {
     pack_weights(thread);
     plan.wait_for_other_teams();
     Worker me = plan.worker(p, thread);
     for (Index row = me.rows.begin; row < me.rows.end; row += plan.block_rows) {
-      run_block(me, plan.block(me, row));
+      unroll_block(me, plan.block(me, row));
     }
     if (!p.grad_weights || plan.teams == 1) return;
     plan.wait_for_other_teams();
@@ -55,21 +66,23 @@ class BackwardPass {
   }
 
   const Backward& p;
+  const CellRecord cell;
+  const decltype(Code::cells) cells;
   const Plan plan;
 
  private:
-  const Index gate_rows = Kind::kGates * p.hidden;
+  const Index gate_rows = cell.gates * p.hidden;
   const Index weight_count = gate_rows * (p.inputs + p.hidden + 2);
   // Nobody may need the gradient that leaves the first step.
   const Index hidden_steps = p.steps - !p.grad_h0;
   const bool packed[2] = {p.grad_x && p.steps * p.rows > kFewPositions,
                           hidden_steps * p.rows > kFewPositions};
   Arena arena;
-  const PackedScratch panels[2] = {{arena, packed[kInput] * Kind::kGates, p.hidden, p.inputs},
-                                   {arena, packed[kHidden] * Kind::kGates, p.hidden, p.hidden}};
+  const PackedScratch panels[2] = {{arena, packed[kInput] * cell.gates, p.hidden, p.inputs},
+                                   {arena, packed[kHidden] * cell.gates, p.hidden, p.hidden}};
   const Scratch grad_states{arena, plan.teams, plan.block_rows, plan.padded};
   const Scratch grad_carries{arena, plan.teams, plan.block_rows, plan.padded};
-  const Scratch grad_sums{arena, plan.teams, plan.positions, kSlots * plan.padded};
+  const Scratch grad_sums{arena, plan.teams, plan.positions, cell.slots * plan.padded};
   const Scratch grad_inputs{arena, p.grad_x ? plan.teams : 0, plan.positions, p.inputs + kLanes};
   const PackedScratch operands{arena, plan.threads, plan.positions, max(p.inputs, p.hidden)};
   const Scratch other_grad_weights{arena, p.grad_weights ? plan.teams - 1 : 0, 1, weight_count};
@@ -81,7 +94,7 @@ class BackwardPass {
   void pack_weights(int thread) const {
     for (const Side side : {kInput, kHidden}) {
       const Range columns = Range{0, width(p, side)}.share(thread, plan.threads, kPanel);
-      for (int gate = 0; gate < Kind::kGates && packed[side] && columns.size(); ++gate) {
+      for (int gate = 0; gate < cell.gates && packed[side] && columns.size(); ++gate) {
         const Panels mine = panels[side][gate].from(columns.begin);
         mine.pack(weights(p, side, gate).at(0, columns.begin), columns.size());
       }
@@ -93,9 +106,9 @@ class BackwardPass {
   void project(Worker& me, Side side, Matrix to, ConstMatrix slots, Index rows, Range columns,
                bool flip) const {
     auto sum = [&](auto terms, auto weights_of) {
-      for (int i = 0; i < Kind::kGates; ++i) {
-        const int gate = flip ? Kind::kGates - 1 - i : i;
-        const int slot = side == kInput ? gate : Kind::hidden_slot(gate);
+      for (int i = 0; i < cell.gates; ++i) {
+        const int gate = flip ? cell.gates - 1 - i : i;
+        const int slot = side == kInput ? gate : cell.hidden_slots[gate];
         terms.add(slots.at(0, slot * plan.padded), weights_of(gate));
       }
       gemm({to.at(0, columns.begin), kZero, rows, columns.size()}, terms, me.ahead);
@@ -108,7 +121,7 @@ class BackwardPass {
     }
   }
 
-  void run_block(Worker& me, Range block) const {
+  void unroll_block(Worker& me, Range block) const {
     const Index rows = block.size();
     const Matrix grad_h = grad_states[me.team], grad_carry = grad_carries[me.team];
     for (Index i = 0; i < rows; ++i) {
@@ -124,7 +137,7 @@ class BackwardPass {
       for (Index step = end - 1; step >= chunk.steps.begin; --step) {
         const Matrix slots = grad_sums[me.team].at((step - chunk.steps.begin) * rows, 0);
         cross(step + 1);
-        backward_cells(me, step, block, slots, grad_h, grad_carry);
+        (this->*cells)(me, step, block, slots, grad_h, grad_carry);
         look_ahead(me, block, step);
         plan.wait_for_team();
         if (step == 0 && !p.grad_h0) break;
@@ -137,7 +150,7 @@ class BackwardPass {
 
     cross(0);
     for (Index i = 0; i < rows; ++i) {
-      if (Kind::kStates == 1) {
+      if (cell.states == 1) {  // the carry is h, or its gradient has stayed zero
         add(grad_h[i] + me.units.begin, grad_carry[i] + me.units.begin, me.units.size());
       }
       store_state(p.grad_h0, grad_h[i], p, block.begin + i, me);
@@ -151,32 +164,35 @@ class BackwardPass {
     me.ahead.add(at_step(p, p.grad_x, p.inputs, step), block, {0, p.inputs});
     if (p.grad_weights) me.ahead.add(at_step(p, p.x, p.inputs, step), block, {0, p.inputs});
     if (step) {
-      expect_step<Kind>(p, p.grad_out, step - 1, block, me);
+      expect_step(p, cell, p.grad_out, step - 1, block, me);
     } else {
-      expect_step<Kind>(p, p.grad_out, p.steps - 1, plan.block(me, block.end), me);
+      expect_step(p, cell, p.grad_out, p.steps - 1, plan.block(me, block.end), me);
     }
     const Index products = plan.chunk_steps == 1 && p.grad_weights ? 2 : 1;
-    me.ahead.spread_over(products * block.size() * Kind::kGates * me.unit_span * p.hidden);
+    me.ahead.spread_over(products * block.size() * cell.gates * me.unit_span * p.hidden);
   }
 
   // Takes a block back through its cells.
+  template <template <class> class Cell>
   void backward_cells(const Worker& me, Index step, Range block, Matrix sums, ConstMatrix grad_h,
                       Matrix grad_carry) const {
     const Index padded = plan.padded;
     const Range units = me.units;
-    const ConstMatrix records = saved_at<Kind>(p, step, block.begin);
+    const ConstMatrix records = saved_at(p, cell, step, block.begin);
     const ConstMatrix grad_out = at_step(p, p.grad_out, p.hidden, step);
     for (Index i = 0; i < block.size(); ++i) {
       for_each_bundle(units, [&](auto bundle, Index unit, Index floats) FASTRNN_INLINE_LAMBDA {
         using Value = decltype(bundle);
+        using Kind = Cell<Math<Value>>;
+        constexpr int kSlots = Kind::kSlots;
         const ConstMatrix saved = records.at(i * (kSlots + Kind::kStates), unit);
         Value slots[kSlots];
         FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s] = Value::load(saved[s], floats);
         const Value carry = Value::load(saved[kSlots + Kind::kStates - 1], floats);
         Value grad = Value::load(grad_h[i] + unit), carried = Value::load(grad_carry[i] + unit);
         if (grad_out.data) grad += Value::load(grad_out[block.begin + i] + unit, floats);
-        Cell<Math<Value>>::backward(slots, carry, grad, carried);
-        carried.store(grad_carry[i] + unit);
+        Kind::backward(slots, carry, grad, carried);
+        if (Kind::kCarries) carried.store(grad_carry[i] + unit);
         FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s].store(sums[i] + s * padded + unit);
       });
     }
@@ -208,20 +224,20 @@ class BackwardPass {
     chunk.for_each([&](Index i, Index step, Index row) {
       operand.pack_row(i, at_step(p, p.x, p.inputs, step)[row], p.inputs);
     });
-    for (int gate = 0; gate < Kind::kGates; ++gate) add_gate(grad_w_ih, gate, gate);
+    for (int gate = 0; gate < cell.gates; ++gate) add_gate(grad_w_ih, gate, gate);
 
     chunk.for_each([&](Index i, Index step, Index row) {
-      operand.pack_row(i, saved_at<Kind>(p, step, row)[kSlots], p.hidden);
+      operand.pack_row(i, saved_at(p, cell, step, row)[cell.slots], p.hidden);
     });
-    for (int gate = 0; gate < Kind::kGates; ++gate) {
-      add_gate(grad_w_hh, gate, Kind::hidden_slot(gate));
+    for (int gate = 0; gate < cell.gates; ++gate) {
+      add_gate(grad_w_hh, gate, cell.hidden_slots[gate]);
     }
     add_grad_biases(me, chunk, {grad_w_hh[gate_rows], gate_rows}, first);
   }
 
-  // An LSTM's two biases share every sum, and a GRU's share two.
+  // The two biases of a gate share their sum, unless its products have a slot each.
   void add_grad_biases(const Worker& me, const Chunk& chunk, Matrix to, bool first) const {
-    for (int slot = 0; slot < kSlots; ++slot) {
+    for (int slot = 0; slot < cell.slots; ++slot) {
       const ConstMatrix from = grad_sums[me.team].at(0, slot * plan.padded);
       for_each_bundle<8>(me.units,
                          [&](auto bundle, Index unit, Index floats) FASTRNN_INLINE_LAMBDA {
@@ -232,9 +248,9 @@ class BackwardPass {
                            auto add_to = [&](float* bias) FASTRNN_INLINE_LAMBDA {
                              (first ? sum : sum + Value::load(bias, floats)).store(bias, floats);
                            };
-                           for (int gate = 0; gate < Kind::kGates; ++gate) {
+                           for (int gate = 0; gate < cell.gates; ++gate) {
                              if (slot == gate) add_to(to[0] + gate * p.hidden + unit);
-                             if (slot == Kind::hidden_slot(gate))
+                             if (slot == cell.hidden_slots[gate])
                                add_to(to[1] + gate * p.hidden + unit);
                            }
                          });

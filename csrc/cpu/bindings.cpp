@@ -9,8 +9,8 @@ namespace {
 
 // Reads the arguments that both passes share, then `rest`, and runs the pass.
 template <class Problem, class... Rest>
-PyObject* run(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject* tuple, Problem& p,
-              Rest&... rest) {
+PyObject* call_kernel(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject* tuple, Problem& p,
+                      Rest&... rest) {
   std::size_t set = 0;
   int threads = 1;
   if (!Arguments(tuple).read(set, threads, p.cell, p.format, p.steps, p.rows, p.inputs, p.hidden,
@@ -29,13 +29,14 @@ PyObject* run(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject* tuple,
 
 PyObject* forward(PyObject*, PyObject* tuple) {
   cpu::Forward p{};
-  return run(&cpu::Kernels::forward, tuple, p, p.b_ih, p.b_hh, p.h0, p.c0, p.out, p.h_n, p.c_n);
+  return call_kernel(&cpu::Kernels::forward, tuple, p, p.b_ih, p.b_hh, p.h0, p.c0, p.out, p.h_n,
+                     p.c_n);
 }
 
 PyObject* backward(PyObject*, PyObject* tuple) {
   cpu::Backward p{};
-  return run(&cpu::Kernels::backward, tuple, p, p.grad_out, p.grad_h_n, p.grad_c_n, p.grad_x,
-             p.grad_h0, p.grad_c0, p.grad_weights);
+  return call_kernel(&cpu::Kernels::backward, tuple, p, p.grad_out, p.grad_h_n, p.grad_c_n,
+                     p.grad_x, p.grad_h0, p.grad_c0, p.grad_weights);
 }
 
 PyObject* use_openmp(PyObject*, PyObject* tuple) {

@@ -1,5 +1,8 @@
 #include "cpu/dispatch.h"
 
+#include <stdexcept>
+#include <string>
+
 namespace fastrnn::cpu {
 
 // `kernels.cpp` defines one of these each time that `setup.py` compiles it.
@@ -22,6 +25,10 @@ const std::vector<InstructionSet>& instruction_sets() {
     return found;
   }();
   return sets;
+}
+
+void throw_unknown_cell(const char* name) {
+  throw std::invalid_argument(std::string("expected a cell of csrc/cells.h, found ") + name);
 }
 
 }  // namespace fastrnn::cpu

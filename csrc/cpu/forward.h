@@ -8,32 +8,46 @@
 namespace fastrnn::cpu {
 namespace {
 
-template <template <class> class Cell>
 class ForwardPass {
   static constexpr Index kChunkPositions = 48;
   // Weights that pass through no more products than this are not worth a packed copy.
   static constexpr Index kFewPasses = 2;
 
  public:
-  using Kind = Cell<Math<Bundle<1>>>;
+  // All that depends on the cell.
+  struct Code {
+    CellRecord cell;
+    void (ForwardPass::*cells)(const Worker&, Index, Range, ConstMatrix, ConstMatrix, Matrix,
+                               Matrix) const;
+  };
 
-  ForwardPass(const Forward& problem, int threads)
-      : p(problem), plan(problem, Kind::kGates, threads, kChunkPositions) {
+  template <template <class> class Cell>
+  static constexpr Code code_for() {
+    return {CellRecord::of<Cell>(), &ForwardPass::forward_cells<Cell>};
+  }
+
+  ForwardPass(const Forward& problem, const Code& code, int threads)
+      : p(problem),
+        cell(code.cell),
+        cells(code.cells),
+        plan(problem, cell.gates, threads, kChunkPositions) {
     arena.allocate();
-    expect_first_write(p.saved, p.steps * p.rows * (kSlots + Kind::kStates) * p.hidden);
+    expect_first_write(p.saved, p.steps * p.rows * cell.saved_rows() * p.hidden);
     expect_first_write(p.out, p.steps * p.rows * p.hidden);
   }
 
-  void run(int thread) {
+  void work(int thread) {
     prepare_weights(thread, Range{0, p.hidden}.share(thread, plan.threads, kPanel));
     plan.wait_for_other_teams();
     Worker me = plan.worker(p, thread);
     for (Index row = me.rows.begin; row < me.rows.end; row += plan.block_rows) {
-      run_block(me, plan.block(me, row));
+      unroll_block(me, plan.block(me, row));
     }
   }
 
   const Forward& p;
+  const CellRecord cell;
+  const decltype(Code::cells) cells;
   const Plan plan;
 
  private:
@@ -43,13 +57,13 @@ class ForwardPass {
   const bool packed[2] = {blocks * ceil_div(p.steps, plan.chunk_steps) > kFewPasses,
                           blocks * p.steps > kFewPasses};
   Arena arena;
-  const PackedScratch panels[2] = {{arena, packed[kInput] * Kind::kGates, p.inputs, p.hidden},
-                                   {arena, packed[kHidden] * Kind::kGates, p.hidden, p.hidden}};
+  const PackedScratch panels[2] = {{arena, packed[kInput] * cell.gates, p.inputs, p.hidden},
+                                   {arena, packed[kHidden] * cell.gates, p.hidden, p.hidden}};
   const bool wide = p.format == Format::kFloat32;
   const Scratch widened{arena, wide ? 0 : plan.threads, 1, kPanel * (p.inputs + p.hidden)};
-  const Scratch biases{arena, kSlots, 1, plan.padded};
+  const Scratch biases{arena, cell.slots, 1, plan.padded};
   const Scratch inputs{arena, plan.threads, plan.positions, p.inputs};
-  const Scratch sums{arena, plan.teams, plan.positions, kSlots * plan.padded};
+  const Scratch sums{arena, plan.teams, plan.positions, cell.slots * plan.padded};
   // Two of h, since a member writes the next one while others still read the last.
   const Scratch states{arena, 2 * plan.teams, plan.block_rows, plan.padded};
   const Scratch carries{arena, plan.teams, plan.block_rows, plan.padded};
@@ -75,11 +89,11 @@ class ForwardPass {
   void prepare_weights(int thread, Range units) const {
     if (!units.size()) return;
     auto bias = [&](int slot) { return biases[slot][0] + units.begin; };
-    for (int slot = 0; slot < kSlots; ++slot) zero(bias(slot), round_up(units.size(), kLanes));
-    for (int gate = 0; gate < Kind::kGates; ++gate) {
+    for (int slot = 0; slot < cell.slots; ++slot) zero(bias(slot), round_up(units.size(), kLanes));
+    for (int gate = 0; gate < cell.gates; ++gate) {
       const Index first = gate * p.hidden + units.begin;
       if (p.b_ih) add(bias(gate), p.b_ih + first, units.size());
-      if (p.b_hh) add(bias(Kind::hidden_slot(gate)), p.b_hh + first, units.size());
+      if (p.b_hh) add(bias(cell.hidden_slots[gate]), p.b_hh + first, units.size());
       for (const Side side : {kInput, kHidden}) {
         if (!packed[side]) continue;
         for_each_piece(units, [&](Range piece) {
@@ -95,13 +109,13 @@ class ForwardPass {
   // whose weights are still in cache.
   void project(Worker& me, Matrix slots, ConstMatrix x, ConstMatrix h, Index rows,
                bool flip) const {
-    for (int i = 0; i < kSlots; ++i) {
-      const int slot = flip ? kSlots - 1 - i : i;
-      const bool first = x.data || slot >= Kind::kGates;
+    for (int i = 0; i < cell.slots; ++i) {
+      const int slot = flip ? cell.slots - 1 - i : i;
+      const bool first = x.data || slot >= cell.gates;
       auto sum = [&](Range units, auto terms, auto weights_of) {
-        if (x.data && slot < Kind::kGates) terms.add(x, weights_of(kInput, slot));
-        for (int gate = 0; gate < Kind::kGates && h.data; ++gate) {
-          if (Kind::hidden_slot(gate) == slot) terms.add(h, weights_of(kHidden, gate));
+        if (x.data && slot < cell.gates) terms.add(x, weights_of(kInput, slot));
+        for (int gate = 0; gate < cell.gates && h.data; ++gate) {
+          if (cell.hidden_slots[gate] == slot) terms.add(h, weights_of(kHidden, gate));
         }
         const Matrix to = slots.at(0, slot * plan.padded + units.begin);
         const ConstMatrix start = first ? ConstMatrix{biases[slot][0] + units.begin, 0} : to;
@@ -120,7 +134,7 @@ class ForwardPass {
     }
   }
 
-  void run_block(Worker& me, Range block) const {
+  void unroll_block(Worker& me, Range block) const {
     const Index rows = block.size();
     const Matrix x = inputs[me.thread], carry = carries[me.team];
     auto h = [&](Index boundary) { return states[2 * me.team + boundary % 2]; };
@@ -128,7 +142,7 @@ class ForwardPass {
     for (Index i = 0, row = block.begin; i < rows; ++i, ++row) {
       const bool open = !is_closed(p, 0, row);
       load_state(h(0)[i], open ? p.h0 : nullptr, p, row, me);
-      load_state(carry[i], !open ? nullptr : Kind::kStates == 2 ? p.c0 : p.h0, p, row, me);
+      load_state(carry[i], !open ? nullptr : cell.states == 2 ? p.c0 : p.h0, p, row, me);
     }
     look_ahead(me, block, 0);
     plan.wait_for_team();
@@ -144,7 +158,7 @@ class ForwardPass {
       for (Index step = first; step < first + steps; ++step) {
         const Matrix slots = sums[me.team].at((step - first) * rows, 0);
         project(me, slots, together ? x : Matrix{}, h(step), rows, step % 2);
-        forward_cells(me, step, block, slots, h(step), h(step + 1), carry);
+        (this->*cells)(me, step, block, slots, h(step), h(step + 1), carry);
         if (step + 1 < p.steps) look_ahead(me, block, step + 1);
         if (step + 1 < p.steps || block.end < me.rows.end) plan.wait_for_team();
       }
@@ -160,7 +174,7 @@ class ForwardPass {
   void look_ahead(Worker& me, Range block, Index step) const {
     const Range inputs{0, p.inputs}, next = plan.block(me, block.end);
     me.ahead.clear();
-    expect_step<Kind>(p, p.out, step, block, me);
+    expect_step(p, cell, p.out, step, block, me);
     if (step + plan.chunk_steps < p.steps) {
       me.ahead.add(at_step(p, p.x, p.inputs, step + plan.chunk_steps), block, inputs);
     } else if (step + 1 == p.steps) {
@@ -168,36 +182,39 @@ class ForwardPass {
       for (const float* state : {p.h0, p.c0}) me.ahead.add({state, p.hidden}, next, me.units);
       me.ahead.add(at_step(p, p.x, p.inputs, 0), next, inputs);
     }
-    me.ahead.spread_over(block.size() * Kind::kGates * me.unit_span *
+    me.ahead.spread_over(block.size() * cell.gates * me.unit_span *
                          (p.hidden + together * p.inputs));
   }
 
   // Takes a block through its cells, and over the boundary after them.
+  template <template <class> class Cell>
   void forward_cells(const Worker& me, Index step, Range block, ConstMatrix sums, ConstMatrix h,
                      Matrix h_next, Matrix carries) const {
     const Index padded = plan.padded, hidden = p.hidden;
     const Range units = me.units;
     const Matrix outputs = at_step(p, p.out, hidden, step).at(block.begin, 0);
-    const Matrix records = p.saved ? saved_at<Kind>(p, step, block.begin) : Matrix{};
+    const Matrix records = p.saved ? saved_at(p, cell, step, block.begin) : Matrix{};
     for (Index i = 0; i < block.size(); ++i) {
       float* const carry = carries[i];
       for_each_bundle(units, [&](auto bundle, Index unit, Index floats) FASTRNN_INLINE_LAMBDA {
         using Value = decltype(bundle);
+        using Kind = Cell<Math<Value>>;
+        constexpr int kSlots = Kind::kSlots;
         Value slots[kSlots];
         FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) {
           slots[s] = Value::load(sums[i] + s * padded + unit);
         }
-        const Value entered = Value::load(carry + unit);
+        const Value entered = Kind::kCarries ? Value::load(carry + unit) : 0.0f;
         Value carried = entered;
-        const Value result = Cell<Math<Value>>::forward(slots, carried);
+        const Value result = Kind::forward(slots, carried);
         result.store(outputs[i] + unit, floats);
         result.store(h_next[i] + unit);
-        carried.store(carry + unit);
+        if (Kind::kCarries) carried.store(carry + unit);
         if (!records.data) return;
         const Matrix saved = records.at(i * (kSlots + Kind::kStates), unit);
         FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) slots[s].store(saved[s], floats);
-        if (Kind::kStates == 2) Value::load(h[i] + unit).store(saved[kSlots], floats);
-        entered.store(saved[kSlots + Kind::kStates - 1], floats);
+        Value::load(h[i] + unit).store(saved[kSlots], floats);
+        if (Kind::kStates == 2) entered.store(saved[kSlots + 1], floats);
       });
     }
     for_each_closed(p, step + 1, block, [&](Index i) { clear(me, h_next[i], carries[i]); });

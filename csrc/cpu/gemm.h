@@ -40,7 +40,7 @@ class Terms {
   const Term* end() const { return terms_ + count_; }
 
  private:
-  Term terms_[kSlots];
+  Term terms_[kMostGates];
   int count_ = 0;
 };
 

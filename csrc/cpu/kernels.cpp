@@ -10,34 +10,34 @@ namespace fastrnn::cpu {
 namespace {
 
 template <class Pass, class Problem>
-bool run_in_float32(const Problem& problem, int threads) {
-  Pass pass(problem, threads);
-  return in_parallel(pass.plan.threads, [&](int thread) { pass.run(thread); });
+bool solve_in_float32(const Problem& problem, const typename Pass::Code& code, int threads) {
+  Pass pass(problem, code, threads);
+  return in_parallel(pass.plan.threads, [&](int thread) { pass.work(thread); });
+}
+
+template <class Pass, template <class> class... Cells>
+typename Pass::Code find_cell(const char* name, CellList<Cells...>) {
+  static constexpr typename Pass::Code kKnown[] = {Pass::template code_for<Cells>()...};
+  for (const auto& code : kKnown) {
+    if (!__builtin_strcmp(code.cell.name, name)) return code;
+  }
+  throw_unknown_cell(name);
 }
 
 template <class Pass, class Problem>
-bool run_pass(Problem problem, int threads) {
-  if (problem.format == Format::kFloat32) return run_in_float32<Pass>(problem, threads);
-  WideCopies copies(problem, Pass::Kind::kGates);
+bool solve(const Problem& given, int threads) {
+  const auto code = find_cell<Pass>(given.cell, AllCells());
+  if (given.format == Format::kFloat32) return solve_in_float32<Pass>(given, code, threads);
+  Problem problem = given;
+  WideCopies copies(problem, code.cell.gates);
   copies.widen_inputs(threads);
-  if (!run_in_float32<Pass>(problem, threads)) return false;
+  if (!solve_in_float32<Pass>(problem, code, threads)) return false;
   copies.narrow_outputs(threads);
   return true;
 }
 
-template <template <template <class> class> class Pass, class Problem>
-bool run_cell(const Problem& problem, int threads) {
-  switch (problem.cell) {
-    case CellKind::kLstm:
-      return run_pass<Pass<Lstm>>(problem, threads);
-    case CellKind::kGru:
-      return run_pass<Pass<Gru>>(problem, threads);
-  }
-  __builtin_unreachable();
-}
-
 }  // namespace
 
-extern const Kernels FASTRNN_ISA{run_cell<ForwardPass>, run_cell<BackwardPass>};
+extern const Kernels FASTRNN_ISA{solve<ForwardPass>, solve<BackwardPass>};
 
 }  // namespace fastrnn::cpu

@@ -10,7 +10,7 @@
 // The plan depends on the sizes and the number of threads alone, so results repeat bit for bit.
 #pragma once
 
-#include "cells.h"
+#include "cpu/cell_record.h"
 #include "cpu/lookahead.h"
 #include "cpu/panels.h"
 #include "cpu/runtime.h"
@@ -136,19 +136,18 @@ inline void clear(const Worker& me, float* h, float* carry) {
   zero(carry + me.units.begin, me.unit_span);
 }
 
-// What forward keeps of a position: the cell's slots, then the states that entered the step.
-template <class Cell>
-Matrix saved_at(const Layer& layer, Index step, Index row) {
-  const Index floats = (kSlots + Cell::kStates) * layer.hidden;
+// What forward keeps of a position.
+inline Matrix saved_at(const Layer& layer, const CellRecord& cell, Index step, Index row) {
+  const Index floats = cell.saved_rows() * layer.hidden;
   return {layer.saved + (step * layer.rows + row) * floats, layer.hidden};
 }
 
 // Queues a thread's part of what is saved of a step, and of `outputs`, which is [T, B, H].
-template <class Cell>
-void expect_step(const Layer& layer, const float* outputs, Index step, Range rows, Worker& me) {
+inline void expect_step(const Layer& layer, const CellRecord& cell, const float* outputs,
+                        Index step, Range rows, Worker& me) {
   if (layer.saved) {
-    const Range parts{0, rows.size() * (kSlots + Cell::kStates)};
-    me.ahead.add(saved_at<Cell>(layer, step, rows.begin), parts, me.units);
+    const Range parts{0, rows.size() * cell.saved_rows()};
+    me.ahead.add(saved_at(layer, cell, step, rows.begin), parts, me.units);
   }
   me.ahead.add(at_step(layer, outputs, layer.hidden, step), rows, me.units);
 }

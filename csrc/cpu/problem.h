@@ -1,7 +1,7 @@
 // What the CPU kernels are asked to compute: one layer in one direction.
 //
-// T steps, B rows, I inputs, H hidden units, G gates (4 for an LSTM, 3 for a GRU). Every array is
-// contiguous and may be unaligned. No output overlaps another array.
+// T steps, B rows, I inputs, H hidden units, G gates. Every array is contiguous and may be
+// unaligned. No output overlaps another array.
 #pragma once
 
 #include <cstdint>
@@ -12,13 +12,11 @@ using Index = std::int64_t;
 
 constexpr Index kCacheLine = 16;  // floats; also the widest vector of any instruction set
 
-enum class CellKind { kLstm, kGru };
-
 // Of every array of numbers but `saved`, whatever its pointer's type. Arithmetic is in float32.
 enum class Format { kFloat32, kFloat16, kBfloat16 };
 
 struct Layer {
-  CellKind cell;
+  const char* cell;  // its `kName` in cells.h
   Format format;
   Index steps, rows, inputs, hidden;
   bool batch_first;           // arrays marked * are [B, T, ...] instead
@@ -27,10 +25,10 @@ struct Layer {
   const std::uint8_t* reset;  // [T, B] *, or null; closes the boundary before its step
   const float* w_ih;          // [G * H, I]
   const float* w_hh;          // [G * H, H]
-  float* saved;               // [T, B, 4 + states, H]; null in a forward without gradients
+  float* saved;               // [T, B, slots + states, H]; null in a forward without gradients
 };
 
-// `c` belongs to the LSTM, and is null for a GRU.
+// `c` is null unless the cell has two states.
 struct Forward : Layer {
   const float *b_ih, *b_hh;  // [G * H], or null
   const float *h0, *c0;      // [B, H]
@@ -53,5 +51,7 @@ struct Kernels {
   bool (*forward)(const Forward&, int threads);
   bool (*backward)(const Backward&, int threads);
 };
+
+[[noreturn]] void throw_unknown_cell(const char* name);
 
 }  // namespace fastrnn::cpu

@@ -11,9 +11,9 @@ from torch import Tensor
 from fastrnn import _native
 from fastrnn._backends import forks
 from fastrnn._backends.contract import Call, Gradients, Job, Layout, Results, Route, addresses
+from fastrnn._cells import CELLS
 
 # As in csrc/cpu/problem.h.
-_CELLS = {"lstm": 0, "gru": 1}
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 INSTRUCTION_SETS = _native.instruction_sets()
@@ -47,7 +47,8 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def saved_layout(job: Job) -> Layout:
     steps, rows, _, hidden, _ = job.sizes
-    return [((steps, rows, 6 if job.cell == "lstm" else 5, hidden), torch.float32)]
+    cell = CELLS[job.cell]
+    return [((steps, rows, cell.slots + cell.states, hidden), torch.float32)]
 
 
 def routes(job: Job) -> list[Route]:
@@ -69,18 +70,18 @@ class _Loop(NamedTuple):
 class _Launcher:
     def __init__(self, job: Job, index: int) -> None:
         self._instruction_set = index
-        self._problem = (_CELLS[job.cell], _FORMATS[job.dtype], *job.sizes[:4], job.batch_first)
+        self._problem = (job.cell.encode(), _FORMATS[job.dtype], *job.sizes[:4], job.batch_first)
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
         arrays = (call.bias_ih, call.bias_hh, call.h, call.c, *results)
-        self._run(_native.cpu_forward, call, saved, arrays)
+        self._call_native(_native.cpu_forward, call, saved, arrays)
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
     ) -> None:
-        self._run(_native.cpu_backward, call, saved, (*incoming, *grads))
+        self._call_native(_native.cpu_backward, call, saved, (*incoming, *grads))
 
-    def _run(
+    def _call_native(
         self,
         native: Callable[..., None],
         call: Call,

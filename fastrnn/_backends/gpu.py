@@ -7,6 +7,7 @@ import torch
 
 from fastrnn import _torch_private
 from fastrnn._backends.contract import Job, Layout
+from fastrnn._cells import CELLS
 
 _PRECISIONS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _threads = threading.local()
@@ -67,10 +68,11 @@ def ensure_context(x: torch.Tensor) -> None:
 def saved_layout(job: Job, weights: Layout) -> Layout:
     """The cell's slots, the states that entered each step, any packed weights, the boundaries."""
     steps, rows, _, hidden, _ = job.sizes
+    cell = CELLS[job.cell]
     layout: Layout = [
-        ((steps * rows, 4 * hidden), torch.float32),
+        ((steps * rows, cell.slots * hidden), torch.float32),
         ((steps * rows, hidden), job.dtype),
     ]
-    if job.cell == "lstm":
+    if cell.states == 2:
         layout.append(((steps * rows, hidden), torch.float32))
     return [*layout, *weights, ((steps + 1, rows), torch.bool)]

@@ -61,7 +61,8 @@ FASTRNN_INLINE void pack_transposed(const Layer& p, Items item) {
 extern "C" __global__ void __launch_bounds__(kThreads) pack(const Forward p, int) {
   Items item;
   // The state comes first, where whole warps fall to it.
-  if (p.carries && item.in_table(ceil_div(p.rows, kStateRows), p.padded_hidden)) {
+  const bool h_is_packed = p.operand_width > p.padded_inputs;
+  if (h_is_packed && item.in_table(ceil_div(p.rows, kStateRows), p.padded_hidden)) {
     FirstStep(p, WholeRows<kStateRows>{item.line * kStateRows, item.column});
   } else if (item.in_table(1, p.padded_hidden)) {
     pack_biases(p, item.column);
@@ -100,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(tile::kThreads, 2) project(const Fo
   }
 }
 
-// Adds up `bias_shares` in a fixed order. A block takes 8 units, whose shares are 128 bytes.
+// Adds up `bias_shares` in a fixed order. A block takes 8 units, whose shares fill whole sectors.
 extern "C" __global__ void __launch_bounds__(kThreads) sum_biases(const Backward p, int) {
   constexpr int kUnits = 8, kParts = kThreads / kUnits;
   const int unit = blockIdx.x * kUnits + thread() % kUnits;

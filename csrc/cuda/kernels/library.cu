@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
       const float* product = p.products + row * width + gate * p.padded_hidden + layout.unit;
       sums[i].values[gate] += *product;
-      if (kGates < kSlots) sums[i].values[Cell::hidden_slot(gate)] += product[p.rows * width];
+      if (kSplitsProducts) sums[i].values[Cell::hidden_slot(gate)] += product[p.rows * width];
     }
   }
   rest.finish(sums);

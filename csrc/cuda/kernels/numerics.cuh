@@ -95,8 +95,10 @@ struct Math {
 using Precision = FASTRNN_PRECISION;
 using Stored = Precision::Stored;
 using Cell = FASTRNN_CELL<Math>;
-constexpr int kGates = Cell::kGates;
-constexpr bool kHasC = Cell::kStates == 2;
+constexpr int kGates = Cell::kGates, kSlots = Cell::kSlots;
+constexpr bool kHasC = Cell::kStates == 2, kCarries = Cell::kCarries;
+// Some gate keeps its product with h apart from its product with x.
+constexpr bool kSplitsProducts = kSlots > kGates;
 
 // One `mma` multiplies 16 lines of one operand by 8 of the other.
 constexpr int kWarp = 32, kMmaWide = 16, kMmaNarrow = 8;

@@ -14,7 +14,7 @@
 namespace fastrnn::cuda {
 
 // A unit's sums on their way to the cell, and then what backward needs of it: see cells.h.
-struct alignas(16) Slots {
+struct alignas(kSlots == 4 ? 16 : 4) Slots {
   float values[kSlots];
 };
 
@@ -28,7 +28,7 @@ struct Layer {
   const Stored* w_ih;  // [G * H, I]
   const Stored* w_hh;  // [G * H, H]
   Stored* saved_h;     // [positions, H]: the h that entered each step; null saves nothing
-  float* saved_c;      // [positions, H]: likewise, in an LSTM
+  float* saved_c;      // [positions, H]: likewise, if `kHasC`
   Slots* slots;        // [positions, H]
   // [H', G * H']: w_hh for backward, packed as the `weights` are. Forward fills it unless null.
   Stored* transposed;
@@ -36,7 +36,7 @@ struct Layer {
   unsigned char* closed;
 };
 
-// `c` belongs to the LSTM, and is null for a GRU.
+// `c` is null unless `kHasC`.
 struct Forward : Layer {
   const unsigned char *done, *reset;  // [positions], or null
   const Stored *b_ih, *b_hh;          // [G * H], or null
@@ -47,8 +47,8 @@ struct Forward : Layer {
   Stored* weights;   // [G * H', I' + H']: w_ih beside w_hh
   Stored* operands;  // [positions, operand_width]: x beside the h that enters the step
   Slots* biases;     // [H']
-  float* carries;    // [B, H]: from one launch to the next
-  float* products;   // [B, G * H'] from cuBLAS; in a GRU, x's and then h's
+  float* carries;    // [B, H]: from one launch to the next, if `kCarries`
+  float* products;   // [B, G * H'] from cuBLAS; if `kSplitsProducts`, x's and then h's
 };
 
 // A null input gradient counts as zero; a null output gradient is not computed.
@@ -61,7 +61,7 @@ struct Backward : Layer {
   // Scratch. The first is rounded for the products, and padded with zeros.
   Stored* operands;     // [2, B, G * H']: a step of `grad_from_h`, even and odd steps apart
   Stored* grad_from_x;  // [positions, G * H]: of the input's products
-  Stored* grad_from_h;  // likewise of the hidden state's, in a GRU; an LSTM's are the same
+  Stored* grad_from_h;  // likewise of the hidden state's, if `kSplitsProducts`
   Slots* bias_shares;   // [share_count, H]: each is the sums' gradients over some rows
   float* carries;       // [B, H]: the carry's gradient, from one launch to the next
   float* products;      // [B, H] from cuBLAS

@@ -82,8 +82,8 @@ FASTRNN_INLINE float pinned(float x) {
 // A bit for each lane.
 FASTRNN_INLINE Word ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
-// Global loads and stores of 1, 2, 4 or 16 bytes, under a predicate. An `if` would become a branch
-// with its own copy of the address's arithmetic, and keep a thread's cells from overlapping.
+// Global loads and stores of a number or of `Slots`, under a predicate. An `if` would become a
+// branch with its own copy of the address's arithmetic, and keep a thread's cells from overlapping.
 #define FASTRNN_IF(instruction) "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p " instruction "; }"
 
 template <class T>
@@ -91,8 +91,12 @@ FASTRNN_INLINE void load_if(bool wanted, T& to, const T* from) {
   const int flag = wanted;
   if constexpr (sizeof(T) == 2) {
     asm volatile(FASTRNN_IF("ld.global.b16 %0, [%2]") : "+h"(to.bits) : "r"(flag), "l"(from));
-  } else if constexpr (sizeof(T) == 4) {
+  } else if constexpr (!__is_class(T)) {
     asm volatile(FASTRNN_IF("ld.global.f32 %0, [%2]") : "+f"(to) : "r"(flag), "l"(from));
+  } else if constexpr (sizeof(T) != 16) {
+    FASTRNN_UNROLL for (int i = 0; i < sizeof(T) / 4; ++i) {
+      load_if(wanted, to.values[i], from->values + i);
+    }
   } else {
     auto& [a, b, c, d] = to.values;
     asm volatile(
@@ -111,8 +115,12 @@ FASTRNN_INLINE void store_if(bool wanted, T* to, const T& value) {
   const int flag = wanted;
   if constexpr (sizeof(T) == 2) {
     asm volatile(FASTRNN_IF("st.global.b16 [%0], %2")::"l"(to), "r"(flag), "h"(value.bits));
-  } else if constexpr (sizeof(T) == 4) {
+  } else if constexpr (!__is_class(T)) {
     asm volatile(FASTRNN_IF("st.global.f32 [%0], %2")::"l"(to), "r"(flag), "f"(value));
+  } else if constexpr (sizeof(T) != 16) {
+    FASTRNN_UNROLL for (int i = 0; i < sizeof(T) / 4; ++i) {
+      store_if(wanted, to->values + i, value.values[i]);
+    }
   } else {
     const auto& [a, b, c, d] = value.values;
     asm volatile(FASTRNN_IF("st.global.v4.f32 [%0], {%2, %3, %4, %5}")::"l"(to), "r"(flag), "f"(a),

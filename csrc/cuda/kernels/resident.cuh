@@ -200,8 +200,8 @@ class NarrowedProduct : public MmaCells {
   float row_inverses_[kRows];
 };
 
-// Plain weights take kHidden * sizeof(Stored) / 2 registers for four gates, of a thread's 255.
-template <int kOperands, bool kFits = kHidden * sizeof(Stored) <= 256>
+// Plain weights may take 128 of a thread's 255 registers.
+template <int kOperands, bool kFits = kGates * kSlabs * sizeof(WideSlab) <= 128 * sizeof(Word)>
 struct ResidentProduct : PlainProduct<kOperands> {
   using PlainProduct<kOperands>::PlainProduct;
 };

@@ -77,7 +77,7 @@ class ForwardCells : public StepCells<Layout, Forward> {
       // Padding is an operand too, so it is written.
       store_if(at.row < p_.rows, opaque(h_operand(p_, boundary, at.row) + at.unit) + at.further,
                Precision::round(at.inside() ? states[i].h : 0.0f));
-      store_if(at.inside(), at.in(p_.carries), states[i].carry);
+      if (kCarries) store_if(at.inside(), at.in(p_.carries), states[i].carry);
     }
     if (!p_.saved_h) return;
     FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
@@ -109,7 +109,7 @@ class ForwardStep : ForwardCells<Layout> {
       : Base(p, layout), step_(step) {
     Base::boundary_.fetch(step + 1);
     FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
-      load_if(place(i).inside(), carries_[i], place(i).in(p.carries));
+      if (kCarries) load_if(place(i).inside(), carries_[i], place(i).in(p.carries));
     }
   }
 
@@ -148,7 +148,7 @@ class BackwardStep : StepCells<Layout, Backward> {
       }
     } else {
       FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
-        load_if(place(i).inside(), grads_[i].carry, place(i).in(p.carries));
+        if (kCarries) load_if(place(i).inside(), grads_[i].carry, place(i).in(p.carries));
         if (i < kUnits) load_if(has_share(i), totals_[i], bias_share(p, share, place(i)));
       }
     }
@@ -172,7 +172,7 @@ class BackwardStep : StepCells<Layout, Backward> {
       const Place at = place(i);
       const Slots grads = cell_backward(saved_[i], grads_[i], totals_[i % kUnits]);
       store_gradients(p_, at.at(step_), grads);
-      store_if(at.inside(), at.in(p_.carries), grads_[i].carry);
+      if (kCarries) store_if(at.inside(), at.in(p_.carries), grads_[i].carry);
       FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
         Stored* operand = gradient_operand(p_, step_, at.row) + gate * p_.padded_hidden + at.unit;
         store_if((p_.operands != nullptr) & (at.row < p_.rows), opaque(operand) + at.further,

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const ForwardStep rest(p, corner, step);
 
   Sums<kSlots> sums = biased_sums(p, corner);
-  if (kGates < kSlots) product.add_to(sums, p.padded_inputs, [](int gate) { return gate; });
+  if (kSplitsProducts) product.add_to(sums, p.padded_inputs, [](int gate) { return gate; });
   product.add_to(sums, depth, [](int gate) { return Cell::hidden_slot(gate); });
 
   Slots slots[kCells];

@@ -54,7 +54,9 @@ FASTRNN_INLINE Sums<kSlots> biased_sums(const Forward& p, Corner corner) {
 }
 
 FASTRNN_INLINE Slots slots_of(Sums<kSlots>& sums, int cell) {
-  return {sums(0, cell), sums(1, cell), sums(2, cell), sums(3, cell)};
+  Slots slots;
+  FASTRNN_UNROLL for (int slot = 0; slot < kSlots; ++slot) slots.values[slot] = sums(slot, cell);
+  return slots;
 }
 
 // `kGroups` groups of weights, one for each gate or one in all, `kSlabs` slabs to a stage.

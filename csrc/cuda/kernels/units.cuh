@@ -83,7 +83,7 @@ struct Place {
   FASTRNN_INLINE State get(const Stored* h, const Stored* carry) const {
     Stored values[2] = {};
     load_if(inside() & (h != nullptr), values[0], in(h));
-    load_if(inside() & (carry != nullptr), values[1], in(carry));
+    if (kCarries) load_if(inside() & (carry != nullptr), values[1], in(carry));
     return {values[0], values[1]};
   }
 
@@ -130,7 +130,8 @@ struct Saved {
 
   FASTRNN_INLINE void fetch(const Backward& p, Element at) {
     load_if(at.inside, slots, at.in(p.slots));
-    kHasC ? load_if(at.inside, c, at.in(p.saved_c)) : load_if(at.inside, h, at.in(p.saved_h));
+    if (kHasC) load_if(at.inside, c, at.in(p.saved_c));
+    if (kCarries && !kHasC) load_if(at.inside, h, at.in(p.saved_h));
     load_if(at.inside & (p.grad_out != nullptr), grad_out, at.in(p.grad_out));
   }
 };
@@ -147,7 +148,7 @@ FASTRNN_INLINE void store_gradients(const Backward& p, Element at, const Slots& 
   FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
     const Index i = at.gate_index + gate * p.hidden;
     store_if<Stored>(at.inside, opaque(p.grad_from_x + i) + at.further, grads.values[gate]);
-    if (kGates == kSlots) continue;
+    if (!kSplitsProducts) continue;
     store_if<Stored>(at.inside, opaque(p.grad_from_h + i) + at.further,
                      grads.values[Cell::hidden_slot(gate)]);
   }

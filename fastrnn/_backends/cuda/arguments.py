@@ -1,6 +1,7 @@
 """A job as the kernels see it: `csrc/cuda/kernels/problem.h`, which describes each field."""
 
 from fastrnn._backends.contract import Job
+from fastrnn._cells import CELLS
 
 SIZES = (
     *("steps", "rows", "inputs", "hidden", "step_stride", "row_stride"),
@@ -19,7 +20,7 @@ BACKWARD = (
     "weight_sums",
 )
 
-PIECE_BYTES, SLAB_BYTES, SLOTS_BYTES, FLOAT_BYTES = 16, 64, 16, 4
+PIECE_BYTES, SLAB_BYTES, FLOAT_BYTES = 16, 64, 4
 # Up to here a block can keep the recurrent weights to itself.
 _ON_CHIP_UP_TO = 128
 
@@ -35,6 +36,8 @@ def padded(size: int, multiple: int) -> int:
 class Problem:
     def __init__(self, job: Job) -> None:
         self.job, self.element_bytes = job, job.dtype.itemsize
+        self.cell = CELLS[job.cell]
+        self.slots_bytes = self.cell.slots * FLOAT_BYTES
         self.steps, self.rows, self.inputs, self.hidden, self.gates = job.sizes
         self.positions = self.steps * self.rows
         self.step_stride, self.row_stride = (1, self.steps) if job.batch_first else (self.rows, 1)

@@ -99,7 +99,7 @@ class _Stepwise(Route):
         return Launch(kernel, self.blocks(p), step)
 
     def _carries(self, p: Problem) -> dict[str, int]:
-        return {"carries": p.rows * p.hidden * FLOAT_BYTES}
+        return {"carries": p.rows * p.hidden * FLOAT_BYTES} if p.cell.carries else {}
 
 
 class _Fused(_Stepwise):
@@ -189,8 +189,8 @@ class Library(_Stepwise):
         return [Gemm(products, grads, Matrix("w_hh", p.hidden), p.rows, p.hidden, width), *cells]
 
     def _depths(self, p: Problem) -> list[tuple[int, int]]:
-        """Where each product of a step begins, and its depth. A GRU needs x's and h's apart."""
-        if p.job.cell == "gru":
+        """Where each product of a step begins, and its depth."""
+        if p.cell.splits_products:
             return [(0, p.padded_inputs), (p.padded_inputs, p.padded_hidden)]
         return [(0, p.depth)]
 

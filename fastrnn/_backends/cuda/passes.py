@@ -28,7 +28,7 @@ class Launcher:
         self._card, self._problem, self._schedule_backward = card, problem, backward
         self._forward = _Pass(card, problem, arguments.FORWARD, forward)
         self._backward: dict[tuple[bool, bool, bool], _Pass] = {}
-        self._has_c, self._has_transposed = problem.job.cell == "lstm", problem.fits_on_chip
+        self._has_c, self._has_transposed = problem.cell.states == 2, problem.fits_on_chip
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
         inputs = call.done, call.reset, call.bias_ih, call.bias_hh, call.h, call.c

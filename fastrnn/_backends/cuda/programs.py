@@ -47,7 +47,7 @@ def build(compiler: nvrtc.Nvrtc, arch: int, program: Program) -> bytes:
         "--std=c++17",
         "--device-as-default-execution-space",
         f"--gpu-architecture=sm_{arch}",
-        f"-DFASTRNN_CELL={program.cell.title()}",
+        f"-DFASTRNN_CELL={program.cell.title().replace('_', '')}",
         f"-DFASTRNN_PRECISION={program.precision.title()}",
         *(f"-DFASTRNN_{name}={value}" for name, value in program.constants),
     ]

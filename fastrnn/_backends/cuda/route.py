@@ -8,13 +8,7 @@ import torch
 
 from fastrnn._backends.contract import MANY_ROWS, Job
 from fastrnn._backends.cuda import card
-from fastrnn._backends.cuda.arguments import (
-    FLOAT_BYTES,
-    PIECE_BYTES,
-    SLOTS_BYTES,
-    Problem,
-    ceil_div,
-)
+from fastrnn._backends.cuda.arguments import FLOAT_BYTES, PIECE_BYTES, Problem, ceil_div
 from fastrnn._backends.cuda.passes import Launcher
 from fastrnn._backends.cuda.programs import Kernel, Program
 from fastrnn._backends.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
@@ -57,7 +51,7 @@ class Route(abc.ABC):
         per_piece = PIECE_BYTES // p.element_bytes
         scratch = loop.scratch | {
             "weights": p.gate_lines * p.depth * p.element_bytes,
-            "biases": p.padded_hidden * SLOTS_BYTES,
+            "biases": p.padded_hidden * p.slots_bytes,
             "operands": p.positions * loop.operand_width * p.element_bytes,
         }
         boundaries = (p.steps + 1) * p.rows
@@ -65,20 +59,21 @@ class Route(abc.ABC):
         # The tables that `pack` has a thread for each item of.
         items = (p.gate_lines * p.depth + p.positions * p.padded_inputs) // per_piece
         items += p.padded_hidden + boundaries
-        items += ceil_div(p.rows, _STATE_ROWS) * p.padded_hidden if "carries" in scratch else 0
+        h_is_packed = loop.operand_width > p.padded_inputs
+        items += ceil_div(p.rows, _STATE_ROWS) * p.padded_hidden if h_is_packed else 0
         items += transposed_pieces(p) if p.job.gradients and p.fits_on_chip else 0
         before = [common(p, "pack", items)]
         if self.projects:
             kernel = Kernel(program(p, "common"), "project", TILE_THREADS)
             before.append(Launch(kernel, tiles(p, p.positions)))
-            scratch |= {} if p.job.gradients else {"slots": p.positions * p.hidden * SLOTS_BYTES}
+            scratch |= {} if p.job.gradients else {"slots": p.positions * p.hidden * p.slots_bytes}
         return loop._replace(launches=[*before, *loop.launches], scratch=scratch)
 
     def backward(self, p: Problem, needs: Needs) -> Schedule:
         loop = self.backward_loop(p, needs)
         launches, width = list(loop.launches), p.gates * p.hidden
         from_x, from_h = Matrix("grad_from_x", width), Matrix(grad_from_h(p), width)
-        scratch = loop.scratch | {"bias_shares": loop.share_count * p.hidden * SLOTS_BYTES}
+        scratch = loop.scratch | {"bias_shares": loop.share_count * p.hidden * p.slots_bytes}
         scratch |= {m.array: p.positions * width * p.element_bytes for m in (from_x, from_h)}
         if needs.x:
             grad_x, w_ih = Matrix("grad_x", p.inputs), Matrix("w_ih", p.inputs)
@@ -116,4 +111,4 @@ def transposed_pieces(p: Problem) -> int:
 
 def grad_from_h(p: Problem) -> str:
     """The array with the gradients of the hidden state's products."""
-    return "grad_from_h" if p.job.cell == "gru" else "grad_from_x"
+    return "grad_from_h" if p.cell.splits_products else "grad_from_x"

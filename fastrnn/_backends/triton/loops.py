@@ -85,7 +85,7 @@ class Streamed(Route):
         settings |= {"num_warps": warps} | _OPTIONS
         # With a third stage these forwards spill: in 16 bits on Triton 3.6, and in tf32 on 3.1.
         if job.dtype in HALVES:
-            is_crowded = rows == 32 and job.cell == "gru"
+            is_crowded = rows == 32 and job.sizes.gates == 3
         else:
             is_crowded = job.precision == "tf32" and not _is_aligned(job)
         if is_crowded and not backward:

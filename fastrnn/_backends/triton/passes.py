@@ -15,6 +15,7 @@ from fastrnn._backends.contract import Call, Gradients, Job, Results
 from fastrnn._backends.triton import packing, plan
 from fastrnn._backends.triton.plan import Loop
 from fastrnn._backends.triton.products import Products
+from fastrnn._cells import CELLS
 
 
 class Launcher:
@@ -24,10 +25,14 @@ class Launcher:
         self._packer, self._products = packing.Packer(job), Products(job)
         self._saves_weights = packing.is_saved(job)
         steps, rows, _, hidden, gates = job.sizes
-        self._slots, self._gates = (steps * rows, 4 * hidden), (steps * rows, gates * hidden)
+        self._cell = cell = CELLS[job.cell]
+        self._slots, self._gates = [(steps * rows, each * hidden) for each in (cell.slots, gates)]
         self._boundaries, self._operands = (steps + 1, rows), (2, rows, plan.padded(hidden))
         self._sizes = plan.run_time_sizes(job)
-        self._constants = job.cell, hidden, plan.padded(hidden), gates, job.precision == "tf32"
+        self._constants = (
+            cell.name, gates, cell.slots, cell.states, cell.carries,
+            hidden, plan.padded(hidden), job.precision == "tf32",
+        )  # fmt: skip
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
         x, (out, h_n, c_n) = call.x, results
@@ -50,19 +55,19 @@ class Launcher:
         with torch.cuda.device_of(x):
             self._packer.forward(call, packed, operands, closed)
             self._products.of_input(x, w_ih, call.bias_ih, slots)
-            self._run(self._forward, call, arguments)
+            self._launch(self._forward, call, arguments)
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
     ) -> None:
-        is_lstm, closed = call.c is not None, saved[-1].view(torch.uint8)
+        closed = saved[-1].view(torch.uint8)
         # The gradients of the input's products and of the hidden state's.
         from_x = call.x.new_empty(self._gates)
-        from_h = from_x if is_lstm else torch.empty_like(from_x)
+        from_h = torch.empty_like(from_x) if self._cell.splits_products else from_x
         # Where nobody needs them, the gradients of h and c go to the same scratch.
         grad_h = torch.empty_like(call.h) if grads.h is None else grads.h
         arguments = (
-            saved[0], saved[2 if is_lstm else 1],
+            saved[0], saved[self._cell.states],
             *(_either(grad, grad_h) for grad in incoming),
             *(int(grad is not None) for grad in incoming),
             from_x, from_h, grad_h, _either(grads.c, grad_h),
@@ -73,13 +78,13 @@ class Launcher:
                 saved[-3:-1] if self._saves_weights else self._packer.backward(call, closed)
             )
             loop = self._backward[grads.h is not None]
-            self._run(loop, call, (*arguments, w_hh, closed, *self._sizes))
+            self._launch(loop, call, (*arguments, w_hh, closed, *self._sizes))
             if grads.x is not None:
                 self._products.input_gradient(from_x, w_ih, grads.x)
             if grads.weights is not None:
                 self._products.weight_gradients(call.x, saved[1], from_x, from_h, grads.weights)
 
-    def _run(self, loop: Loop, call: Call, arguments: tuple[object, ...]) -> None:
+    def _launch(self, loop: Loop, call: Call, arguments: tuple[object, ...]) -> None:
         if self._streams:  # the carries
             arguments += (torch.empty_like(call.h, dtype=torch.float32),)
         launch = loop.kernel[loop.grid]

@@ -7,6 +7,7 @@ from fastrnn._backends.contract import Job
 from fastrnn._backends.triton import plan
 from fastrnn._backends.triton.kernels import gemm
 from fastrnn._backends.triton.plan import ceil_div
+from fastrnn._cells import CELLS
 
 _ENOUGH_PROGRAMS = 256  # to keep every multiprocessor of a large card busy
 
@@ -29,10 +30,11 @@ class Products:
         positions, gate_rows, width = steps * rows, gates * hidden, plan.padded(inputs)
         self._positions, self._gate_rows = positions, gate_rows
         self._tf32, self._settings = job.precision == "tf32", settings(job)
+        slots = CELLS[job.cell].slots * hidden
         # Each is a grid, and the sizes that `gemm.project` takes.
         self._forward = (
             (self._tiles(positions, gate_rows),),
-            (positions, inputs, gate_rows, inputs, 1, width, plan.padded(gate_rows), 4 * hidden),
+            (positions, inputs, gate_rows, inputs, 1, width, plan.padded(gate_rows), slots),
         )
         self._backward = (
             (self._tiles(positions, inputs),),

@@ -1,8 +1,8 @@
 """The arithmetic of each cell, in float32, on a tile of rows and hidden units.
 
-`x0..x3` and `h0..h3` are each gate's product with the input and with the hidden state; a GRU
-ignores the fourth. Forward leaves four slots `s0..s3` for backward. `carry` is the state that
-passes to the next step without a product: c in an LSTM, and h itself in a GRU.
+`x0..x3` and `h0..h3` are each gate's product with the input and with the hidden state. Forward
+leaves the slots `s0..s3` for backward. Those past a cell's gates or slots mean nothing. `carry` is
+the state that passes to the next step without a product: c in an LSTM, and h itself in a GRU.
 """
 
 import triton
@@ -14,15 +14,17 @@ from fastrnn._backends.triton.kernels.numerics import sigmoid, tanh
 @triton.jit
 def cell_forward(x0, x1, x2, x3, h0, h1, h2, h3, carry, CELL: tl.constexpr):
     """Returns h, the next carry and the slots."""
-    s0, s1 = sigmoid(x0 + h0), sigmoid(x1 + h1)
     if CELL == "lstm":  # slots: i, f, g, o
-        s2, s3 = tanh(x2 + h2), sigmoid(x3 + h3)
+        s0, s1, s2, s3 = sigmoid(x0 + h0), sigmoid(x1 + h1), tanh(x2 + h2), sigmoid(x3 + h3)
         carry = s1 * carry + s0 * s2
         h = s3 * tanh(carry)
-    else:  # slots: r, z, n, and the hidden state's half of n
+    elif CELL == "gru":  # slots: r, z, n, and the hidden state's half of n
+        s0, s1 = sigmoid(x0 + h0), sigmoid(x1 + h1)
         s2, s3 = tanh(x2 + s0 * h2), h2
         carry = s2 + s1 * (carry - s2)
         h = carry
+    else:
+        tl.static_assert(False, "expected a cell of triton/kernels/cells.py")
     return h, carry, s0, s1, s2, s3
 
 
@@ -39,12 +41,14 @@ def cell_backward(s0, s1, s2, s3, carry, grad_h, grad_carry, CELL: tl.constexpr)
         d1 = total * carry * s1 * (1.0 - s1)
         d2 = total * s0 * (1.0 - s2 * s2)
         d3 = grad_h * squashed * s3 * (1.0 - s3)
-        d2_hidden = d2
-    else:
+        grad_carry, d2_hidden = total * s1, d2
+    elif CELL == "gru":
         total = grad_carry + grad_h
         d2 = total * (1.0 - s1) * (1.0 - s2 * s2)
         d0 = d2 * s3 * s0 * (1.0 - s0)
         d1 = total * (carry - s2) * s1 * (1.0 - s1)
-        d3 = d2
-        d2_hidden = d2 * s0
-    return total * s1, d0, d1, d2, d3, d2_hidden
+        d3, d2_hidden = d2, d2 * s0
+        grad_carry = total * s1
+    else:
+        tl.static_assert(False, "expected a cell of triton/kernels/cells.py")
+    return grad_carry, d0, d1, d2, d3, d2_hidden

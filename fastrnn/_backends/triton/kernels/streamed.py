@@ -40,8 +40,8 @@ def streamed_forward(
     carries,  # [B, H] float32: the carry, between steps
     begin, end,  # the steps to run
     depth,  # H again
-    CELL: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr,
-    TF32: tl.constexpr,
+    CELL: tl.constexpr, GATES: tl.constexpr, SLOTS: tl.constexpr, STATES: tl.constexpr,
+    CARRIES: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, TF32: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     row = block_of_rows(BLOCK_ROWS)
@@ -71,24 +71,25 @@ def streamed_forward(
                 h0, h1, h2, h3 = add_products(part, w0, w1, w2, w3, h0, h1, h2, h3, GATES, TF32)
 
             mask, kept, state = (row < rows) & (unit < H), keep & (unit < H), row * H + unit
-            x0, x1, x2, x3 = get_gates(slots + at * (4 * H) + unit, mask, H, GATES)
+            x0, x1, x2, x3 = get_gates(slots + at * (SLOTS * H) + unit, mask, H, GATES)
             h = get(entering + unit, kept & (save != 0))
-            carry = get(carry_0 + state, kept & (step == 0)) + get(
-                carries + state, kept & (step > 0)
-            )
+            carry = zeros
+            if CARRIES:
+                carry = get(carry_0 + state, kept & (step == 0))
+                carry += get(carries + state, kept & (step > 0))
             h, carry = step_forward(
                 x0, x1, x2, x3, h0, h1, h2, h3, h, carry, slots, saved_h, saved_c, out, save,
-                at, unit, mask, CELL, H,
+                at, unit, mask, CELL, SLOTS, STATES, H,
             )  # fmt: skip
             if step + 1 < steps:
-                tl.store(carries + state, carry, mask)
+                if CARRIES:
+                    tl.store(carries + state, carry, mask)
                 leaving = operands + ((1 - parity) * rows + row) * WIDTH + unit
                 put(leaving, rounded(tl.where(unit < H, h, 0.0), TF32), row < rows)
             else:
                 last = is_open(closed, steps, row, rows)
-                put_state(
-                    h_n, c_n, tl.where(last, h, 0.0), tl.where(last, carry, 0.0), state, mask, CELL
-                )
+                h, carry = tl.where(last, h, 0.0), tl.where(last, carry, 0.0)
+                put_state(h_n, c_n, h, carry, state, mask, STATES)
             tile += tl.num_programs(1)
         tl.debug_barrier()  # the next step loads what this one has stored
         step += 1
@@ -102,8 +103,8 @@ def streamed_backward(
     carries,  # [B, H] float32: the carry's gradient, between steps
     begin, end,  # the boundaries to cross, last first; after each comes the step before it
     depth,  # G * H again
-    CELL: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr,
-    TF32: tl.constexpr,
+    CELL: tl.constexpr, GATES: tl.constexpr, SLOTS: tl.constexpr, STATES: tl.constexpr,
+    CARRIES: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, TF32: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_UNITS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     row = block_of_rows(BLOCK_ROWS)
@@ -127,17 +128,20 @@ def streamed_backward(
                     part = get_columns(gates, keep, k, GATES * H, BLOCK_DEPTH)
                     grad_h = dot(part, tl.load(corner + offsets), grad_h, TF32)
                     corner += BLOCK_DEPTH * WIDTH
-                grad_carry = get(carries + state, kept)
+                grad_carry = tl.zeros((BLOCK_ROWS, BLOCK_UNITS), tl.float32)
+                if CARRIES:
+                    grad_carry = get(carries + state, kept)
 
             if boundary == 0:
-                put_initial_grads(grad_h_0, grad_c_0, grad_h, grad_carry, state, mask, CELL)
+                put_initial_grads(grad_h_0, grad_c_0, grad_h, grad_carry, state, mask, STATES)
             else:
                 passed_on, _, _, _, _ = step_backward(
                     grad_h, grad_carry, slots, saved_carry, grad_out, has_grad_out, grad_from_x,
-                    grad_from_h, after - step_stride, unit, mask, CELL, H, GATES, TF32,
+                    grad_from_h, after - step_stride, unit, mask, CELL, GATES, SLOTS, H, TF32,
                 )  # fmt: skip
-                tl.debug_barrier()  # other warps may still be loading what this overwrites
-                tl.store(carries + state, passed_on, mask)
+                if CARRIES:
+                    tl.debug_barrier()  # other warps may still be loading what this overwrites
+                    tl.store(carries + state, passed_on, mask)
             tile += tl.num_programs(1)
         tl.debug_barrier()  # the next boundary loads these gradients
         boundary -= 1
