@@ -15,7 +15,10 @@ def _torchrl(layer: nn.RNNBase, done: Tensor) -> Forward:
     """
     from torchrl.modules.tensordict_module._rnn_triton import gru_triton, lstm_triton
 
-    kernel = lstm_triton if layer.mode == "LSTM" else gru_triton
+    kernels = {"LSTM": lstm_triton, "GRU": gru_triton}
+    if layer.mode not in kernels:
+        raise ValueError(f"TorchRL has no kernel for {layer.mode}")
+    kernel = kernels[layer.mode]
     is_init = torch.cat([torch.zeros_like(done[:1]), done[:-1]]).T.contiguous()
     # It takes a state for every step, and resets to that. Its users have those stored.
     stored: list[list[Tensor]] = []

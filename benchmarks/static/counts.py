@@ -21,13 +21,13 @@ class Counts(NamedTuple):
 
 def record(workload: Workload, absent: Gpu, backend: str = "auto") -> list[Launch]:
     """One call of the module in tf32, with a state and `done`, and its backward."""
-    cell, rows, steps, inputs, hidden, layers = workload[:6]
-    layer = getattr(fastrnn, cell)(inputs, hidden, layers, backend=backend)
+    cell, (rows, steps, inputs, hidden, layers) = workload.record, workload[1:6]
+    layer = cell.build(fastrnn, inputs, hidden, layers, backend=backend)
     x = torch.empty(steps, rows, inputs, requires_grad=workload.backward)
     h, c = torch.empty(2, layers, rows, hidden)
     done, grad = torch.zeros(steps, rows, dtype=torch.bool), torch.empty(steps, rows, hidden)
     with launches_on(absent) as launches, torch.set_grad_enabled(workload.backward):
-        out, _ = layer(x, (h, c) if cell == "LSTM" else h, done=done)
+        out, _ = layer(x, (h, c) if cell.states == 2 else h, done=done)
         if workload.backward:
             torch.autograd.grad(out, [x, *layer.parameters()], grad)
     return launches

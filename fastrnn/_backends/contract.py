@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastrnn._cells import cell_named
+
 HALVES = (torch.float16, torch.bfloat16)
 MANY_ROWS = 67  # for a small job that fills several blocks, the last of them ragged
 # The GPU kernels and cuBLAS count these in an int, a tile at a time. Arrays may be larger.
@@ -49,6 +51,10 @@ class Sizes(NamedTuple):
     inputs: int
     hidden: int
     gates: int
+
+    @staticmethod
+    def of(cell: str, steps: int, rows: int, inputs: int, hidden: int) -> "Sizes":
+        return Sizes(steps, rows, inputs, hidden, cell_named(cell).gates)
 
     @property
     def weights(self) -> tuple[int, int, int, int]:

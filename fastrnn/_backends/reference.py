@@ -1,5 +1,7 @@
 """The specification, in plain torch: any device, any dtype, any order of derivative."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -8,6 +10,7 @@ from fastrnn._backends.boundaries import closed_boundaries
 from fastrnn._backends.contract import Call
 
 State = list[Tensor]
+Step = Callable[[Tensor, Tensor, State], State]  # from the products with x and with h
 
 
 def lstm_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
@@ -33,8 +36,8 @@ def rnn_relu_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
 STEPS = {"lstm": lstm_cell, "gru": gru_cell, "rnn_tanh": rnn_tanh_cell, "rnn_relu": rnn_relu_cell}
 
 
-def unroll(call: Call) -> tuple[Tensor, State]:
-    """The output and the final state."""
+def unroll(call: Call, cell: Step | None = None) -> tuple[Tensor, State]:
+    """The output and the final state. `cell` takes the place of the call's own."""
     closed = closed_boundaries(call.done, call.reset, call.batch_first)
 
     def cross(boundary: int, state: State) -> State:
@@ -43,7 +46,7 @@ def unroll(call: Call) -> tuple[Tensor, State]:
         # Selected, not multiplied: a NaN stays in its own episode.
         return [torch.where(closed[boundary].unsqueeze(1), 0, part) for part in state]
 
-    cell = STEPS[call.cell]
+    cell = cell or STEPS[call.cell]
     step_axis, layer_axis = int(call.batch_first), call.h.dim() == 3
     state = [part[0] if layer_axis else part for part in (call.h, call.c) if part is not None]
     state = cross(0, state)

@@ -6,7 +6,7 @@ is checked there before its first use.
 
 import concurrent.futures
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,13 @@ def error_of_the_reference(job: Job) -> float:
     return _on_a_new_thread(lambda: _compare(job, None))
 
 
+def worst_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Relative to each expected tensor's norm, or NaN. Zeros may be expected, as of a ReLU."""
+    pairs = zip(found, expected, strict=True)
+    errors = [(a.double() - b).norm() / b.norm().clamp(min=1e-300) for a, b in pairs]
+    return float(torch.stack(errors).max())  # unlike Python's max, it keeps a NaN
+
+
 def in_words(job: Job) -> str:
     steps, rows, inputs, hidden, _ = job.sizes
     words = f"{job.cell.upper()},B={rows},T={steps},I={inputs},H={hidden} in {job.precision}"
@@ -57,7 +64,7 @@ def _on_a_new_thread(work: Callable[[], float]) -> float:
     """That leaves behind the caller's inference mode, autocast, hooks, modes and stream."""
     outcome: concurrent.futures.Future[float] = concurrent.futures.Future()
 
-    def run() -> None:
+    def in_plain_modes() -> None:
         try:
             # The caller may be autograd's own thread, which can run no backward while it waits.
             alone = torch.autograd.set_multithreading_enabled(False)
@@ -67,17 +74,15 @@ def _on_a_new_thread(work: Callable[[], float]) -> float:
             outcome.set_exception(failure)
 
     try:
-        threading.Thread(target=run).start()
+        threading.Thread(target=in_plain_modes).start()
     except RuntimeError:  # Python 3.12 starts none once the main thread has ended
-        run()
+        in_plain_modes()
     return outcome.result()
 
 
 def _compare(job: Job, candidate: Candidate | None) -> float:
     call, incoming = _draw(job)
-    expected = _by_reference(
-        job, Call(*_moved(call, torch.float64)), _moved(incoming, torch.float64)
-    )
+    exact_call, exact_incoming = Call(*_moved(call, torch.float64)), _moved(incoming, torch.float64)
     # These copies wait for the device, so an earlier kernel's fault shows here and is not ours.
     call, incoming = Call(*_moved(call, job.device)), _moved(incoming, job.device)
     if candidate is None:
@@ -88,8 +93,23 @@ def _compare(job: Job, candidate: Candidate | None) -> float:
         except Exception:
             _raise_if_the_device_is_lost(candidate)
             raise
-    errors = [(a.double() - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
-    return float(torch.stack(errors).max())  # unlike Python's max, it keeps a NaN
+    cell = None if CELLS[job.cell].smooth else _with_the_slopes_of(found[0], job)
+    return worst_error(found, _by_reference(job, exact_call, exact_incoming, cell))
+
+
+def _with_the_slopes_of(out: Tensor, job: Job) -> reference.Step:
+    """A ReLU cell with the reference's values, whose gradient passes where `out` is positive.
+
+    A sum within a rounding error of zero may fall on either side, and both gradients are right.
+    One on the wrong side by more than that shows in the values.
+    """
+    steps = iter(out.unbind(int(job.batch_first)))
+
+    def cell(from_x: Tensor, from_h: Tensor, state: reference.State) -> reference.State:
+        (h,), total = reference.STEPS[job.cell](from_x, from_h, state), from_x + from_h
+        return [h.detach() + (total - total.detach()) * (next(steps) > 0)]
+
+    return cell
 
 
 def _draw(job: Job) -> tuple[Call, list[Any]]:
@@ -129,12 +149,14 @@ def _moved(fields: Any, where: torch.dtype | torch.device | str) -> list[Any]:
     return [field.to(where) if moves(field) else field for field in fields]
 
 
-def _by_reference(job: Job, call: Call, incoming: list[Any]) -> list[Tensor]:
+def _by_reference(
+    job: Job, call: Call, incoming: list[Any], cell: reference.Step | None = None
+) -> list[Tensor]:
     leaves = [f for f in call if isinstance(f, Tensor) and f.is_floating_point()]
     with torch.set_grad_enabled(job.gradients):
         for leaf in leaves:
             leaf.requires_grad_()
-        out, state = reference.unroll(call)
+        out, state = reference.unroll(call, cell)
     results = [out, *state]
     if job.gradients:
         results += torch.autograd.grad(results, leaves, incoming[: len(results)])

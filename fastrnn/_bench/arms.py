@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import fastrnn
+from fastrnn._cells import CELLS
 
 State = tuple[Tensor, ...]
 Forward = Callable[[Tensor, State], Tensor]
@@ -29,7 +30,8 @@ class Arm(NamedTuple):
 def ours(backend: str) -> Arm:
     def prepare(layer: nn.RNNBase, done: Tensor) -> Forward:
         sizes = layer.input_size, layer.hidden_size, layer.num_layers
-        twin = getattr(fastrnn, layer.mode)(*sizes, backend=backend).train(layer.training)
+        twin = CELLS[layer.mode.lower()].build(fastrnn, *sizes, backend=backend)
+        twin.train(layer.training)
         for name, parameter in layer.named_parameters():
             setattr(twin, name, parameter)
         return lambda x, state: _call(twin, x, state, done=done)[0]
@@ -38,7 +40,7 @@ def ours(backend: str) -> Arm:
 
 
 def _call(layer: nn.RNNBase, x: Tensor, state: State, **masks: Tensor) -> tuple[Tensor, State]:
-    if layer.mode == "LSTM":
+    if len(state) == 2:
         out, state = layer(x, state, **masks)
         return out, state
     out, h = layer(x, state[0], **masks)

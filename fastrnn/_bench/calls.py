@@ -6,6 +6,7 @@ import functools
 import torch
 from torch import Tensor
 
+from fastrnn._backends.verify import worst_error
 from fastrnn._bench.arms import Arm, ours
 from fastrnn._bench.workloads import Workload
 
@@ -21,13 +22,13 @@ class Problem:
 
     def __init__(self, workload: Workload, device: str, precision: str) -> None:
         self.workload, self.device, self.precision = workload, device, precision
-        cell, rows, steps, inputs, hidden, layers = workload[:6]
+        cell, (rows, steps, inputs, hidden, layers) = workload.record, workload[1:6]
         self.dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         torch.manual_seed(0)
-        self.layer = getattr(torch.nn, cell)(inputs, hidden, layers).to(self.dtype)
+        self.layer = cell.build(torch.nn, inputs, hidden, layers).to(self.dtype)
         self.layer.train(workload.backward)  # or cuDNN would save for a backward that never comes
         self.x = torch.randn(steps, rows, inputs).to(self.dtype)
-        self.state = torch.randn(1 + (cell == "LSTM"), layers, rows, hidden).tanh().to(self.dtype)
+        self.state = torch.randn(cell.states, layers, rows, hidden).tanh().to(self.dtype)
         self.grad = torch.randn(steps, rows, hidden).to(self.dtype)
         self.done = torch.rand(steps, rows) < workload.done
         self._expected: dict[bool, list[Tensor]] = {}
@@ -64,10 +65,12 @@ class Call:
         return [out.detach(), *torch.autograd.grad(out, self.leaves, self.grad)]
 
     def error(self, results: list[Tensor]) -> float:
-        """The worst relative error among the results, or NaN."""
-        pairs = zip(results, self.problem.expected(self.arm.resets), strict=True)
-        errors = [(found.double() - exact).norm() / exact.norm() for found, exact in pairs]
-        return float(torch.stack(errors).max())  # unlike Python's max, it keeps a NaN
+        """The worst relative error among the results, or NaN.
+
+        A ReLU's gradients are left out: a sum that rounds across zero changes them in any arm.
+        """
+        count = len(results) if self.problem.workload.record.smooth else 1
+        return worst_error(results[:count], self.problem.expected(self.arm.resets)[:count])
 
     def check(self, error: float) -> None:
         if not error <= (limit := PRECISIONS[self.problem.precision]):

@@ -36,7 +36,7 @@ class Timer:
         self.first_seconds = 0.0 if self.device == "cuda" else seconds  # a GPU's includes compiling
         return results[0]
 
-    def run(self, turn: int, seconds: float, limit: float) -> None:
+    def take_turn(self, turn: int, seconds: float, limit: float) -> None:
         """One turn of `seconds`, unless it would take all the turns beyond `limit`."""
         if self.first_seconds > _ONCE_ABOVE or (turn and (turn + 1) * min(self.times) > limit):
             return
@@ -66,7 +66,7 @@ def take_turns(timers: list[Timer], seconds: float, round_limit: float = ROUND_L
     rounds = max(_FEWEST_ROUNDS, round(seconds / _LONGEST_TURN))
     for turn in range(rounds):
         for timer in timers:
-            timer.run(turn, seconds / rounds, round_limit * rounds)
+            timer.take_turn(turn, seconds / rounds, round_limit * rounds)
     for timer in timers:
         timer.remeasure_memory()
 

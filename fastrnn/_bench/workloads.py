@@ -2,12 +2,17 @@
 
 from typing import Any, NamedTuple
 
+from fastrnn._cells import CELLS, Cell, cell_named
+
 DONE_RATE = 0.005  # the chance that a step ends its episode
 SIZES = {"B": "rows", "T": "steps", "I": "inputs", "H": "hidden", "layers": "layers"}
+# A cell goes by torch's `mode`. A class's name stands for its first cell: RNN is RNN_TANH.
+_MODES = {cell.module: name.upper() for name, cell in reversed(CELLS.items())}
+_MODES |= {name.upper(): name.upper() for name in CELLS}
 
 
 class Workload(NamedTuple):
-    cell: str
+    cell: str  # as torch's `mode`
     rows: int
     steps: int
     inputs: int
@@ -18,9 +23,12 @@ class Workload(NamedTuple):
     done: float = DONE_RATE
 
     @property
+    def record(self) -> Cell:
+        return cell_named(self.cell.lower())
+
+    @property
     def weights(self) -> int:
-        gates = 4 if self.cell == "LSTM" else 3
-        return gates * self.hidden * (self.inputs + (2 * self.layers - 1) * self.hidden)
+        return self.record.gates * self.hidden * (self.inputs + (2 * self.layers - 1) * self.hidden)
 
     @property
     def operations(self) -> int:
@@ -61,8 +69,8 @@ def named(name: str) -> Workload:
         key, _, value = word.partition("=")
         if word in WORKLOADS:
             fields = WORKLOADS[word]._asdict() | fields
-        elif word.upper() in ("LSTM", "GRU"):
-            fields["cell"] = word.upper()
+        elif word.upper() in _MODES:
+            fields["cell"] = _MODES[word.upper()]
         elif word == "forward":
             fields["backward"] = False
         elif key in SIZES and value.isdecimal() and int(value) > 0:
@@ -71,8 +79,9 @@ def named(name: str) -> Workload:
             fields["done"] = float(value)
         else:
             raise ValueError(
-                f"expected one of {', '.join(WORKLOADS)}; LSTM or GRU; B, T, I, H or layers of 1 "
-                f"or more, as in B=64; done from 0 to 1; or forward. Found {word!r}"
+                f"expected one of {', '.join(WORKLOADS)}; a cell, as {', '.join(sorted(_MODES))}; "
+                "B, T, I, H or layers of 1 or more, as in B=64; done from 0 to 1; or forward. "
+                f"Found {word!r}"
             )
     if not fields.keys() >= set(Workload._fields[:5]):
         raise ValueError(

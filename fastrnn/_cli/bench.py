@@ -15,7 +15,6 @@ from fastrnn._bench.arms import BASELINES, RESETTING, ours
 from fastrnn._bench.calls import Problem
 from fastrnn._bench.timing import Row
 from fastrnn._bench.workloads import WORKLOADS, Workload, named, quick
-from fastrnn._cells import CELLS
 from fastrnn._cli import machine
 
 _SECONDS = 20  # of timing in all; checks, warm-ups and the slowest arms take the rest of a minute
@@ -57,10 +56,10 @@ def run(shapes: list[str] | None, json_file: Path | None, save: bool) -> int:
 def _shape(name: str, device: torch.device) -> Shape:
     try:
         workload = named(name)
-        cell, precision = workload.cell.lower(), gpu.precision(device, torch.float32)
+        cell, precision = workload.record.name, gpu.precision(device, torch.float32)
         jobs = []
         for inputs in (workload.inputs, workload.hidden)[: workload.layers]:
-            sizes = Sizes(workload.steps, workload.rows, inputs, workload.hidden, CELLS[cell].gates)
+            sizes = Sizes.of(cell, workload.steps, workload.rows, inputs, workload.hidden)
             check_limits(sizes)
             jobs.append(
                 Job(cell, False, sizes, device, torch.float32, precision, workload.backward, True)

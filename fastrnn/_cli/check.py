@@ -128,9 +128,7 @@ def work(backend: str, *skipped: str) -> None:
 def _jobs(device: torch.device, precision: str) -> Iterator[Job]:
     dtype = getattr(torch, precision, torch.float32)
     for cell, shape, gradients in itertools.product(CELLS, _SHAPES, (True, False)):
-        yield Job(
-            cell, False, Sizes(*shape, CELLS[cell].gates), device, dtype, precision, gradients, True
-        )
+        yield Job(cell, False, Sizes.of(cell, *shape), device, dtype, precision, gradients, True)
 
 
 def _check_jobs(backend: str) -> dict[str, dict[str, dict[Job, Candidate]]]:

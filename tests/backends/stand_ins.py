@@ -8,7 +8,6 @@ from unittest import mock
 
 import torch
 
-from fastrnn import _cells
 from fastrnn._backends import choice, cpu, registry
 from fastrnn._backends.contract import Job, Sizes
 
@@ -17,7 +16,7 @@ CHECKED_ROWS = 19
 
 def job(device, precision="float32", cell="gru", steps=3, inputs=4, hidden=6):
     dtype = getattr(torch, precision, torch.float32)
-    sizes = Sizes(steps, CHECKED_ROWS, inputs, hidden, _cells.CELLS[cell].gates)
+    sizes = Sizes.of(cell, steps, CHECKED_ROWS, inputs, hidden)
     return Job(cell, False, sizes, device, dtype, precision, gradients=True, bias=True)
 
 

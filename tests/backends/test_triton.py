@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 
-from fastrnn import _cells
 from fastrnn._backends import choice
 from fastrnn._backends.contract import Job, Sizes
 from fastrnn._backends.triton import loops, packing, plan
@@ -95,10 +94,7 @@ def test_each_route_reads_only_what_was_packed(cell, route, saves_weights):
     ],
 )
 def test_the_preferred_route(cell, precision, steps, rows, hidden, expected):
-    sizes, device = (
-        Sizes(steps, rows, 8, hidden, _cells.CELLS[cell].gates),
-        torch.device(device_of("triton")),
-    )
+    sizes, device = Sizes.of(cell, steps, rows, 8, hidden), torch.device(device_of("triton"))
     job = Job(cell, False, sizes, device, torch.float32, precision, True, True)
     with mock.patch.object(plan, "multiprocessors", return_value=128):
         assert next(choice.candidates(job, "triton")).route.name == expected

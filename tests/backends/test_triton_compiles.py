@@ -9,7 +9,6 @@ import torch
 import triton
 from packaging.version import Version
 
-from fastrnn import _cells
 from fastrnn._backends import triton as backend
 from fastrnn._backends.contract import Job, Sizes
 from fastrnn._backends.triton import plan, products
@@ -51,16 +50,7 @@ def test_the_compiled_shapes_reach_every_plan(precision, large, cell):
     def plans(shapes):
         found = set()
         for shape in shapes:
-            job = Job(
-                cell,
-                False,
-                Sizes(*shape, _cells.CELLS[cell].gates),
-                device,
-                dtype,
-                precision,
-                True,
-                True,
-            )
+            job = Job(cell, False, Sizes.of(cell, *shape), device, dtype, precision, True, True)
             route = backend.routes(job)[0]
             found |= {str(route.loop(job, way).settings) for way in (range(1), range(1, 0, -1))}
             found.add(str(products.settings(job)))

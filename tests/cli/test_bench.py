@@ -114,7 +114,7 @@ def test_without_kernels_it_times_what_auto_takes_and_saves_nothing(
     [
         (["--shape", "LSTM,B=4"], "LSTM,B=64,T=16,I=32,H=128"),
         (["--shape", "sac,H=0"], "of 1 or more"),
-        (["--shape", ""], "LSTM or GRU"),
+        (["--shape", ""], "a cell, as GRU, LSTM"),
         (["--shape", "sac,B=99999999999"], "split the batch"),
         (["--json", "absent/out.json"], "a folder that exists"),
         (["--json", "."], "Name a file"),

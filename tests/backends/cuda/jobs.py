@@ -4,7 +4,6 @@ import itertools
 
 import torch
 
-from fastrnn import _cells
 from fastrnn._backends.contract import Job, Sizes
 from fastrnn._backends.cuda import arguments
 from fastrnn._backends.cuda.loops import ROUTES
@@ -14,10 +13,7 @@ PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 
 
 def job(cell, rows, steps, inputs, hidden, precision="tf32", gradients=True):
-    sizes, dtype = (
-        Sizes(steps, rows, inputs, hidden, _cells.CELLS[cell].gates),
-        getattr(torch, precision, None),
-    )
+    sizes, dtype = Sizes.of(cell, steps, rows, inputs, hidden), getattr(torch, precision, None)
     device = torch.device("cpu")
     return Job(cell, False, sizes, device, dtype or torch.float32, precision, gradients, True)
 
