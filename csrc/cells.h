@@ -72,10 +72,43 @@ struct Gru {
   }
 };
 
+// Elman's cell, torch's `RNN`. Its one slot is left holding h.
+template <class Math>
+struct RnnTanh {
+  using Value = typename Math::Value;
+  static constexpr const char* kName = "rnn_tanh";
+  static constexpr int kGates = 1, kSlots = 1, kStates = 1;
+  static constexpr bool kCarries = false;
+  static constexpr int hidden_slot(int gate) { return gate; }
+
+  static FASTRNN_INLINE Value forward(Value (&slots)[kSlots], Value&) {
+    return slots[0] = Math::tanh(slots[0]);
+  }
+
+  static FASTRNN_INLINE void backward(Value (&slots)[kSlots], Value, Value grad_h, Value&) {
+    slots[0] = grad_h * (1.0f - slots[0] * slots[0]);
+  }
+};
+
+// As in torch, a NaN passes forward, and lets the gradient pass back.
+template <class Math>
+struct RnnRelu : RnnTanh<Math> {
+  using Value = typename Math::Value;
+  static constexpr const char* kName = "rnn_relu";
+
+  static FASTRNN_INLINE Value forward(Value (&slots)[1], Value&) {
+    return slots[0] = Math::threshold(slots[0], slots[0]);
+  }
+
+  static FASTRNN_INLINE void backward(Value (&slots)[1], Value, Value grad_h, Value&) {
+    slots[0] = Math::threshold(slots[0], grad_h);
+  }
+};
+
 template <template <class> class... Cells>
 struct CellList {};
 
 // Those that the CPU kernels are built for. CUDA compiles a cell when it is first used.
-using AllCells = CellList<Lstm, Gru>;
+using AllCells = CellList<Lstm, Gru, RnnTanh, RnnRelu>;
 
 }  // namespace fastrnn

@@ -90,6 +90,13 @@ struct Math {
     return rise / (below * 2.0f + rise);
   }
 
+  // Zero where x <= 0, and `value` elsewhere.
+  static FASTRNN_INLINE Value threshold(Value x, Value value) {
+    const Vec* test = x.parts;
+    FASTRNN_UNROLL for (Vec& part : value.parts) part = *test++ <= Vec{} ? Vec{} : part;
+    return value;
+  }
+
  private:
   // Stands for power (even + odd) / (even - odd). An activation divides anyway, so a ratio is free.
   struct Exponential {

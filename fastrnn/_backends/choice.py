@@ -40,7 +40,7 @@ def candidates(job: Job, *names: str) -> Iterator[Candidate]:
     """
     for name in names or registry.WITH_KERNELS:
         backend, _, only = name.partition("/")
-        if job.cell in ("lstm", "gru") and not registry.refusal(backend, job.device, job.dtype):
+        if not registry.refusal(backend, job.device, job.dtype):
             for route in registry.get(backend).routes(job):
                 if only in ("", route.name):
                     yield Candidate(backend, route, job)

@@ -90,6 +90,8 @@ struct Math {
     const float near = x + x * x2 * (-1.0f / 3 + x2 * (2.0f / 15));
     return x2 < 1.0f / 64 ? near : far;
   }
+
+  static FASTRNN_INLINE float threshold(float x, float value) { return x <= 0.0f ? 0.0f : value; }
 };
 
 using Precision = FASTRNN_PRECISION;

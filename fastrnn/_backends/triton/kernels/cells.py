@@ -23,6 +23,12 @@ def cell_forward(x0, x1, x2, x3, h0, h1, h2, h3, carry, CELL: tl.constexpr):
         s2, s3 = tanh(x2 + s0 * h2), h2
         carry = s2 + s1 * (carry - s2)
         h = carry
+    elif CELL == "rnn_tanh":  # slot: h
+        h = tanh(x0 + h0)
+        s0, s1, s2, s3 = h, h, h, h
+    elif CELL == "rnn_relu":  # likewise. As in torch, a NaN passes, and so does its gradient
+        h = tl.where(x0 + h0 <= 0.0, 0.0, x0 + h0)
+        s0, s1, s2, s3 = h, h, h, h
     else:
         tl.static_assert(False, "expected a cell of triton/kernels/cells.py")
     return h, carry, s0, s1, s2, s3
@@ -49,6 +55,12 @@ def cell_backward(s0, s1, s2, s3, carry, grad_h, grad_carry, CELL: tl.constexpr)
         d1 = total * (carry - s2) * s1 * (1.0 - s1)
         d3, d2_hidden = d2, d2 * s0
         grad_carry = total * s1
+    elif CELL == "rnn_tanh":
+        d0 = grad_h * (1.0 - s0 * s0)
+        d1, d2, d3, d2_hidden = d0, d0, d0, d0
+    elif CELL == "rnn_relu":
+        d0 = tl.where(s0 <= 0.0, 0.0, grad_h)
+        d1, d2, d3, d2_hidden = d0, d0, d0, d0
     else:
         tl.static_assert(False, "expected a cell of triton/kernels/cells.py")
     return grad_carry, d0, d1, d2, d3, d2_hidden
