@@ -90,7 +90,8 @@ struct RnnTanh {
   }
 };
 
-// As in torch, a NaN passes forward, and lets the gradient pass back.
+// `threshold(x, value)` is zero where x <= 0, and `value` elsewhere. So, as in torch, a NaN passes
+// forward and lets the gradient pass back.
 template <class Math>
 struct RnnRelu : RnnTanh<Math> {
   using Value = typename Math::Value;

@@ -119,7 +119,7 @@ def tf32(on=True):
 
 
 def device_of(backend):
-    return "cuda" if GPU and backend not in ("cpu", "segments") else "cpu"
+    return "cuda" if GPU and backend.partition("/")[0] not in ("cpu", "segments") else "cpu"
 
 
 @dataclasses.dataclass

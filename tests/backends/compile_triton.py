@@ -15,6 +15,7 @@ import torch
 import fastrnn
 from benchmarks.static import sass
 from benchmarks.static.recording import Gpu, launches_on
+from tests.oracle import build
 
 PRECISIONS = {
     "tf32": torch.float32,
@@ -39,7 +40,7 @@ def describe(launch):
 def compiled_kernels(arch, cell, precision, shape):
     steps, rows, inputs, hidden = shape
     dtype = PRECISIONS[precision]
-    layer = getattr(fastrnn, cell.upper())(inputs, hidden, backend="triton", dtype=dtype)
+    layer = build(fastrnn, cell, inputs, hidden, backend="triton", dtype=dtype)
     x = torch.zeros(steps, rows, inputs, dtype=dtype, requires_grad=True)
     with launches_on(Gpu(arch, MULTIPROCESSORS), tf32=precision == "tf32") as launches:
         layer(x)[0].sum().backward()

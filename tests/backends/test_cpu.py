@@ -11,9 +11,20 @@ from hypothesis import strategies as st
 
 import fastrnn
 from fastrnn._backends import cpu
-from tests.oracle import CELLS, Problem, as_hx, assert_close, parts, poisoned_memory, relative_error
+from tests.oracle import (
+    ALL_CELLS,
+    ELMAN_CELLS,
+    Problem,
+    as_hx,
+    assert_close,
+    build,
+    by_episode,
+    parts,
+    poisoned_memory,
+    relative_error,
+)
 
-pytestmark = pytest.mark.parametrize("cell", CELLS)
+pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
 
 
 @pytest.fixture(params=cpu.INSTRUCTION_SETS)
@@ -69,7 +80,7 @@ def test_each_plan_on_any_number_of_threads(cell, sizes):
 @pytest.mark.usefixtures("_each_instruction_set")
 @pytest.mark.parametrize(("inputs", "hidden"), [(3, 20), (530, 275)])
 def test_a_rollout_of_any_rows_equals_the_training_pass_bit_for_bit(cell, inputs, hidden):
-    layer = getattr(fastrnn, cell.upper())(inputs, hidden, backend="cpu")
+    layer = build(fastrnn, cell, inputs, hidden, backend="cpu")
     x = torch.randn(4, 70, inputs)
     trained, _ = layer(x)
     for rows, threads in ((1, 1), (1, 2), (2, 1), (3, 3), (11, 1), (16, 2), (70, 1)):
@@ -83,17 +94,17 @@ def test_a_rollout_of_any_rows_equals_the_training_pass_bit_for_bit(cell, inputs
 
 @pytest.mark.usefixtures("_each_instruction_set")
 def test_activations_are_accurate_and_bounded_at_every_scale(cell):
-    layer = getattr(fastrnn, cell.upper())(1, 2, bias=False, backend="cpu")
-    exact = getattr(torch.nn, cell.upper())(1, 2, bias=False, dtype=torch.float64)
+    layer = build(fastrnn, cell, 1, 2, bias=False, backend="cpu")
+    exact = build(torch.nn, cell, 1, 2, bias=False, dtype=torch.float64)
     with torch.no_grad():
         # The second unit's candidate is negated, so that open gates meet both of its signs.
-        layer.weight_ih_l0.fill_(1)[5] = -1
+        layer.weight_ih_l0.fill_(1)[1 if cell in ELMAN_CELLS else 5] = -1
         exact.load_state_dict(layer.state_dict())
         sizes = torch.cat([torch.logspace(-20, 20, 2000), torch.linspace(0, 20, 8000)])
         x = torch.cat([sizes, -sizes]).view(1, -1, 1)
         out = layer(x)[0]
         torch.testing.assert_close(out.double(), exact(x.double())[0], rtol=1e-6, atol=2e-7)
-    assert out.abs().max() <= 1
+    assert out.abs().max() <= 1 or cell == "rnn_relu"
 
 
 @pytest.mark.usefixtures("_each_instruction_set")
@@ -101,7 +112,7 @@ def test_activations_are_accurate_and_bounded_at_every_scale(cell):
 @pytest.mark.parametrize("sizes", [(1, 1, 3, 70), (1, 9, 5, 37), (9, 100, 17, 50)])
 def test_16_bits_give_the_results_of_float32_rounded_as_torch_rounds(cell, dtype, sizes):
     steps, rows, inputs, hidden = sizes
-    layer = getattr(fastrnn, cell.upper())(inputs, hidden, backend="cpu", dtype=dtype)
+    layer = build(fastrnn, cell, inputs, hidden, backend="cpu", dtype=dtype)
 
     def draw(*shape):
         """From float16's denormals to its overflow, a scale for each row."""
@@ -125,14 +136,14 @@ def test_16_bits_give_the_results_of_float32_rounded_as_torch_rounds(cell, dtype
 @pytest.mark.usefixtures("_each_instruction_set")
 @pytest.mark.parametrize("rows", [1, 9])
 def test_forward_writes_all_that_it_saves(cell, rows):
-    layer = getattr(fastrnn, cell.upper())(4, 3, backend="cpu")
+    layer = build(fastrnn, cell, 4, 3, backend="cpu")
     with poisoned_memory():
         out, _ = layer(torch.randn(2, rows, 4))
     assert not any(t.isnan().any() for t in out.grad_fn.saved_tensors if t is not None)
 
 
 def test_a_graph_of_16_bit_gradients_is_also_built_in_float32(cell):
-    layer = getattr(fastrnn, cell.upper())(4, 6, backend="cpu", dtype=torch.bfloat16)
+    layer = build(fastrnn, cell, 4, 6, backend="cpu", dtype=torch.bfloat16)
     x = torch.randn(30, 3, 4, dtype=torch.bfloat16, requires_grad=True)
     total = layer(x)[0].sum()
     replayed = torch.autograd.grad(total, x, create_graph=True)[0]
@@ -147,16 +158,18 @@ def test_seventy_thousand_rows(cell):
 
 
 def test_calls_from_several_threads(cell):
-    layer = getattr(fastrnn, cell.upper())(40, 130, backend="cpu")
+    layer = build(fastrnn, cell, 40, 130, backend="cpu")
+    exact = build(torch.nn, cell, 40, 130, dtype=torch.float64)
+    exact.load_state_dict(layer.state_dict())
     inputs = torch.randn(8, 20, 4, 40).unbind()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(layer, inputs))
     for x, (out, _) in zip(inputs, results, strict=True):
-        assert relative_error(out, getattr(torch.nn, cell.upper()).forward(layer, x)[0]) < 1e-5
+        assert relative_error(out, by_episode(exact, x.double())[0]) < 1e-5
 
 
 def test_the_caller_keeps_its_denormals(cell):
-    getattr(fastrnn, cell.upper())(4, 6, backend="cpu")(torch.randn(5, 3, 4))
+    build(fastrnn, cell, 4, 6, backend="cpu")(torch.randn(5, 3, 4))
     assert torch.tensor(1e-30) * 1e-10 > 0
 
 

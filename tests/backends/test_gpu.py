@@ -10,14 +10,14 @@ import fastrnn
 from fastrnn._backends import choice, gpu, ops
 from fastrnn._backends.triton import plan
 from tests.backends.stand_ins import job
-from tests.oracle import CELLS, GPU, Problem, assert_close, relative_error, tf32
+from tests.oracle import ALL_CELLS, GPU, Problem, assert_close, build, relative_error, tf32
 from tests.processes import python
 from tests.rounding import assert_error_of_rounded_operands
 
 pytestmark = [
     pytest.mark.device,
     pytest.mark.parametrize("backend", ["triton", "cuda"]),
-    pytest.mark.parametrize("cell", CELLS),
+    pytest.mark.parametrize("cell", ALL_CELLS),
 ]
 each_precision = pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -60,7 +60,7 @@ def test_rollout_steps_round_like_a_training_pass(cell, backend, precision, hidd
     """They differ by the order of sums, which now and then tips a rounding."""
     dtype = getattr(torch, precision, torch.float32)
     options = {"backend": backend, "device": DEVICE, "dtype": dtype}
-    layer = getattr(fastrnn, cell.upper())(17, hidden, **options)
+    layer = build(fastrnn, cell, 17, hidden, **options)
     x = torch.randn(2, 8, 17, device=DEVICE, dtype=dtype)
     with tf32():
         _, state = layer(torch.randn_like(x))
@@ -95,7 +95,7 @@ class NoHostRead(TorchDispatchMode):
 
 @pytest.mark.parametrize("hidden", [6, 70, 257])
 def test_no_host_read(cell, backend, hidden):
-    layer = getattr(fastrnn, cell.upper())(4, hidden, backend=backend, device=DEVICE)
+    layer = build(fastrnn, cell, 4, hidden, backend=backend, device=DEVICE)
     x = torch.randn(2, 3, 4, device=DEVICE, requires_grad=True)
     with NoHostRead() as mode:
         layer(x, done=x[..., 0] > 0, reset=x[..., 1] > 1)[0].sum().backward()
@@ -103,7 +103,7 @@ def test_no_host_read(cell, backend, hidden):
 
 
 def test_a_thread_that_only_runs_our_backward_is_given_a_context(cell, backend):
-    layer = getattr(fastrnn, cell.upper())(4, 6, backend=backend, device=DEVICE)
+    layer = build(fastrnn, cell, 4, 6, backend=backend, device=DEVICE)
     out, _ = layer(torch.randn(2, 3, 4, device=DEVICE))
     with mock.patch.object(gpu, "ensure_context", wraps=gpu.ensure_context) as ensure:
         out.backward(torch.ones_like(out))
@@ -114,8 +114,9 @@ def test_a_thread_that_only_runs_our_backward_is_given_a_context(cell, backend):
 def test_backward_may_be_the_first_work_of_autograds_thread(cell, backend):
     code = f"""if True:
         import warnings, torch, fastrnn
+        from tests.oracle import build
         warnings.filterwarnings("error", ".*no current CUDA context")
-        layer = fastrnn.{cell.upper()}(4, 6, backend="{backend}", device="cuda")
+        layer = build(fastrnn, "{cell}", 4, 6, backend="{backend}", device="cuda")
         out, _ = layer(torch.randn(2, 3, 4, device="cuda"))
         out.backward(torch.ones_like(out))
         print(bool(layer.weight_hh_l0.grad.any()))
@@ -126,7 +127,7 @@ def test_backward_may_be_the_first_work_of_autograds_thread(cell, backend):
 @needs_gpu
 @pytest.mark.parametrize("hidden", [64, 128, 256, 320])
 def test_repeats_bit_for_bit_with_more_blocks_than_multiprocessors(cell, backend, hidden):
-    layer = getattr(fastrnn, cell.upper())(17, hidden, device=DEVICE)
+    layer = build(fastrnn, cell, 17, hidden, device=DEVICE)
     x = torch.randn(8, 8192, 17, device=DEVICE, requires_grad=True)
 
     def run():
@@ -143,7 +144,7 @@ def test_repeats_bit_for_bit_with_more_blocks_than_multiprocessors(cell, backend
 @needs_gpu
 @pytest.mark.parametrize("hidden", [64, 256, 320])
 def test_a_graph_replays_with_another_mask(cell, backend, hidden):
-    layer = getattr(fastrnn, cell.upper())(17, hidden, backend=backend, device=DEVICE)
+    layer = build(fastrnn, cell, 17, hidden, backend=backend, device=DEVICE)
     x, done = torch.randn(5, 40, 17, device=DEVICE), torch.zeros(5, 40, device=DEVICE)
 
     def run():
@@ -166,7 +167,7 @@ def test_a_graph_replays_with_another_mask(cell, backend, hidden):
 @needs_gpu
 @pytest.mark.parametrize("hidden", [64, 256, 320])
 def test_runs_on_the_current_stream(cell, backend, hidden):
-    layer = getattr(fastrnn, cell.upper())(17, hidden, backend=backend, device=DEVICE)
+    layer = build(fastrnn, cell, 17, hidden, backend=backend, device=DEVICE)
     x = torch.randn(5, 40, 17, device=DEVICE)
 
     def run(x):

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 import fastrnn
 from tests.oracle import (
-    CELLS,
+    ALL_CELLS,
     GPU,
     Problem,
     as_hx,
     assert_close,
+    build,
     by_episode,
     device_of,
     parts,
@@ -23,7 +24,7 @@ from tests.oracle import (
 pytestmark = [
     pytest.mark.device,
     pytest.mark.parametrize("backend", ["reference", "cpu", "triton", "cuda", "segments"]),
-    pytest.mark.parametrize("cell", CELLS),
+    pytest.mark.parametrize("cell", ALL_CELLS),
 ]
 
 masks = st.sampled_from([0.3, None, "first", "last", 1.0, 0.0])
@@ -31,7 +32,7 @@ masks = st.sampled_from([0.3, None, "first", "last", 1.0, 0.0])
 
 @pytest.fixture
 def layer(cell, backend):
-    return getattr(fastrnn, cell.upper())(4, 6, backend=backend, device=device_of(backend))
+    return build(fastrnn, cell, 4, 6, backend=backend, device=device_of(backend))
 
 
 @pytest.fixture
@@ -154,11 +155,11 @@ def test_reset_drops_a_poisoned_state(cell, layer, x):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e-2, 30.0])
-def test_activations_near_zero_and_saturated(layer, x, scale):
+def test_activations_near_zero_and_saturated(cell, layer, x, scale):
     """Without biases, a tiny input gives a tiny output, whose relative error is tanh's."""
     for name in ("bias_ih_l0", "bias_hh_l0"):
         torch.nn.init.zeros_(getattr(layer, name))
-    exact = getattr(torch.nn, layer.mode)(4, 6, dtype=torch.float64)
+    exact = build(torch.nn, cell, 4, 6, dtype=torch.float64)
     exact.load_state_dict(layer.state_dict())
     assert relative_error(layer(x * scale)[0], exact((x * scale).cpu().double())[0]) < 1e-5
     assert layer(x * 1e30)[0].isfinite().all()

@@ -14,7 +14,7 @@ from fastrnn._backends.boundaries import closed_boundaries
 from tests import emulator
 from tests.backends import stand_ins
 from tests.backends.stand_ins import CHECKED_ROWS, StandIn, job, one_warning, warnings_of_ours
-from tests.oracle import CELLS, GPU, Problem, assert_close, by_episode, pair, tf32
+from tests.oracle import ALL_CELLS, GPU, Problem, assert_close, by_episode, pair, tf32
 from tests.processes import python
 
 pytestmark = pytest.mark.first_use
@@ -299,9 +299,29 @@ def test_a_fault_planted_in_the_cuda_sources_is_found(monkeypatch):
     assert all("differ from the reference" in message for message in ours)
 
 
+@pytest.mark.emulated
+def test_a_relu_whose_gradient_passes_at_zero_is_found():
+    """Its values are right, and the check takes its slopes from those."""
+    (candidate,) = choice.candidates(job(CPU, "tf32", "rnn_relu"), "cuda/library")
+    assert verify.fault(candidate) is None
+    with emulator.reloaded({"numerics.cuh": lambda text: text.replace("x <= 0.0f", "x < 0.0f")}):
+        assert "differ from the reference" in verify.fault(candidate)
+
+
+def test_a_relu_that_is_never_on_is_found(routes):
+    def fault(stage, job, filled):
+        for tensor in filled or ():
+            if tensor is not None:
+                tensor.zero_()
+
+    routes[0].fault = fault
+    with one_warning("differ from the reference by 1.0e+00"):
+        Problem("rnn_relu").check("auto")
+
+
 @pytest.mark.device
 @pytest.mark.parametrize("backend", ["cuda"])
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", ALL_CELLS)
 @pytest.mark.parametrize("precision", verify.TOLERANCES)
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize(("inputs", "hidden"), [(1, 1), (3, 2), (60, 64), (17, 265)])

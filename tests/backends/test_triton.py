@@ -10,10 +10,10 @@ from fastrnn._backends import choice
 from fastrnn._backends.contract import Job, Sizes
 from fastrnn._backends.triton import loops, packing, plan
 from fastrnn._backends.triton.kernels import gemm
-from tests.oracle import CELLS, Problem, device_of, tf32
+from tests.oracle import ALL_CELLS, Problem, device_of, tf32
 from tests.rounding import assert_error_of_rounded_operands
 
-pytestmark = [pytest.mark.device, pytest.mark.parametrize("cell", CELLS)]
+pytestmark = [pytest.mark.device, pytest.mark.parametrize("cell", ALL_CELLS)]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from fastrnn._backends.contract import Job, Sizes
 from fastrnn._backends.triton import plan, products
 from tests.backends.cards import SHARED_KIB
 from tests.backends.compile_triton import ALIGNED, MULTIPROCESSORS, PRECISIONS, RAGGED
-from tests.oracle import CELLS
+from tests.oracle import ALL_CELLS
 from tests.processes import python
 
 # Unaligned rows need an address for each element, which pushes a few words out of the registers.
@@ -22,7 +22,7 @@ RAGGED_SPILL_BYTES = 32
 
 
 def cases():
-    for arch, cell, ragged in itertools.product(SHARED_KIB, CELLS, (False, True)):
+    for arch, cell, ragged in itertools.product(SHARED_KIB, ALL_CELLS, (False, True)):
         yield pytest.param(arch, cell, ragged, " ".join(PRECISIONS), marks=pytest.mark.slow)
     yield from [(86, "lstm", False, "tf32"), (90, "gru", False, "bfloat16")]
 
@@ -43,7 +43,7 @@ def test_fits_the_card(arch, cell, ragged, precisions):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("large", [False, True])
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", ALL_CELLS)
 def test_the_compiled_shapes_reach_every_plan(precision, large, cell):
     device, dtype = torch.device("cpu"), PRECISIONS[precision]
 

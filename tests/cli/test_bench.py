@@ -52,6 +52,14 @@ def test_times_every_route_beside_the_baselines(tmp_path, capsys, saved_routes):
     assert not saved_routes.exists()
 
 
+@pytest.mark.parametrize(("word", "cell"), [("RNN", "rnn_tanh"), ("rnn_relu", "rnn_relu")])
+def test_times_and_saves_an_elman_cell(word, cell, capsys):
+    assert main(["bench", "--shape", f"{word},B=3,T=4,I=2,H=5,done=0.5", "--save"]) == 0
+    assert "FAILED" not in capsys.readouterr().out
+    saved = preferences.load(torch.device("cpu")).routes
+    assert list(saved) == [f"{cell.upper()},B=3,T=4,I=2,H=5,float32"]
+
+
 @several_routes
 def test_auto_takes_the_saved_route_in_every_layer_of_that_shape_alone(launched):
     layer = fastrnn.GRU(2, 5, num_layers=2)

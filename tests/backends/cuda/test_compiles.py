@@ -10,11 +10,11 @@ from benchmarks.static.sass import resources
 from fastrnn._backends.cuda import nvrtc, programs
 from tests.backends.cards import SHARED_KIB
 from tests.backends.cuda.jobs import PRECISIONS, every_kernel
-from tests.oracle import CELLS
+from tests.oracle import ALL_CELLS
 
 
 def cases():
-    for arch, cell, precision in itertools.product(SHARED_KIB, CELLS, PRECISIONS):
+    for arch, cell, precision in itertools.product(SHARED_KIB, ALL_CELLS, PRECISIONS):
         quick = (arch, cell, precision) == (86, "lstm", "tf32")
         yield pytest.param(arch, cell, precision, marks=() if quick else pytest.mark.slow)
 
@@ -29,6 +29,11 @@ def test_compiles_without_spills_and_fits_the_card(arch, cell, precision):
         assert used["spilled"] == 0, (kernel, used)
         assert used["static_shared"] + kernel.shared_bytes <= SHARED_KIB[arch] << 10, (kernel, used)
         assert used["registers"] * kernel.threads <= 1 << 16, (kernel, used)
+
+
+def test_an_unknown_cell_does_not_compile():
+    with pytest.raises(RuntimeError, match="Mgu"):
+        programs.build(nvrtc.load(), 80, programs.Program("library", "mgu", "tf32"))
 
 
 def test_an_error_gives_the_compilers_log():

@@ -13,12 +13,12 @@ from fastrnn._backends.cuda import arguments, card, programs
 from fastrnn._backends.cuda.loops import ROUTES
 from tests import emulator
 from tests.backends.cuda.jobs import job, kernels
-from tests.oracle import CELLS, GPU, Problem, assert_close, relative_error, tf32
+from tests.oracle import ALL_CELLS, CELLS, GPU, Problem, assert_close, build, relative_error, tf32
 from tests.rounding import assert_error_of_rounded_operands
 
 DEVICE = "cuda" if GPU else "cpu"
 on_a_card = pytest.mark.device if GPU else pytest.mark.emulated
-each_cell = pytest.mark.parametrize("cell", CELLS)
+each_cell = pytest.mark.parametrize("cell", ALL_CELLS)
 each_route = pytest.mark.parametrize("route", [f"cuda/{route.name}" for route in ROUTES])
 
 
@@ -85,7 +85,7 @@ def test_error_is_that_of_rounded_operands(route, hidden, cell, precision):
 def test_all_routes_round_alike(cell, precision, hidden):
     """They differ by the order of sums, which now and then tips a rounding."""
     dtype = getattr(torch, precision, torch.float32)
-    layer = getattr(fastrnn, cell.upper())(17, hidden, device=DEVICE, dtype=dtype)
+    layer = build(fastrnn, cell, 17, hidden, device=DEVICE, dtype=dtype)
     x = torch.randn(2, 8, 17, device=DEVICE, dtype=dtype)
     state = torch.randn(2, 1, 8, hidden, device=DEVICE, dtype=dtype)
     state = state.unbind() if cell == "lstm" else state[0]
@@ -109,7 +109,7 @@ def test_all_routes_round_alike(cell, precision, hidden):
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 def test_poison_stays_in_its_episode(route, cell, poison):
     """In tf32, where rounding and scaling could lose it or spread it."""
-    layer = getattr(fastrnn, cell.upper())(4, 127, backend=route, device=DEVICE)
+    layer = build(fastrnn, cell, 4, 127, backend=route, device=DEVICE)
     x, done = torch.randn(3, 2, 4, device=DEVICE), torch.zeros(3, 2, device=DEVICE).bool()
     done[:2, 1] = True
     elsewhere = torch.ones_like(done)
@@ -139,7 +139,7 @@ def test_no_block_depends_on_another_of_its_launch(route):
 
 
 @on_a_card
-@each_cell
+@pytest.mark.parametrize("cell", CELLS)  # one gate's weights fit the registers as they are
 @pytest.mark.parametrize("scale", [0.0, 1e-9, 1e7])
 def test_narrowed_operands_keep_float32s_range(cell, scale):
     """float16 holds neither 1e-9 nor 1e7. The state shrinks as the weights grow."""
