@@ -13,17 +13,21 @@ BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]*)
 OLD_SKRL := $(VENV)/skrl-1.4.3
+# The environment holds the rsl_rl that Isaac Lab pins. The others, and RLlib, lie beside it.
+RSL_RL := 5.5.1
+OTHER_RSL_RL := $(addprefix $(VENV)/rsl-rl-lib-,5.0.1 6.1.0)
+RLLIB := $(VENV)/rllib
 # Workers share the cores, so an idle thread must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full suite slow oldest isaac middle lint format benchmark wheels
+.PHONY: demo test test-full suite slow frameworks oldest isaac middle lint format benchmark wheels
 
 demo: $(VENV)/skrl.installed
 	$(BIN)/fastrnn train $(ARGS)
 
 test: lint suite
 
-test-full: test slow oldest isaac middle
+test-full: test slow frameworks oldest isaac middle
 
 suite: $(VENV)/dev.installed $(OLD_SKRL)
 	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) tests/skrl tests/cli
@@ -32,6 +36,12 @@ suite: $(VENV)/dev.installed $(OLD_SKRL)
 # In one process: these tests start their own, and a training run takes every core.
 slow: $(VENV)/dev.installed
 	$(BIN)/pytest -m slow $(ARGS)
+
+frameworks: $(VENV)/dev.installed $(OTHER_RSL_RL) $(RLLIB)
+	for folder in $(abspath $(OTHER_RSL_RL)); do \
+	    PYTHONPATH=$$folder $(PYTEST) -m '' tests/frameworks/test_rsl_rl.py || exit; \
+	done
+	PYTHONPATH=$(abspath $(RLLIB)) $(BIN)/pytest tests/frameworks/rllib_example.py
 
 # Triton 3.1, which comes with this torch, has an interpreter that needs NumPy 1.
 oldest:
@@ -69,6 +79,14 @@ $(BIN)/python:
 $(OLD_SKRL): | $(BIN)/python
 	$(BIN)/pip install --no-deps --target $@ skrl==1.4.3
 
+$(OTHER_RSL_RL): $(VENV)/rsl-rl-lib-%: | $(BIN)/python
+	$(BIN)/pip install --no-deps --target $@ rsl-rl-lib==$*
+
+# With its own dependencies, since it pins gymnasium.
+$(RLLIB): | $(BIN)/python
+	$(BIN)/pip install --target $@ 'ray[rllib]~=2.61.0'
+
 $(VENV)/%.installed: pyproject.toml setup.py $(CSRC) | $(BIN)/python
 	$(BIN)/pip install -e '.[$*]' $(PINS)
+	$(if $(filter dev,$*),$(BIN)/pip install --no-deps rsl-rl-lib==$(RSL_RL))
 	touch $@

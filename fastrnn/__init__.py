@@ -1,6 +1,7 @@
 """LSTM, GRU and RNN layers that forget when an episode ends.
 
-The public names are those in `__all__` here, in `fastrnn.functional` and in `fastrnn.skrl`.
+The public names are those in `__all__` here, in `fastrnn.functional`, and in each framework's
+module: `fastrnn.skrl`, `fastrnn.rsl_rl`, `fastrnn.rl_games` and `fastrnn.sb3`.
 """
 
 from fastrnn import functional

@@ -1,0 +1,1 @@
+"""The adapters beside the frameworks that they replace. The tests share these set-ups."""

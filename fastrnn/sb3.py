@@ -1,0 +1,49 @@
+"""sb3-contrib's `RecurrentPPO`, on fastrnn's LSTM. Needs the extra `fastrnn[sb3]`."""
+
+from torch import Tensor
+
+from fastrnn._convert import convert
+from fastrnn._rl.adapters import decline, objection
+from fastrnn.modules import LSTM
+
+try:
+    import sb3_contrib
+    from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+except ImportError as error:
+    raise ImportError(
+        "fastrnn.sb3 needs sb3-contrib: install fastrnn with its [sb3] extra"
+    ) from error
+
+__all__ = ["RecurrentPPO"]
+
+_State = tuple[Tensor, Tensor]
+
+
+class RecurrentPPO(sb3_contrib.RecurrentPPO):
+    """Takes a minibatch in one call of each LSTM, where sb3-contrib makes one for each step."""
+
+    def _setup_model(self) -> None:
+        """Also run by `load`. The policy keeps its class, which `save` pickles into the file."""
+        super()._setup_model()
+        policy = self.policy
+        if policy._process_sequence is not RecurrentActorCriticPolicy._process_sequence:
+            found = f"found that {type(policy).__name__} overrides it"
+            return decline("the policy", "sb3-contrib", f"expected its _process_sequence, {found}")
+        layers = {"lstm_actor": policy.lstm_actor, "lstm_critic": policy.lstm_critic}
+        layers = {name: layer for name, layer in layers.items() if layer is not None}
+        for name, layer in layers.items():
+            if reason := objection(layer):
+                return decline(f"the policy, for its {name},", "sb3-contrib", reason)
+        for layer in layers.values():
+            convert(layer)
+        policy._process_sequence = _process_sequence
+
+
+def _process_sequence(
+    features: Tensor, lstm_states: _State, episode_starts: Tensor, lstm: LSTM
+) -> tuple[Tensor, _State]:
+    """`features` is `[B * T, I]` and `episode_starts` is `[B * T]`, one sequence after another."""
+    rows = lstm_states[0].shape[1]
+    x = features.reshape(rows, -1, lstm.input_size).transpose(0, 1)
+    out, state = lstm(x, lstm_states, reset=episode_starts.reshape(rows, -1).transpose(0, 1))
+    return out.transpose(0, 1).flatten(0, 1), state

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from fastrnn import GRU, LSTM
+
+# rl_games sets these for the whole process when it is imported.
+with torch._dynamo.config.patch(cache_size_limit=torch._dynamo.config.cache_size_limit):
+    import rl_games.torch_runner  # noqa: F401
+torch.set_printoptions(profile="default")
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(_repeatable):
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Lists the shape of the input of each call that trains one of our layers."""
+    found = []
+
+    def listing(forward):
+        def listed(layer, x, *rest, **masks):
+            if torch.is_grad_enabled():
+                found.append(tuple(x.shape))
+            return forward(layer, x, *rest, **masks)
+
+        return listed
+
+    for kind in (LSTM, GRU):
+        monkeypatch.setattr(kind, "forward", listing(kind.forward))
+    return found

@@ -1,0 +1,230 @@
+import copy
+import functools
+
+import pytest
+import torch
+from rl_games.algos_torch import a2c_continuous, flatten, model_builder, network_builder
+from rl_games.common.layers.recurrent import LSTMWithDones
+from torch import nn
+
+import fastrnn
+from benchmarks.frameworks import with_rl_games
+from tests.frameworks.checks import SMALL, assert_declines, assert_learns_as_stock, networks
+
+pytestmark = pytest.mark.filterwarnings("error:fastrnn leaves")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_flags_restored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    torch.set_float32_matmul_precision("highest")  # which a Runner lowers
+
+
+def configuration(sizes=SMALL, central=False, network=(), rnn=(), **config):
+    params = with_rl_games.configuration(sizes, "cpu", "runs")
+    params["network"].update(network)
+    params["network"]["rnn"].update(rnn)
+    params["config"].update(config)
+    if central:
+        shared = "minibatch_size", "mini_epochs", "learning_rate", "clip_value", "normalize_input"
+        params["config"]["central_value_config"] = {
+            **{key: params["config"][key] for key in shared},
+            "network": with_rl_games.network(sizes) | {"central_value": True},
+        }
+    return params
+
+
+class Watching:
+    """Keeps the agent, which a Runner does not return."""
+
+    def __init__(self, params, ours):
+        self.runner = with_rl_games.runner(params, ours)
+        self.runner.algo_observer.after_init = self._keep
+        self.runner.algo_observer.process_infos = lambda *_: None
+        self.runner.algo_observer.after_print_stats = lambda *_: None
+
+    def _keep(self, agent):
+        self.agent, self.start = agent, with_rl_games.weights(agent)
+
+    def train(self, **arguments):
+        self.runner.run({"train": True, **arguments})
+        learnt = with_rl_games.weights(self.agent)
+        return self.start, {key.replace("._orig_mod", ""): value for key, value in learnt.items()}
+
+
+def training(params):
+    return lambda ours: Watching(params, ours).train()
+
+
+@networks("lstm", "gru")
+def test_it_learns_stocks_weights_in_one_call_for_each_minibatch(sizes, calls):
+    assert_learns_as_stock(training(configuration(sizes)))
+    assert calls == [(4, 6, 8)] * (3 * 2 * 2)  # iterations, epochs and minibatches
+
+
+@pytest.mark.slow_for_gru
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+@pytest.mark.parametrize(
+    ("changes", "layers"),
+    [
+        ({"network": {"separate": True}, "rnn": {"layer_norm": True}}, 2),
+        ({"central": True, "rnn": {"before_mlp": True, "layer_norm": True}}, 2),
+        ({"rnn": {"concat_input": True, "concat_output": True}}, 1),
+        ({"zero_rnn_on_done": False}, 1),
+    ],
+    ids=["separate", "central value", "concat", "no resets"],
+)
+def test_every_kind_of_network_is_served(cell, changes, layers, calls):
+    assert_learns_as_stock(training(configuration(SMALL._replace(cell=cell), **changes)))
+    assert len(calls) == layers * 3 * 2 * 2
+
+
+def test_discrete_actions(calls):
+    params = configuration(network={"space": {"discrete": None}})
+    params |= {"algo": {"name": "a2c_discrete"}, "model": {"name": "discrete_a2c"}}
+    params["config"]["env_config"]["discrete"] = True
+    assert_learns_as_stock(training(params))
+    assert calls
+
+
+def test_with_no_memory_it_is_stock():
+    params = configuration()
+    del params["network"]["rnn"]
+    train = training(params)
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_under_its_default_torch_compile(backend, monkeypatch):
+    # With torch's own random numbers, or it would sample other actions than stock does.
+    options = {"fallback_random": True} if backend == "inductor" else None
+    compiled = functools.partial(torch.compile, backend=backend, options=options)
+    monkeypatch.setattr(torch, "compile", lambda model, mode: compiled(model))
+
+    def train(ours):
+        params = configuration(central=backend == "inductor")
+        if ours:
+            del params["config"]["torch_compile"]
+        watching = Watching(params, ours)
+        found = watching.train()
+        assert hasattr(watching.agent.model, "_orig_mod") == ours
+        return found
+
+    assert_learns_as_stock(train)
+
+
+def test_under_mixed_precision(monkeypatch):
+    """rl_games names CUDA in its autocast, so here that is redirected. Stock stays in float32."""
+    autocast, dtypes = torch.amp.autocast, set()
+    monkeypatch.setattr(torch.amp, "autocast", lambda _, **options: autocast("cpu", **options))
+
+    def note(layer, inputs):
+        if isinstance(layer, fastrnn.LSTM):
+            dtypes.add(inputs[0].dtype)
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        assert_learns_as_stock(
+            lambda ours: training(configuration(mixed_precision=ours))(ours), tolerance=0.3
+        )
+    assert dtypes == {torch.float32, torch.bfloat16}
+
+
+def test_an_agent_that_the_user_registers_is_served(calls):
+    params = configuration() | {"algo": {"name": "own"}}
+    watching = Watching(params, True)
+    watching.runner.algo_factory.register_builder("own", a2c_continuous.A2CAgent)
+    watching.train()
+    assert calls
+    assert isinstance(watching.agent.model.a2c_network.rnn, LSTMWithDones)
+
+
+class Halving(LSTMWithDones):
+    def forward(self, input, *rest):
+        return super().forward(input / 2, *rest)
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (lambda: Halving(8, 8, 2), "found it in Halving"),
+        (lambda: LSTMWithDones(8, 8, 2, dropout=0.5), "a2c_network.rnn.rnn .* expected dropout=0"),
+    ],
+)
+def test_a_network_that_it_cannot_serve_is_left_to_stock(layer, reason, monkeypatch):
+    class Own(network_builder.A2CBuilder):
+        def build(self, *arguments, **keywords):
+            network = super().build(*arguments, **keywords)
+            network.rnn = layer()
+            return network
+
+    monkeypatch.setitem(model_builder.NETWORK_REGISTRY, "own", Own)
+    params = configuration(SMALL._replace(layers=2), network={"name": "own"})
+    assert_declines(training(params), reason)
+
+
+def test_a_minibatch_of_one_sequence_is_left_to_stock_which_does_not_reset_there():
+    layer, x, starts = LSTMWithDones(1, 1), torch.ones(4, 1, 1), torch.tensor([0, 0, 1, 0])
+    state = torch.zeros(1, 1, 1), torch.zeros(1, 1, 1)
+    assert layer(x, state, starts.view(4, 1, 1))[0].equal(layer(x, state)[0])
+    params = configuration(minibatch_size=4, max_epochs=1)
+    assert_declines(training(params), "expected a minibatch_size above seq_length, found 4")
+
+
+def player(ours, checkpoint):
+    built = with_rl_games.runner(configuration(central=True), ours).create_player()
+    built.restore(checkpoint)
+    built.get_batch_size(built.env.reset()["obs"], 1)
+    built.reset()
+    return built
+
+
+@pytest.mark.parametrize("saved_by_us", [True, False])
+def test_checkpoints_play_and_resume_both_ways(saved_by_us, tmp_path):
+    _, learnt = Watching(configuration(central=True), saved_by_us).train()
+    (checkpoint,) = tmp_path.glob("runs/*/nn/last_*.pth")
+    assert b"fastrnn" not in checkpoint.read_bytes()
+    ours, stock = player(True, checkpoint), player(False, checkpoint)
+    assert isinstance(ours.model.a2c_network.rnn.rnn, fastrnn.LSTM)
+    for x in torch.randn(5, 6, 5):
+        torch.testing.assert_close(ours.get_action(x, True), stock.get_action(x, True))
+
+    def resume(ours):
+        params = configuration(central=True, max_epochs=4, train_dir="resumed")
+        return learnt, Watching(params, ours).train(checkpoint=str(checkpoint))[1]
+
+    assert_learns_as_stock(resume)
+
+
+def test_a_player_runs_whole_games():
+    def last_states(ours):
+        params = configuration(player={"use_vecenv": True, "games_num": 10})
+        built = with_rl_games.runner(params, ours).create_player()
+        built.run()
+        return built.states
+
+    torch.testing.assert_close(last_states(True), last_states(False))
+
+
+def test_its_tracing_adapter_exports_the_network():
+    class Policy(nn.Module):
+        def __init__(self, network):
+            super().__init__()
+            self.network = network
+
+        def forward(self, inputs):
+            mean, _, _, states = self.network(inputs)
+            return mean, *states
+
+    def policy(ours):
+        built = with_rl_games.runner(configuration(), ours).create_player()
+        return Policy(copy.deepcopy(built.model.a2c_network))
+
+    def inputs():
+        return {"obs": torch.randn(1, 5), "rnn_states": tuple(torch.randn(2, 1, 1, 8))}
+
+    adapter = flatten.TracingAdapter(policy(True), inputs())
+    traced = torch.jit.trace(adapter, adapter.flattened_inputs)
+    assert "fastrnn::" not in str(traced.inlined_graph)
+    other = inputs()
+    torch.testing.assert_close(traced(*flatten.flatten_to_tuple(other)[0]), policy(False)(other))
