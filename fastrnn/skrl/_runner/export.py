@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from fastrnn._backends import files
 from fastrnn.modules import RecurrentLayer
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._models import calls
@@ -27,7 +29,8 @@ def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
 
     The file maps `(observations, *states)` to `(actions, *states)` for any number of rows.
     Observations are flat and unscaled, and states are `[layers, rows, H]`, in the order of the
-    model's specification. The actions are the mean, or the likeliest. The agent is not changed.
+    model's specification. The actions are the mean, clipped if the policy clips its samples, or
+    the likeliest. The agent is not changed, and the file is written whole or not at all.
     """
     target = Path(path)
     suffix = target.suffix.lower()
@@ -40,7 +43,6 @@ def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
             f"expected an agent with a policy, such as runner.agent, found {type(agent).__name__}"
         )
 
-    file = io.BytesIO()
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -55,12 +57,8 @@ def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
         warnings.filterwarnings("ignore", ".*batch_size other than 1")  # our states are inputs
         step = _Step(agent)
         traced = _trace(step)
-        if suffix == ".pt":
-            torch.jit.save(traced, file)
-        else:
-            _write_onnx(step, file)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_bytes(file.getvalue())
+        contents = traced.save_to_buffer() if suffix == ".pt" else _as_onnx(step)
+    files.write_whole(target.resolve(), contents)
 
 
 class _Step(nn.Module):
@@ -72,18 +70,20 @@ class _Step(nn.Module):
         with _CopyToCpu():
             self.policy, self.scaler = copy.deepcopy((agent.policy, scaler))
         self.cpu().eval().requires_grad_(False)
-        for module in self.modules():
+        for module in list(self.modules()):
             if isinstance(module, RecurrentLayer):
                 module.backend = "reference"
             if "device" in vars(module):
                 module.device = torch.device("cpu")  # type: ignore[assignment]
+            if parametrize.is_parametrized(module):
+                _fix_computed_weights(module)
 
     def forward(self, observations: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         inputs = {api.OBSERVATIONS: self.scaler(observations), "rnn": list(states)}
         actions, outputs = calls.act(self.policy, inputs, "policy")
         # The trace drops the sampling, on which nothing here depends.
         if "mean_actions" in outputs:
-            actions = outputs["mean_actions"]
+            actions = _clipped(outputs["mean_actions"], self.policy)
         elif "net_output" in outputs:
             actions = _likeliest(outputs["net_output"], self.policy.action_space)
         return actions, *outputs.get("rnn", ())
@@ -101,6 +101,37 @@ class _CopyToCpu(TorchFunctionMode):
         if func is Tensor.__deepcopy__:
             return args[0].detach().to("cpu", copy=True)
         return func(*args, **kwargs or {})
+
+
+class _Constant(nn.Module):
+    def __init__(self, value: Tensor) -> None:
+        super().__init__()
+        self.value = nn.Parameter(value.clone(), requires_grad=False)
+
+    def forward(self) -> Tensor:
+        return self.value
+
+
+def _fix_computed_weights(module: Any) -> None:
+    """Computes them once, since a robot need not, and ONNX lacks some of their ops.
+
+    `remove_parametrizations` would change the module's class, which the agent's own one shares.
+    """
+    for name in list(module.parametrizations):
+        module.parametrizations[name] = _Constant(getattr(module, name))
+
+
+def _clipped(mean: Tensor, policy: Any) -> Tensor:
+    """`clip_actions` makes skrl's two Gaussian mixins clip their samples, but not their mean."""
+    own = vars(policy)
+    for mixin in ("_g", "_mg"):
+        if own.get(f"{mixin}_clip_actions"):
+            low, high = (  # under the names of skrl 2, or of 1.4
+                own.get(f"{mixin}_{end}_actions", own.get(f"{mixin}_clip_actions_{end}"))
+                for end in ("min", "max")
+            )
+            return mean.clamp(low, high)
+    return mean
 
 
 def _likeliest(scores: Tensor, space: Any) -> Tensor:
@@ -132,9 +163,11 @@ def _trace(step: _Step) -> Any:
     return traced
 
 
-def _write_onnx(step: _Step, file: io.BytesIO) -> None:
+def _as_onnx(step: _Step) -> bytes:
     """By the tracing exporter, which all supported versions of torch have."""
-    example = step.example(_TRACED_ROWS)
+    import onnx
+
+    example, file = step.example(_TRACED_ROWS), io.BytesIO()
     states = _state_names(step.policy, len(example) - 1)
     inputs = ["obs", *(name.format("in") for name in states)]
     outputs = ["actions", *(name.format("out") for name in states)]
@@ -151,6 +184,13 @@ def _write_onnx(step: _Step, file: io.BytesIO) -> None:
         opset_version=_OPSET,
         dynamo=False,
     )
+    model = onnx.load_from_string(file.getvalue())
+    # The exporter leaves widths symbolic, and a runtime sizes its buffers by them.
+    for output, tensor in zip(model.graph.output, step(*example), strict=True):
+        shape = [axes[output.name].get(axis, size) for axis, size in enumerate(tensor.shape)]
+        dtype = output.type.tensor_type.elem_type
+        output.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, shape))
+    return bytes(model.SerializeToString())
 
 
 def _state_names(policy: Any, count: int) -> list[str]:

@@ -1,12 +1,16 @@
 """Exported policies act as their agents do, in a process without fastrnn."""
 
+import resource
 import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from skrl.models.torch import GaussianMixin, MultivariateGaussianMixin
+from torch.nn.utils import parametrizations
 
 import fastrnn
 from fastrnn.skrl import RecurrentMixin, Runner, export_policy
@@ -33,6 +37,16 @@ class Windowed(RecurrentMixin, Headed):
         for layer in (self.gru, self.gru, self.lstm):
             x, outputs = self.recur(layer, x, inputs, outputs)
         return x[:, -1], outputs
+
+
+class Normalized(Mixed):
+    """Has computed weights, of both of torch's kinds."""
+
+    def __init__(self, env, width):
+        super().__init__(env, width)
+        parametrizations.spectral_norm(self.head)
+        parametrizations.orthogonal(self.rnn, "weight_hh_l0")
+        torch.nn.utils.spectral_norm(self.rnn, "weight_ih_l0")
 
 
 def from_yaml(cfg, **environment):
@@ -64,11 +78,15 @@ AGENTS = {
     ),
     "multivariate": lambda: from_yaml(lab.ppo(policy="MultivariateGaussianMixin")),
     "projected": lambda: from_yaml(lab.ppo(network("[lstm: {hidden_size: 6, proj_size: 3}]"))),
+    "elman": lambda: from_yaml(
+        lab.ppo(network("[rnn: 4, rnn: {hidden_size: 8, nonlinearity: relu}]"))
+    ),
     "camera": lambda: from_yaml(lab.ppo(IMAGE + JOINED), observations=CAMERA),
     "skrl's own": lambda: from_yaml(lab.ppo(network("[8]"))),
     "mixin": lambda: from_python(Mixed, num_layers=2),
     "by hand": lambda: from_python(ByHand),
     "windows": lambda: from_python(Windowed),
+    "computed weights": lambda: from_python(Normalized),
 }
 
 
@@ -131,6 +149,7 @@ def test_draws_no_random_numbers(robots, name):
     [
         ("shared", "h_in c_in"),
         ("categorical", "h_in"),
+        ("elman", "h_in h_in_1"),
         ("camera", "h_in h_in_1 c_in_1"),
         ("windows", "h_in c_in h_in_1 h_in_2"),
         ("by hand", "h_in"),
@@ -141,6 +160,50 @@ def test_the_names_are_isaac_labs(robots, name, states):
     graph = onnx.load(robots / name / "policy.onnx").graph
     assert [each.name for each in graph.input] == ["obs", *states.split()]
     assert [each.name for each in graph.output] == ["actions", *states.replace("in", "out").split()]
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_only_the_rows_of_the_onnx_outputs_are_symbolic(robots, name):
+    given, graph = (
+        np.load(robots / name / "given.npz"),
+        onnx.load(robots / name / "policy.onnx").graph,
+    )
+    found = [
+        [d.dim_param or d.dim_value for d in o.type.tensor_type.shape.dim] for o in graph.output
+    ]
+    states = [[layers, "rows", hidden] for layers, _, hidden in given["sizes"].tolist()]
+    assert found == [["rows", given["actions"].shape[-1]], *states]
+
+
+@pytest.mark.parametrize("mixin", [GaussianMixin, MultivariateGaussianMixin])
+@pytest.mark.parametrize("clip_actions", [False, True])
+def test_a_policy_that_clips_its_actions_stays_within_their_bounds(mixin, clip_actions, tmp_path):
+    env = Noise()
+    env.action_space = spaces.Box(np.float32([-1, -2, -1]), np.float32([1, 2, 1]))
+    model = policy(env, mixin=mixin, clip_actions=clip_actions, cell=None)
+    mean = torch.tensor([3.55, -3.55, 0.5])
+    model.head.load_state_dict({"weight": 0 * model.head.weight, "bias": mean})
+    for file in ("policy.pt", "policy.onnx"):
+        export_policy(setups.ppo(env, {"policy": model}), tmp_path / file)
+    x, session = torch.ones(1, 3), onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    for (found,) in (
+        torch.jit.load(tmp_path / "policy.pt")(x),
+        session.run(None, {"obs": x.numpy()}),
+    ):
+        np.testing.assert_allclose(found[0], [1, -2, 0.5] if clip_actions else mean)
+
+
+def test_a_full_disk_leaves_the_earlier_file(tmp_path):
+    agent, path = setups.ppo(Noise(), {"policy": policy(Noise())}), tmp_path / "policy.pt"
+    path.write_bytes(b"earlier")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            export_policy(agent, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {each.name: each.read_bytes() for each in tmp_path.iterdir()} == {path.name: b"earlier"}
 
 
 def test_an_export_changes_nothing_in_the_training_that_follows(tmp_path):
