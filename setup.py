@@ -6,6 +6,7 @@ says so. The CUDA kernels ship as source, and are compiled where they run.
 """
 
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -20,7 +21,6 @@ from setuptools.errors import CompileError
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 SOURCES = [
-    "module.cpp",
     *(f"cpu/{name}.cpp" for name in ("bindings", "dispatch", "runtime")),
     *(f"cuda/{name}.cpp" for name in ("bindings", "driver", "launcher")),
 ]
@@ -54,6 +54,8 @@ class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         if sys.platform == "win32":
             raise CompileError("the CPU kernels use GCC's vector extensions, which MSVC lacks")
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.unlink(missing_ok=True)  # or a failed build would ship an earlier one's
         folder = Path(self.build_temp).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -64,7 +66,6 @@ class NinjaBuild(build_ext):
             subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
         except (ImportError, OSError, subprocess.CalledProcessError) as error:
             raise CompileError(f"could not compile the extension: {error}") from error
-        target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         self.copy_file(str(folder / "native.so"), str(target))
 
@@ -80,6 +81,8 @@ class NinjaBuild(build_ext):
         writer.rule("link", f"$cxx $in {shlex.join(link)} -o $out")
 
         objects = {f"{source}.o": (source, []) for source in SOURCES}
+        digest = runpy.run_path(str(CSRC.parent / "fastrnn" / "_extension.py"))["source_digest"]()
+        objects["module.cpp.o"] = ("module.cpp", [shlex.quote(f'-DFASTRNN_SOURCES="{digest}"')])
         for name, flags in instruction_sets(compiler).items():
             objects[f"{name}.o"] = ("cpu/kernels.cpp", [*flags, f"-DFASTRNN_ISA={name}"])
         for name, (source, flags) in objects.items():

@@ -4,9 +4,14 @@ The public names are those in `__all__` here, in `fastrnn.functional`, and in ea
 module: `fastrnn.skrl`, `fastrnn.rsl_rl`, `fastrnn.rl_games` and `fastrnn.sb3`.
 """
 
-from fastrnn import functional
+import warnings
+
+from fastrnn import _extension, functional
 from fastrnn._convert import convert
 from fastrnn.modules import GRU, LSTM, RNN
 
 __all__ = ["GRU", "LSTM", "RNN", "convert", "functional"]
 __version__ = "0.1.0"
+
+if _reason := _extension.why_stale():
+    warnings.warn(_reason, stacklevel=2)

@@ -1,5 +1,7 @@
 """Installs as users make them, and installs that lack something. Torch is the environment's."""
 
+import runpy
+import shutil
 import subprocess
 import zipfile
 
@@ -101,3 +103,27 @@ def test_import_starts_nothing_and_the_layers_need_only_torch():
     process = python("-Walways", "-c", BARE)
     assert process.stdout.count("Triton did not load") == 1
     assert "fastrnn" not in process.stderr
+
+
+STALE = """
+import sys, torch, fastrnn
+print("imported", file=sys.stderr)
+layer, x = fastrnn.GRU(4, 6), torch.randn(5, 3, 4)
+torch.testing.assert_close(layer(x), torch.nn.GRU.forward(layer, x))
+assert "fastrnn._native" not in sys.modules
+"""
+
+
+def test_a_stale_binary_is_noticed_at_import_and_never_loaded(tmp_path):
+    def why_stale():
+        return runpy.run_path(str(tmp_path / "fastrnn" / "_extension.py"))["why_stale"]()
+
+    shutil.copytree(ROOT / "fastrnn", tmp_path / "fastrnn")
+    assert why_stale() is None  # as installed
+    shutil.copytree(ROOT / "csrc", tmp_path / "csrc")
+    (tmp_path / "csrc" / "cuda" / "kernels" / "problem.h").write_text("// not in the binary")
+    assert why_stale() is None  # as a checkout that has moved
+    with open(tmp_path / "csrc" / "cpu" / "problem.h", "a") as source:
+        source.write("// changed")
+    at_import = python("-c", STALE, cwd=tmp_path).stderr.partition("imported")[0]
+    assert f"pip install --no-deps -e {tmp_path}" in at_import

@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from fastrnn import _extension
 from fastrnn._backends import gpu
 from fastrnn._backends.contract import Backend
 
@@ -23,6 +24,8 @@ def check_name(name: str) -> None:
 @functools.cache
 def load(name: str) -> Backend | str:
     """A backend with kernels, or why this installation lacks it. Imported on first use."""
+    if name != "triton" and (reason := _extension.why_stale()):
+        return reason
     try:
         return cast(Backend, importlib.import_module(f"fastrnn._backends.{name}"))
     except ImportError as error:
