@@ -141,7 +141,8 @@ class Session:
                 block.copy_(tensor[: len(block)])
         memory.filled, memory.memory_index = True, 0
         if isinstance(self.agent, fastrnn.skrl.SAC_RNN):
-            self.agent._replay.recorded = memory.memory_size
+            for _ in range(lived, memory.memory_size):
+                self.agent._replay.add_step()
         self.timestep = lived
 
 

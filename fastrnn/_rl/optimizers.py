@@ -1,7 +1,8 @@
-"""Gradient steps that read nothing back from the device.
+"""Optimizer steps that read nothing back from the device.
 
-skrl makes plain Adam optimisers. Ours are the same objects, and look the same to schedulers and in
-checkpoints; only while one steps is it fused, with its learning rate in a tensor.
+Frameworks make plain Adam optimizers, and their schedulers, checkpoints and users expect to find
+such, with a number for each learning rate. A graph needs the fused kernel and the rate in a
+tensor. So an optimizer has those settings during its step, in `_fusing`, and at no other time.
 """
 
 import contextlib
@@ -9,12 +10,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from skrl.resources.schedulers.torch import KLAdaptiveLR
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fastrnn._backends import gpu
 from fastrnn._rl import ranks
+from fastrnn._rl.flags import Flags
 
 
 class _Fused(NamedTuple):
@@ -24,8 +25,13 @@ class _Fused(NamedTuple):
 
 
 class OptimizerSteps:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, world_size: int = 1) -> None:
+        self.skipped = Flags((), device)  # whether a step's gradients have ever not been finite
+        self._device, self._world_size = device, world_size
         self._fused: dict[Optimizer, _Fused] = {}
+
+    def is_fused(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._fused
 
     def adopt(self, optimizers: Iterable[Optimizer]) -> None:
         """Before each update, since users replace optimisers and load their states."""
@@ -61,35 +67,37 @@ class OptimizerSteps:
             found += [("an optimiser's setting", group | free) for group in optimizer.param_groups]
         return found
 
-    def take(self, optimizer: Optimizer, scaler: Any, limit: float = 0) -> None:
-        """`scaler` is for mixed precision, and a positive `limit` clips the gradients' norm."""
-        if weights := [p for p in weights_of(optimizer) if p.grad is not None]:
-            if limit > 0:
-                scaler.unscale_(optimizer)
-                torch.nn.utils.clip_grad_norm_(weights, limit)
-            with self._fusing(optimizer):
-                scaler.step(optimizer)
+    def backward(self, loss: Tensor, optimizers: list[Optimizer], *shared: Tensor) -> None:
+        """Visits only what their weights need. Averages over ranks, with `shared` in place."""
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        if weights := weights_of(*optimizers):
+            loss.backward(inputs=weights)
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        ranks.average([*gradients, *shared], self._world_size)
 
-    def adapt(self, scheduler: Any, divergence: Tensor) -> None:
-        """Steps a `KLAdaptiveLR`. Its rates are tensors afterwards, until `read_rates`."""
-        optimizer = scheduler.optimizer
-        if type(scheduler).step is not KLAdaptiveLR.step or optimizer not in self._fused:
-            scheduler.step(divergence.item())
+    def step(self, optimizer: Optimizer, scaler: Any, limit: float = 0) -> None:
+        """`scaler` is for mixed precision, and a positive `limit` clips the gradients' norm."""
+        weights, norm = [p for p in weights_of(optimizer) if p.grad is not None], None
+        if not weights:
             return
-        threshold, band, factor = scheduler.kl_threshold, scheduler._kl_factor, scheduler._lr_factor
-        for group in optimizer.param_groups:
-            rate = divergence.new_empty((), dtype=torch.float64).fill_(group["lr"])
-            lower = (rate / factor).clamp(min=scheduler.min_lr)
-            higher = (rate * factor).clamp(max=scheduler.max_lr)
-            rate = torch.where(divergence < threshold / band, higher, rate)
-            group["lr"] = torch.where(divergence > threshold * band, lower, rate)
-        scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]
+        if limit > 0:
+            scaler.unscale_(optimizer)
+            norm = torch.nn.utils.clip_grad_norm_(weights, limit)
+        if optimizer not in self._fused:
+            scaler.step(optimizer)
+            return
+        with self._fusing(optimizer):
+            if not scaler.is_enabled():  # one that is enabled does the same, and expects overflows
+                if norm is None:
+                    norm = torch.stack(torch._foreach_norm([p.grad for p in weights])).sum()
+                overflow = ~norm.isfinite()
+                self.skipped.set(overflow.to(self._device))
+                optimizer.found_inf = overflow.float()  # type: ignore[attr-defined]
+            scaler.step(optimizer)
 
     @contextlib.contextmanager
     def _fusing(self, optimizer: Any) -> Iterator[None]:
-        if optimizer not in self._fused:
-            yield
-            return
         groups, rates = optimizer.param_groups, self._fused[optimizer].rates
         ours = {"fused": True, "foreach": None, "capturable": gpu.is_capturing(rates[0].device)}
         theirs = [{key: group[key] for key in ("lr", *ours)} for group in groups]
@@ -102,6 +110,9 @@ class OptimizerSteps:
             yield
         finally:
             optimizer._step_supports_amp_scaling = scaling
+            # The scaler sets these two for a step, and would multiply into one that an error left.
+            vars(optimizer).pop("grad_scale", None)
+            vars(optimizer).pop("found_inf", None)
             for group, settings in zip(groups, theirs, strict=True):
                 group.update(settings)
 
@@ -110,15 +121,6 @@ def weights_of(*optimizers: Optimizer) -> list[Tensor]:
     """Those that are not frozen."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     return [p for group in groups for p in group["params"] if p.requires_grad]
-
-
-def differentiate(loss: Tensor, optimizers: list[Optimizer], *shared: Tensor) -> None:
-    """Visits nothing that only other weights need. Averages over ranks, with `shared` in place."""
-    for optimizer in optimizers:
-        optimizer.zero_grad()
-    if weights := weights_of(*optimizers):
-        loss.backward(inputs=weights)
-    ranks.average([*(p.grad for p in weights if p.grad is not None), *shared])
 
 
 @contextlib.contextmanager
@@ -134,44 +136,14 @@ def frozen(weights: list[Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def updating(scaler: Any, optimizers: list[Optimizer]) -> Iterator[None]:
+def updating(scaler: Any) -> Iterator[None]:
     """Around a step in mixed precision. One that is cut short leaves the scaler ready again."""
     try:
         yield
     except BaseException:
         getattr(scaler, "_per_optimizer_states", {}).clear()
-        for optimizer in optimizers:  # the scaler lends it these, and multiplies into a stale one
-            vars(optimizer).pop("grad_scale", None)
-            vars(optimizer).pop("found_inf", None)
         raise
     scaler.update()
-
-
-class ReadsRates:
-    """An agent's attribute. Whoever looks at it finds numbers for learning rates, as with skrl.
-
-    The update itself goes through `vars(agent)`, and reads nothing.
-    """
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __set__(self, agent: object, value: object) -> None:
-        vars(agent)[self._name] = value
-
-    def __get__(self, agent: object, owner: type) -> Any:
-        if agent is None or self._name not in vars(agent):
-            raise AttributeError(f"this {owner.__name__} has no {self._name}")
-        read_rates(vars(agent).get("scheduler"))
-        return vars(agent)[self._name]
-
-
-def read_rates(scheduler: Any) -> None:
-    """Makes the rates that `adapt` left on the device numbers again, as checkpoints have them."""
-    if isinstance(scheduler, KLAdaptiveLR):
-        for group in scheduler.optimizer.param_groups:
-            group["lr"] = float(group["lr"])
-        scheduler._last_lr = [float(rate) for rate in scheduler._last_lr]
 
 
 def _fuse(optimizer: Optimizer) -> _Fused | None:

@@ -1,70 +1,149 @@
-"""SAC's windows over skrl's ring of transitions, with each network's state where one starts.
+"""Windows over a ring of transitions, with each network's state where one starts.
 
-Steps are counted from the first ever recorded, and window w starts at step w * L. It is sampled
-with the step after it, the successor of its last, and only while the ring holds all of those:
+The agent's own steps are counted from its first, and window w starts at step w * L. It is sampled
+only while the ring holds all of its steps. With a burn-in of 2 and L = 3:
 
-    step     0 1 2 | 3 4 5 | 6 7        with L = 3
-    window   0 0 0   0
-                     1 1 1   1
+    step       0 1 2 3 4 5 6 7 8
+    window 0   b b t t t l              b: burn-in, t: trained on, l: lookahead
+    window 1         b b t t t l
+
+Demonstrations lie between the agent's steps in the ring. Its windows pass over them, and they have
+windows of their own.
 """
 
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+States = dict[str, list[Tensor]]  # by role, each [layers, windows, H]
+
+
+class Window(NamedTuple):
+    burn_in: int  # steps replayed without gradient, to bring the stored state up to date
+    train: int
+    lookahead: int = 1  # the successor of the last step that is trained on
+
+    @property
+    def steps(self) -> int:
+        return self.burn_in + self.train + self.lookahead
+
 
 class Sample(NamedTuple):
-    positions: Tensor  # [windows, steps], into the flat memory
-    states: dict[str, list[Tensor]]  # by role, each [layers, windows, H]
+    positions: Tensor  # [windows, steps], into the ring flattened from [size, rows]
+    states: States
 
 
 class Replay:
-    def __init__(self, memory: Any, length: int, states: dict[str, list[Tensor]]) -> None:
-        """`states` are those of the first step, by role."""
-        self.memory, self.length, self.recorded = memory, length, 0
-        self._capacity = memory.memory_size // length + 2  # a part of a window at either end
-        self._starts = {
-            role: [s.new_zeros(self._capacity, *s.transpose(0, 1).shape) for s in parts]
-            for role, parts in states.items()
+    """A slot holds one window of every row. The agent's take turns, and demonstrations' follow."""
+
+    def __init__(
+        self, size: int, rows: int, window: Window, zeros: States, device: torch.device
+    ) -> None:
+        self.window, self._size, self._rows, self._zeros = window, size, rows, zeros
+        self.written = 0  # steps that have entered the ring, of either kind
+        self._own = self._complete = 0  # the agent's steps, and its whole windows
+        self._slots = size // window.train + 2  # a part of a window at either end
+        self._positions = torch.zeros(self._slots, window.steps, dtype=torch.long, device=device)
+        self._states = {
+            role: [s.new_zeros(self._slots, *s.transpose(0, 1).shape) for s in states]
+            for role, states in zeros.items()
         }
+        self._latest = deque[int](maxlen=window.steps)  # the agent's steps, as counted by `written`
+        # The oldest step of each window that can be sampled, in the order of their slots.
+        self._oldest_own, self._oldest_demonstrated = deque[int](), deque[int]()
 
-    def has_states(self, role: str) -> bool:
-        return bool(self._starts[role])
+    def __len__(self) -> int:
+        return len(self._oldest_own) + len(self._oldest_demonstrated)
 
-    def keep_start(self, role: str, states: list[Tensor]) -> None:
-        """For the window that the next step starts. Each is `[environments, layers, H]`."""
-        for ring, state in zip(self._starts[role], states, strict=True):
-            ring[self.recorded // self.length % self._capacity] = state
+    def tensors(self) -> list[Tensor]:
+        return [self._positions, *(table for tables in self._states.values() for table in tables)]
 
-    def available(self) -> range:
-        oldest = max(self.recorded - self.memory.memory_size, 0)
-        return range(-(-oldest // self.length), (self.recorded - 1) // self.length)
+    def at_window_start(self) -> bool:
+        return self._own % self.window.train == 0
+
+    def keep_states(self, states: States) -> None:
+        """For the window that the agent's next step starts."""
+        slot = self._own // self.window.train % self._slots
+        for role, parts in states.items():
+            for table, state in zip(self._states[role], parts, strict=True):
+                table[slot] = state.transpose(0, 1)
+
+    def since_last_start(self) -> Sample | None:
+        """At the start of a window: every row's L steps since the start of the one before."""
+        if not self._own:
+            return None
+        slot = (self._own // self.window.train - 1) % self._slots
+        states = {r: [t[slot].transpose(0, 1) for t in ts] for r, ts in self._states.items()}
+        return Sample(self._of_all_rows(list(self._latest)[-self.window.train :]), states)
+
+    def add_step(self) -> None:
+        self._latest.append(self.written)
+        self._own += 1
+        if self._own == self._complete * self.window.train + self.window.steps:
+            self._positions[self._complete % self._slots] = self._of_first_row(list(self._latest))
+            self._oldest_own.append(self._latest[0])
+            self._complete += 1
+        self._advance_ring(1)
+
+    def add_demonstration(self, steps: int, final_states: Callable[[Sample], States]) -> None:
+        """The ring's newest `steps`, of which the last ends an episode in every row.
+
+        So a window that reaches their end can go on with their first, and all are trained on.
+        """
+        length, count = self.window.train, min(steps, self._size)
+        first, states, windows = self.written + steps - count, self._zeros, []
+        for start in range(0, count, length):
+            covered = [first + (start + i) % count for i in range(self.window.steps)]
+            windows.append((covered, states))
+            states = final_states(Sample(self._of_all_rows(covered[:length]), states))
+        windows.sort(key=lambda window: min(window[0]))
+
+        def extended(table: Tensor, new: list[Tensor]) -> Tensor:
+            earlier = table[len(table) - len(self._oldest_demonstrated) :]
+            return torch.cat([table[: self._slots], earlier, torch.stack(new)])
+
+        self._positions = extended(self._positions, [self._of_first_row(c) for c, _ in windows])
+        for role, tables in self._states.items():
+            for i, table in enumerate(tables):
+                tables[i] = extended(table, [s[role][i].transpose(0, 1) for _, s in windows])
+        self._oldest_demonstrated.extend(min(covered) for covered, _ in windows)
+        self._advance_ring(steps)
 
     def draw(self, batches: int, count: int) -> Tensor:
-        """`[batches, count]` windows, with replacement, at the same cost for any memory.
+        """`[batches, count]` numbers of windows, with replacement, at the same cost for any size.
 
-        Environment e's window w has the number `w * environments + e`.
+        The window of row r in slot s has the number `s * rows + r`.
         """
-        windows, rows = self.available(), self.memory.num_envs
-        bounds = windows.start * rows, windows.stop * rows
-        return torch.randint(*bounds, (batches, count), device=self.memory.device)
+        rows, demonstrated = self._rows, len(self._oldest_demonstrated)
+        start, stop = (self._complete - len(self._oldest_own)) * rows, self._complete * rows
+        end, device = stop + demonstrated * rows, self._positions.device
+        drawn = torch.randint(start, end, (batches, count), device=device)
+        own = drawn % (self._slots * rows)
+        if not demonstrated:
+            return own
+        return torch.where(drawn < stop, own, drawn + (len(self._positions) * rows - end))
 
-    def just_finished(self) -> Tensor:
-        """The number of every environment's last window."""
-        rows = self.memory.num_envs
-        stop = self.recorded // self.length * rows
-        return torch.arange(stop - rows, stop, device=self.memory.device)
-
-    def windows(self, numbers: Tensor, steps: int) -> Sample:
-        """The first `steps` of each: L, or L + 1 with the step after it."""
-        rows = self.memory.num_envs
-        first = numbers.add(numbers // rows, alpha=(self.length - 1) * rows)
-        later = torch.arange(0, steps * rows, rows, device=numbers.device)
-        positions = (first[:, None] + later) % (self.memory.memory_size * rows)
-        slot = numbers % (self._capacity * rows)
+    def sample(self, numbers: Tensor) -> Sample:
+        first_row = self._positions.index_select(0, numbers // self._rows)
         states = {
-            role: [ring.flatten(0, 1).index_select(0, slot).transpose(0, 1) for ring in rings]
-            for role, rings in self._starts.items()
+            role: [table.flatten(0, 1).index_select(0, numbers).transpose(0, 1) for table in tables]
+            for role, tables in self._states.items()
         }
-        return Sample(positions, states)
+        return Sample(first_row + (numbers % self._rows)[:, None], states)
+
+    def _advance_ring(self, steps: int) -> None:
+        self.written += steps
+        for oldest in (self._oldest_own, self._oldest_demonstrated):
+            while oldest and oldest[0] < self.written - self._size:
+                oldest.popleft()
+
+    def _of_first_row(self, steps: Sequence[int]) -> Tensor:
+        positions = torch.tensor([step % self._size * self._rows for step in steps], device="cpu")
+        return positions.to(self._positions.device, non_blocking=True)
+
+    def _of_all_rows(self, steps: Sequence[int]) -> Tensor:
+        rows = torch.arange(self._rows, device=self._positions.device)
+        return self._of_first_row(steps) + rows[:, None]

@@ -1,9 +1,7 @@
-"""Returns that stop where an episode does."""
+"""Returns that stop where an episode does, and at a step that was not finite."""
 
 import torch
 from torch import Tensor
-
-from fastrnn.skrl._agents.settings import PpoSettings
 
 
 def successor_values(
@@ -15,19 +13,29 @@ def successor_values(
     return torch.where(truncated & ~terminated, own, following) if bootstrap else following
 
 
+def usable_steps(finite: Tensor, following_finite: Tensor, done: Tensor) -> Tensor:
+    """Those that were finite, as was the step whose value their return goes on with."""
+    return finite & (following_finite | done)
+
+
+def loss_weights(usable: Tensor) -> Tensor:
+    """Their mean is 1, so the mean of a weighted loss is that over the usable steps."""
+    weights = usable.float()
+    return weights / weights.mean().clamp(min=1e-12)
+
+
 def estimate_advantages(
     rewards: Tensor,
     values: Tensor,
-    last_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    settings: PpoSettings,
+    later_values: Tensor,
+    usable: Tensor,
+    done: Tensor,
+    discount: float,
+    gae_lambda: float,
 ) -> Tensor:
-    """All are `[steps, environments, 1]`, but `last_values`, which follow the last step."""
-    later = torch.cat([values[1:], last_values[None]])
-    later = successor_values(values, later, terminated, truncated, settings.time_limit_bootstrap)
-    advantages = rewards + settings.discount_factor * later - values
-    decay = ~(terminated | truncated) * (settings.discount_factor * settings.gae_lambda)
+    """All are `[steps, environments, 1]`. `later_values` come from `successor_values`."""
+    advantages = torch.where(usable, rewards + discount * later_values - values, 0)
+    decay = (usable & ~done) * (discount * gae_lambda)
     # Each round doubles the steps that an advantage has summed, so there are log2(steps) rounds.
     span, decay = 1, decay[:-1]
     while len(decay):

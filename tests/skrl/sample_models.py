@@ -157,6 +157,12 @@ def shared(env, base=Mixed, **options):
     return dict.fromkeys(("policy", "value"), model)
 
 
-def critics(env, **options):
-    roles = "critic_1", "critic_2", "target_critic_1", "target_critic_2"
+def critics(env, roles=("critic_1", "critic_2"), **options):
+    roles = *roles, *(f"target_{role}" for role in roles)
     return {role: value(env, **{"actions": True} | options) for role in roles}
+
+
+def actors(env, **options):
+    """A deterministic policy and its target."""
+    width = env.action_space.shape[0]
+    return {role: value(env, width=width, **options) for role in ("policy", "target_policy")}

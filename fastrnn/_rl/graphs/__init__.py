@@ -29,7 +29,7 @@ __all__ = ["CudaGraph", "Graphs", "on_host"]
 CudaGraph = Literal["auto"] | bool
 Returned = TypeVar("Returned")
 
-_MOST_VARIANTS = 8  # an agent needs six at most, for one number of rows
+_MOST_VARIANTS = 8  # an agent needs seven at most, for one number of rows
 
 
 class Graphs:
@@ -47,7 +47,7 @@ class Graphs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, (self._mode, self._device)  # a copy of an agent captures its own
 
-    def run(
+    def call(
         self,
         name: str,
         conditions: Callable[[], Conditions],
@@ -62,7 +62,7 @@ class Graphs:
         if not self._enabled or name in self._refused:
             return function(*arguments)
         try:
-            returned, cause = self._call(name, conditions, function, arguments)
+            returned, cause = self._attempt(name, conditions, function, arguments)
         except Obstacle as obstacle:
             cause = str(obstacle)
         else:
@@ -76,7 +76,7 @@ class Graphs:
         self._refuse(name, cause)
         return returned
 
-    def _call(
+    def _attempt(
         self,
         name: str,
         conditions: Callable[[], Conditions],

@@ -54,7 +54,7 @@ class Variant:
         with cuda.aside(device):
             watch = Watch(device)
             with watch.undone_if_failing():
-                returned = recording.Results(watch.run(call)).cloned()
+                returned = recording.Results(watch.observe(call)).cloned()
                 before, self.conditions = self.conditions, conditions()
                 cause = watch.obstacle or self.conditions.change_from(before)
         self._watches.append(watch)

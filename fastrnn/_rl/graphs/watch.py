@@ -42,7 +42,7 @@ class Watch(TorchDispatchMode):
         self._own_states = {self._random_state()}  # activation checkpoints go back to earlier ones
         self._on_host = self._communicated = False
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def observe(self, function: Callable[[], Any]) -> Any:
         with self, host.handled_by(self._unwatched):
             returned = function()
         self._check_random_state()

@@ -11,49 +11,54 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from skrl.agents.torch import Agent
 from torch import nn
 
-from fastrnn._rl import optimizers as _optimizers
+from fastrnn._rl import sigterm
+from fastrnn.skrl._agents import checkpoint_files, schedules
+from fastrnn.skrl._agents.checkpoint_files import File
 from fastrnn.skrl._compat import api
 
 _EXTRAS, _FORMAT = "fastrnn", 1
-_SCHEDULERS = ("scheduler", "policy_scheduler", "critic_scheduler")
 
 
 class Checkpoints(Agent):
-    def save(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
+    def save(self, path: File) -> None:
         """Saves the agent. If that is interrupted, an earlier file stays whole."""
         if not isinstance(path, (str, os.PathLike)):
             super().save(path)
             return
         target = Path(path).resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        with sigterm.postponed(), tempfile.TemporaryDirectory(dir=target.parent) as folder:
             super().save(str(Path(folder, target.name)))
-            _publish(Path(folder, target.name), target)
+            checkpoint_files.publish(Path(folder, target.name), target)
 
     def write_checkpoint(self, timestep: int, timesteps: int) -> None:
-        home = self.experiment_dir
-        Path(home, "checkpoints").mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=Path(home, "checkpoints")) as folder:
+        own, checkpoints = self.experiment_dir, Path(self.experiment_dir, "checkpoints")
+        checkpoints.mkdir(parents=True, exist_ok=True)
+        with sigterm.postponed(), tempfile.TemporaryDirectory(dir=checkpoints) as folder:
             Path(folder, "checkpoints").mkdir()
             self.experiment_dir: str = folder
             try:
                 super().write_checkpoint(timestep=timestep, timesteps=timesteps)
             finally:
-                self.experiment_dir = home
+                self.experiment_dir = own
             for draft in Path(folder, "checkpoints").iterdir():
-                _publish(draft, Path(home, "checkpoints", draft.name))
+                target = checkpoints / draft.name
+                if target.exists() and target.stat().st_mtime_ns != self._written.get(target):
+                    checkpoint_files.set_aside(target)
+                checkpoint_files.publish(draft, target)
+                self._written[target] = target.stat().st_mtime_ns
 
-    def load(self, path: str | os.PathLike[str] | IO[bytes]) -> None:
-        """Loads a checkpoint of ours or of skrl's. One that does not fit changes nothing.
+    def load(self, path: File) -> None:
+        """Loads a checkpoint of ours or of skrl's, and runs no code in it.
 
-        As with skrl, loading can run code in the file, so load only files that you trust.
+        One that is damaged or does not fit raises ValueError, and changes nothing.
         """
-        stored = torch.load(path, map_location=self.device, weights_only=False)
+        stored = checkpoint_files.read(path, self.device)
         if not isinstance(stored, dict) or "policy" not in stored:
             found = list(stored)[:5] if isinstance(stored, dict) else type(stored).__name__
             raise ValueError(
@@ -61,15 +66,8 @@ class Checkpoints(Agent):
             )
         wanted = {name: part for name, part in self.checkpoint_modules.items() if part is not None}
         stored = api.rename_scalers(stored, wanted)
-        shared = [name for name in wanted if name in stored]
-        for name in shared:
-            if misfit := next(_misfits(wanted[name], stored[name]), None):
-                raise ValueError(f"{path} does not fit, so nothing was loaded: in {name}, {misfit}")
-
-        for name in shared:
-            wanted[name].load_state_dict(stored[name])
-            if isinstance(wanted[name], nn.Module):
-                wanted[name].eval()
+        self._schedules.before_loading()
+        _load_all_or_none({name: wanted[name] for name in wanted if name in stored}, stored, path)
         # What an agent that only plays has no use for is no loss; a scaler is.
         unused = [name for name in stored if name.endswith("preprocessor") and name not in wanted]
         if unused:
@@ -79,51 +77,63 @@ class Checkpoints(Agent):
 
     def _get_internal_value(self, part: Any) -> Any:
         """What skrl saves of each part."""
-        _optimizers.read_rates(getattr(self, "scheduler", None))
+        schedules.read_rates(vars(self).get("scheduler"))
         return super()._get_internal_value(part)
 
     def _add_extras_to_checkpoints(self) -> None:
-        self.checkpoint_modules[_EXTRAS] = _Extras(self)
+        self._schedules, self._written = schedules.Schedules(self), dict[Path, int]()
+        self.checkpoint_modules[_EXTRAS] = _Extras(self, self._schedules)
 
 
 class _Extras:
     """What skrl's checkpoints leave out."""
 
-    def __init__(self, agent: Any) -> None:
-        self._agent = agent
-        self._fresh = {
-            name: copy.deepcopy(s.state_dict()) for name, s in self._schedulers().items()
-        }
+    def __init__(self, agent: Any, own: schedules.Schedules) -> None:
+        self._agent, self._schedules = agent, own
 
     def state_dict(self) -> dict[str, Any]:
-        schedulers = {
-            name: {"kind": type(scheduler).__name__, "state": self._progress(name, scheduler)}
-            for name, scheduler in self._schedulers().items()
-        }
         entropy = getattr(self._agent, "log_entropy_coefficient", None)
-        entropy = None if entropy is None else entropy.detach()
-        return {"format": _FORMAT, "schedulers": schedulers, "log_entropy_coefficient": entropy}
+        return {
+            "format": _FORMAT,
+            "schedulers": self._schedules.progress(),
+            "log_entropy_coefficient": None if entropy is None else entropy.detach(),
+        }
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        for name, scheduler in self._schedulers().items():
-            saved = stored["schedulers"].get(name)
-            if saved and saved["kind"] == type(scheduler).__name__:
-                scheduler.load_state_dict(scheduler.state_dict() | saved["state"])
+        self._schedules.load_progress(stored["schedulers"])
         entropy = getattr(self._agent, "log_entropy_coefficient", None)
         if entropy is not None and stored["log_entropy_coefficient"] is not None:
             entropy.detach().copy_(stored["log_entropy_coefficient"])
             self._agent._entropy_coefficient = entropy.detach().exp()
 
-    def _progress(self, name: str, scheduler: Any) -> dict[str, Any]:
-        """What stepping has changed. The rest is settings, which a resumed run may give anew."""
-        fresh, now = self._fresh.get(name, {}), scheduler.state_dict()
-        return {
-            k: v for k, v in now.items() if k in ("last_epoch", "_last_lr") or v != fresh.get(k)
-        }
 
-    def _schedulers(self) -> dict[str, Any]:
-        found = {name: getattr(self._agent, name, None) for name in _SCHEDULERS}
-        return {name: scheduler for name, scheduler in found.items() if scheduler is not None}
+def _load_all_or_none(parts: dict[str, Any], stored: dict[str, Any], path: File) -> None:
+    before, name = {}, ""
+    try:
+        for name, part in parts.items():
+            if misfit := next(_misfits(part, stored[name]), None):
+                raise ValueError(misfit)
+        before = {name: _copy_of_state(part) for name, part in parts.items()}
+        for name, part in parts.items():
+            part.load_state_dict(stored[name])
+    except BaseException as error:
+        for each, state in before.items():
+            lenient = {"strict": False} if isinstance(parts[each], nn.Module) else {}
+            parts[each].load_state_dict(state, **lenient)
+        if not isinstance(error, Exception):
+            raise
+        cause = f"the file lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"{path} does not fit, so nothing was loaded: in {name}, {cause}"
+        ) from error
+    for part in parts.values():
+        if isinstance(part, nn.Module):
+            part.eval()
+
+
+def _copy_of_state(part: Any) -> dict[str, Any]:
+    state = {k: v for k, v in part.state_dict().items() if not nn.parameter.is_lazy(v)}
+    return copy.deepcopy(state)
 
 
 def _misfits(part: Any, stored: Any) -> Iterator[str]:
@@ -151,17 +161,12 @@ def _optimizer_misfits(optimizer: torch.optim.Optimizer, stored: dict[str, Any])
         yield f"expected groups of {expected} parameters, found {found}"
     weights, numbers = ([p for group in groups for p in group["params"]] for groups in both)
     for weight, number in zip(weights, numbers, strict=True):
-        moment = stored["state"].get(number, {}).get("exp_avg", weight)
-        yield from _shape_misfits(f"parameter {number}", weight, moment)
+        state = stored["state"].get(number, {})
+        for moment in ("exp_avg", "exp_avg_sq"):
+            yield from _shape_misfits(f"parameter {number}", weight, state.get(moment))
 
 
 def _shape_misfits(name: str, own: Any, stored: Any) -> Iterator[str]:
     known = all(isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t) for t in (own, stored))
     if known and own.shape != stored.shape:
         yield f"expected {name} of shape {list(own.shape)}, found {list(stored.shape)}"
-
-
-def _publish(draft: Path, target: Path) -> None:
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-    draft.replace(target)

@@ -1,24 +1,23 @@
-"""`SAC_RNN`: stores each network's own state where a window starts."""
+"""Soft actor-critic, with a learnt entropy coefficient (Haarnoja et al., 2018)."""
 
-import functools
-from typing import Any
+import dataclasses
 
 import torch
 from skrl.agents.torch import sac
-from torch import Tensor
 
-from fastrnn._rl.graphs import CudaGraph
-from fastrnn._rl.replay import Replay
-from fastrnn.skrl._agents import checks, sac_update
-from fastrnn.skrl._agents import settings as _settings
-from fastrnn.skrl._agents.base import RecurrentAgent
-from fastrnn.skrl._agents.sac_update import CRITICS, TARGETS
+from fastrnn.skrl._agents.off_policy import Losses, OffPolicyAgent, OffPolicySettings
+from fastrnn.skrl._agents.replay_batch import ReplayBatch
+from fastrnn.skrl._agents.settings import read
 from fastrnn.skrl._compat import api
-from fastrnn.skrl._compat.hooks import Outcome
-from fastrnn.skrl._models import calls, sequences
 
 
-class SAC_RNN(RecurrentAgent, sac.SAC_RNN):
+@dataclasses.dataclass(frozen=True)
+class SacSettings(OffPolicySettings):
+    learn_entropy: bool
+    entropy: float  # its target; or if it is not learnt, its coefficient
+
+
+class SAC_RNN(OffPolicyAgent, sac.SAC_RNN):
     """skrl's `SAC_RNN`, with the same arguments, configuration and checkpoints, and these mended:
 
     - Each network starts a window from its own stored state, and a target from its critic's.
@@ -28,76 +27,44 @@ class SAC_RNN(RecurrentAgent, sac.SAC_RNN):
     Args:
         time_limit_bootstrap: whether a truncated step adds the discounted value of that same step,
             or ends the return. By default as skrl behaves: True on 2.x, and False on 1.4.
+        burn_in: steps that are replayed without gradient before each window.
+        cuda_graph: "auto", True or False.
     """
 
-    _ACTING = ("policy",)
-    _OPTIMIZERS = ("policy_optimizer", "critic_optimizer", "entropy_optimizer")
-    _replay: Replay | None = None
+    _CRITICS = _WITH_TARGETS = ("critic_1", "critic_2")
 
-    def __init__(
-        self,
-        *args: Any,
-        time_limit_bootstrap: bool = api.SAC_BOOTSTRAPS_AT_TIME_LIMITS,
-        cuda_graph: CudaGraph = "auto",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(*args, cuda_graph=cuda_graph, **kwargs)
-        self._time_limit_bootstrap = time_limit_bootstrap
+    def _losses(self, batch: ReplayBatch, settings: SacSettings) -> Losses:
+        log_alpha = self.log_entropy_coefficient[0] if settings.learn_entropy else None
+        alpha = settings.entropy if log_alpha is None else log_alpha.detach().exp()
 
-    def _start(self) -> None:
-        super()._start()
-        checks.check(self)
+        # One pass of the policy serves the targets, and then its own loss.
+        actions, log_prob = batch.act(lookahead=True)
+        with torch.no_grad():
+            soft_values = torch.min(*batch.target_values_of(actions)) - alpha * log_prob
+            targets = batch.targets(soft_values, settings.discount_factor)
+        yield {"critic": batch.mean((torch.stack(batch.values()) - targets).square())}
 
-    def _obstacle_to_training(self, rows: int) -> str | None:
-        parts = {role: self.models.get(role) for role in (*CRITICS, *TARGETS)}
-        if missing := [name for name, p in (parts | {"memory": self.memory}).items() if p is None]:
-            return f"expected critics, targets and a memory to train with, found no {missing}"
-        if self.memory.num_envs != rows or self.memory.memory_size < 2 * self._length:
-            return (
-                f"expected a memory with num_envs={rows} and a memory_size of two sequences, "
-                f"{2 * self._length}, or more; found num_envs={self.memory.num_envs} and "
-                f"memory_size={self.memory.memory_size}"
-            )
-        if self._replay is None and len(self.memory):
-            return (
-                f"expected an empty memory, found {len(self.memory)} transitions that this agent "
-                "has no states for: give it another, or call memory.reset()"
-            )
-        return None
+        actions, log_prob = actions[:, :-1], log_prob[:, :-1]
+        if batch.networks.share_weights:
+            actions, log_prob = batch.act()
+        values = batch.values_of(actions)
+        batch.track_values(values)
+        losses = {"policy": batch.mean(alpha * log_prob - torch.min(*values))}
+        if log_alpha is None:
+            yield losses
+        else:
+            yield losses | {
+                "entropy": -log_alpha * (batch.mean(log_prob.detach()) + settings.entropy)
+            }
+            batch.track("Coefficient / Entropy coefficient", log_alpha.detach().exp())
 
-    @torch.no_grad()
-    def _before_storing(self, sample: dict[str, Tensor], outcome: Outcome) -> None:
-        if self._replay is None or not len(self.memory):
-            roles, rows = ("policy", *CRITICS), self.memory.num_envs
-            states = {role: calls.zero_states(self.models[role], rows) for role in roles}
-            self._replay = Replay(self.memory, self._length, states)
-        replay = self._replay
-        if replay.recorded % self._length == 0:
-            replay.keep_start("policy", [sample[name] for name in self._started().to_store()])
-            if replay.recorded and any(map(replay.has_states, CRITICS)):
-                self._advance_critics(replay)
-        replay.recorded += 1
-
-    def _advance_critics(self, replay: Replay) -> None:
-        """A window at a time: that is one call for L steps, and all that hand-written ones take."""
-        conditions = functools.partial(self._training_conditions, *CRITICS)
-        finals = self._graphs.run(
-            "advancing the critics", conditions, self._final_states, replay, replay.just_finished()
-        )
-        for role, states in finals.items():
-            replay.keep_start(role, [state.transpose(0, 1) for state in states])
-
-    def _final_states(self, replay: Replay, windows: Tensor) -> dict[str, list[Tensor]]:
-        positions, states = replay.windows(windows, self._length)
-        inputs, finals = sac_update.gather(self, positions, train=False), {}
-        inputs |= calls.flags(inputs["terminated"], inputs["truncated"])
-        for role in filter(replay.has_states, CRITICS):
-            with calls.in_training(self.models[role]) as critic, self._autocast():
-                done = sequences.run(critic, role, inputs, states[role], self._length, final=True)
-            finals[role] = done.states
-        return finals
+    @property
+    def _settings(self) -> SacSettings:
+        learnt = api.read_configuration(self.cfg)["learn_entropy"]
+        entropy = self._target_entropy if learnt else self._entropy_coefficient
+        return read(SacSettings, self.cfg, entropy=entropy)
 
     def _update_weights(self) -> None:
-        settings = _settings.read(_settings.SacSettings, self.cfg)
-        if self._replay is not None and self._replay.available():
-            sac_update.update(self, settings, self._replay)
+        super()._update_weights()
+        if self._settings.learn_entropy:  # skrl's copy, which subclasses read
+            self._entropy_coefficient = self.log_entropy_coefficient.detach().exp()

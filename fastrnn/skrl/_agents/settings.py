@@ -18,32 +18,10 @@ class Settings:
     rewards_shaper: Callable[[Tensor, int, int], Tensor] | None
 
 
-@dataclasses.dataclass(frozen=True)
-class PpoSettings(Settings):
-    rollouts: int
-    learning_epochs: int
-    mini_batches: int
-    gae_lambda: float
-    ratio_clip: float
-    value_clip: float | None
-    kl_threshold: float  # off if 0
-    entropy_loss_scale: float
-    value_loss_scale: float
-    time_limit_bootstrap: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class SacSettings(Settings):
-    gradient_steps: int
-    batch_size: int  # in sequences
-    polyak: float
-    learn_entropy: bool
-
-
 Kind = TypeVar("Kind", bound=Settings)
 
 
-def read(kind: type[Kind], cfg: Any) -> Kind:
+def read(kind: type[Kind], cfg: Any, **others: Any) -> Kind:
     """Afresh each time, since users change an agent's `cfg` as it trains."""
-    values = api.read_configuration(cfg)
-    return kind(*(values[field.name] for field in dataclasses.fields(kind)))
+    values = api.read_configuration(cfg) | others
+    return kind(*(values[name] for name in kind.__dataclass_fields__))

@@ -7,14 +7,14 @@ from torch import Tensor
 
 Inputs = dict[str, Any]
 # What an environment shows, under the names that models and the memory know it by.
-Seen = dict[str, Tensor]
+Observed = dict[str, Tensor]
 Result = tuple[Tensor, dict[str, Any]]  # with `log_prob` among the outputs of a policy
 
 
-class Outcome(NamedTuple):
+class Transition(NamedTuple):
     """What came of a step."""
 
-    following: Seen
+    following: Observed
     actions: Tensor
     rewards: Tensor
     terminated: Tensor
@@ -25,8 +25,8 @@ class Outcome(NamedTuple):
 
 class Hooks:
     _start: Callable[[], None]
-    _restart: Callable[[], None]
+    _switch_mode: Callable[[], None]
     _before_step: Callable[[int], None]
-    _act: Callable[[Seen, int, int], Result]
-    _record: Callable[[Outcome], None]
+    _act: Callable[[Observed, int, int], Result]
+    _record: Callable[[Transition], None]
     _learn: Callable[[], None]

@@ -5,11 +5,11 @@ from typing import Any
 from skrl.agents.torch import Agent
 from torch import Tensor
 
-from fastrnn.skrl._compat.hooks import Hooks, Inputs, Outcome, Result
+from fastrnn.skrl._compat.hooks import Hooks, Inputs, Result, Transition
 
 OBSERVATIONS = "states"
 SEEN = {"states": ("observation_space", "state_preprocessor")}
-SAC_BOOTSTRAPS_AT_TIME_LIMITS = False
+BOOTSTRAPS_AT_TIME_LIMITS = False
 UPDATE = "_update"
 
 _OLD_KEYS = {
@@ -47,6 +47,13 @@ def write_configuration(cfg: dict[str, Any]) -> dict[str, Any]:
     return old
 
 
+def exploration_scale(cfg: Any, timestep: int, timesteps: int) -> float:
+    noise = cfg["exploration"]
+    progress = timestep / (noise["timesteps"] or timesteps)
+    first, last = noise["initial_scale"], noise["final_scale"]
+    return float(first + progress * (last - first)) if progress <= 1 else 0.0
+
+
 def rename_scalers(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
     stored = dict(stored)
     if "observation_preprocessor" in stored:
@@ -63,7 +70,7 @@ class Adapter(Hooks, Agent):
         changed = (mode == "train") != self.training
         super().set_running_mode(mode)
         if changed:
-            self._restart()
+            self._switch_mode()
 
     def pre_interaction(self, timestep: int, timesteps: int) -> None:
         self._before_step(timestep)
@@ -84,7 +91,7 @@ class Adapter(Hooks, Agent):
         timesteps: int,
     ) -> None:
         ended, time = (terminated, truncated), (timestep, timesteps)
-        self._record(Outcome({"states": next_states}, actions, rewards, *ended, *time))
+        self._record(Transition({"states": next_states}, actions, rewards, *ended, *time))
 
     def post_interaction(self, timestep: int, timesteps: int) -> None:
         # To evaluate without training, trainers skip one class. That is not enough for a subclass.

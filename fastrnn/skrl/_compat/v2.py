@@ -5,7 +5,7 @@ from typing import Any
 from skrl.agents.torch import Agent
 from torch import Tensor
 
-from fastrnn.skrl._compat.hooks import Hooks, Inputs, Outcome, Result, Seen
+from fastrnn.skrl._compat.hooks import Hooks, Inputs, Observed, Result, Transition
 
 OBSERVATIONS = "observations"
 # For each thing that an environment shows: its space's attribute, and its scaler's name.
@@ -13,7 +13,7 @@ SEEN = {
     "observations": ("observation_space", "observation_preprocessor"),
     "states": ("state_space", "state_preprocessor"),
 }
-SAC_BOOTSTRAPS_AT_TIME_LIMITS = True
+BOOTSTRAPS_AT_TIME_LIMITS = True  # as its off-policy agents do
 UPDATE = "update"
 
 
@@ -42,6 +42,11 @@ def write_configuration(cfg: dict[str, Any]) -> dict[str, Any]:
     return cfg
 
 
+def exploration_scale(cfg: Any, timestep: int, timesteps: int) -> float:
+    """Of the noise that TD3 and DDPG add to their actions."""
+    return cfg.exploration_scheduler(timestep, timesteps) if cfg.exploration_scheduler else 1.0
+
+
 def rename_scalers(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
     """To skrl 1.4, the observations' scaler was the state's."""
     new, old = "observation_preprocessor", "state_preprocessor"
@@ -50,7 +55,7 @@ def rename_scalers(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, 
     return stored
 
 
-def _seen(observations: Tensor, states: Tensor | None) -> Seen:
+def _observed(observations: Tensor, states: Tensor | None) -> Observed:
     return {"observations": observations} | ({} if states is None else {"states": states})
 
 
@@ -65,7 +70,7 @@ class Adapter(Hooks, Agent):
         changed = enabled != self.training
         super().enable_training_mode(enabled, apply_to_models=apply_to_models)
         if changed:
-            self._restart()
+            self._switch_mode()
 
     def pre_interaction(self, *, timestep: int, timesteps: int) -> None:
         self._before_step(timestep)
@@ -73,11 +78,11 @@ class Adapter(Hooks, Agent):
     def act(
         self, observations: Tensor, states: Tensor | None, *, timestep: int, timesteps: int
     ) -> Result:
-        return self._act(_seen(observations, states), timestep, timesteps)
+        return self._act(_observed(observations, states), timestep, timesteps)
 
     def record_transition(self, **transition: Any) -> None:
-        following = _seen(transition["next_observations"], transition["next_states"])
-        self._record(Outcome(following, *(transition[name] for name in Outcome._fields[1:])))
+        following = _observed(transition["next_observations"], transition["next_states"])
+        self._record(Transition(following, *(transition[name] for name in Transition._fields[1:])))
 
     def update(self, *, timestep: int, timesteps: int) -> None:
         self._learn()

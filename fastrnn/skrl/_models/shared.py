@@ -1,71 +1,29 @@
-"""Lets a shared model of skrl's keep its trunk from the policy's call for the value's, safely."""
+"""Runs the trunk of one of skrl's shared models once for both heads, and never a stale one."""
 
-import functools
-from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-from fastrnn._backends import gpu
 from fastrnn.skrl._compat.hooks import Inputs
 
+_TRUNK = "trunk"
 
-class _Trunk(NamedTuple):
-    features: Tensor
-    states: Inputs
-    signature: list[Any]
-    sources: list[Tensor]  # held, so that no other tensor can take their ids
+
+def for_both_heads(policy: object, value: object) -> Inputs:
+    """A further input for a call of the policy and then one of the value, on the same data."""
+    return {_TRUNK: []} if policy is value and isinstance(policy, SharedTrunk) else {}
 
 
 class SharedTrunk:
     """skrl gives the value the policy's last trunk, whatever came of its inputs and weights since.
 
-    Here the value runs the trunk again unless all that it depends on is unchanged.
+    Here the trunk goes from one call to the other in the inputs, and the model keeps nothing.
     """
 
-    _trunk: _Trunk | None = None
-
     def compute(self, inputs: Inputs, role: str = "") -> tuple[Any, ...]:
-        trunk, self._trunk = self._trunk, None
-        sources = _sources(self, inputs)
-        signature = _signature(self, sources)
-        if role == "policy" or (trunk and trunk.signature != signature):
-            trunk = None
-        self._shared_output = trunk.features if trunk else None  # skrl's
+        kept = inputs.get(_TRUNK, [])
+        features, states = kept.pop() if kept and role != "policy" else (None, {})
+        self._shared_output = features  # skrl's
         *results, outputs = super().compute(inputs, role)  # type: ignore[misc]
-        features, self._shared_output = self._shared_output, None
-        if trunk:
-            return *results, outputs | trunk.states
-        if signature and features is not None:
-            states = {"rnn": list(outputs["rnn"])} if "rnn" in outputs else {}
-            self._trunk = _Trunk(features, states, signature, sources)
-        return *results, outputs
-
-
-def _sources(model: Any, inputs: Inputs) -> list[Tensor]:
-    given = [x for name, x in inputs.items() if isinstance(x, Tensor) and name != "taken_actions"]
-    return [*given, *(inputs.get("rnn") or ()), *model.parameters()]
-
-
-def _signature(model: Any, sources: list[Tensor]) -> list[Any] | None:
-    """Differs once anything has changed. None where a tensor does not count its changes."""
-    if any(nn.parameter.is_lazy(tensor) or tensor.is_inference() for tensor in sources):
-        return None
-    return [
-        model.training,
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled(model.device.type),
-        gpu.is_capturing(model.device),
-        _optimizer_steps().total(),
-        *((id(tensor), tensor._version) for tensor in sources),
-    ]
-
-
-@functools.cache
-def _optimizer_steps() -> Counter[str]:
-    """From the first call on. Fused optimisers change a weight and leave its version as it was."""
-    steps: Counter[str] = Counter()
-    register_optimizer_step_post_hook(lambda *_: steps.update(all=1))
-    return steps
+        if role == "policy" and self._shared_output is not None:
+            kept.append((self._shared_output, {"rnn": outputs["rnn"]} if "rnn" in outputs else {}))
+        self._shared_output = None
+        return *results, outputs | states

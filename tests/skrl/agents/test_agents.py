@@ -1,4 +1,4 @@
-"""What holds of both agents: acting, evaluation, and trainers."""
+"""What holds of all agents: acting, evaluation, and trainers."""
 
 import pytest
 import torch
@@ -7,10 +7,20 @@ from skrl.trainers.torch import StepTrainer
 import fastrnn.skrl
 from tests.skrl.environments import WAYS_TO_RESET, Logged, Noise
 from tests.skrl.sample_models import policy, value
-from tests.skrl.setups import make_agent, ppo, sac, train_and_expect_change, trainer, weights
+from tests.skrl.setups import (
+    ddpg,
+    make_agent,
+    ppo,
+    sac,
+    td3,
+    train_and_expect_change,
+    trainer,
+    weights,
+)
 from tests.skrl.versions import OBSERVATIONS, V1, act, evaluating, ours_and_stock
 
 each_agent = pytest.mark.parametrize("make", [ppo, sac])
+all_agents = pytest.mark.parametrize("make", [ppo, sac, td3, ddpg])
 
 
 def each_with_stock(**options):
@@ -89,11 +99,12 @@ def test_reset_states_forgets(make):
         agent.reset_states(torch.zeros(2))
 
 
-@each_agent
+@all_agents
 def test_training_resumes_after_play(make):
     env = Noise()
     agent = evaluating(make(env))
-    mean_actions(agent, rows=7)
+    with torch.inference_mode():
+        act(agent, torch.ones(7, 3))
     train_and_expect_change(env, agent, 16)
 
 
@@ -117,7 +128,7 @@ def test_step_and_sequential_trainers_take_the_same_actions(make):
     torch.testing.assert_close(*actions, rtol=0, atol=0)
 
 
-@each_agent
+@all_agents
 def test_mixed_precision(make):
     env = Noise()
     agent = make(env, mixed_precision=True)

@@ -7,7 +7,7 @@ import torch
 
 from tests.skrl.environments import Noise
 from tests.skrl.sample_models import policy, value
-from tests.skrl.setups import ppo, sac, scaler, train_and_expect_change, trainer
+from tests.skrl.setups import ddpg, ppo, sac, scaler, td3, train_and_expect_change, trainer
 from tests.skrl.versions import OBSERVATION_SCALER, V1, ours_and_stock, stock
 
 CFG = scaler("observation", 3) | {
@@ -36,7 +36,7 @@ def contents(agent):
     return copy.deepcopy({name: part.get("state", part) for name, part in parts.items()})
 
 
-@each_agent
+@pytest.mark.parametrize("make", [ppo, sac, td3, ddpg])
 @pytest.mark.parametrize("theirs_saves", [False, True])
 def test_pass_to_and_from_skrls_agents(path, make, theirs_saves):
     theirs = {"kind": stock(make.__name__)}

@@ -116,7 +116,7 @@ def call_nine_times(method, mode):
 
     with torch.inference_mode():
         inputs = torch.randn(9, 4, 3, device=DEVICE)
-        results = [graphs.run("it", conditions, getattr(model, method), x) for x in inputs]
+        results = [graphs.call("it", conditions, getattr(model, method), x) for x in inputs]
     return results, model.state_dict(), model.total, torch.rand(3, device=DEVICE)
 
 
@@ -157,7 +157,7 @@ def test_what_cannot_be_captured_runs_eagerly_after_one_warning(replays, method,
 
 def run(graphs, function, calls=4, name="it", rows=2):
     for _ in range(calls):
-        graphs.run(name, Conditions, function, torch.ones(rows, device=DEVICE))
+        graphs.call(name, Conditions, function, torch.ones(rows, device=DEVICE))
 
 
 @pytest.mark.parametrize("earlier_calls", range(4))
@@ -207,9 +207,9 @@ def test_no_all_reduce_is_ever_repeated(tmp_path):
 def test_the_hosts_own_work_is_an_obstacle(work, cause):
     device = DEVICE if GPU else torch.device("meta")
     watch = Watch(device)
-    watch.run(lambda: torch.ones(()) * 2)  # a constant is the same in every replay
+    watch.observe(lambda: torch.ones(()) * 2)  # a constant is the same in every replay
     assert watch.obstacle is None
-    watch.run(lambda: work(device))
+    watch.observe(lambda: work(device))
     assert cause in watch.obstacle
 
 
@@ -218,10 +218,10 @@ def test_captures_stop_while_a_setting_keeps_changing(replays):
     for factor in range(8):
         replays.clear()
         for _ in range(10):
-            assert graphs.run("it", Conditions, torch.mul, x, factor)[0] == factor
+            assert graphs.call("it", Conditions, torch.mul, x, factor)[0] == factor
     assert not replays
     for _ in range(20):
-        graphs.run("it", Conditions, torch.mul, x, factor)
+        graphs.call("it", Conditions, torch.mul, x, factor)
     assert replays
 
 
@@ -266,7 +266,7 @@ def test_going_back_to_a_random_state_is_not_taken_for_another_thread():
 
     step()
     watch = Watch(DEVICE)
-    watch.run(step)
+    watch.observe(step)
     assert watch.obstacle is None
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import dataclasses
+import functools
 import io
 import threading
 import warnings
@@ -11,10 +11,13 @@ import pytest
 import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 
-from fastrnn._cli import recipe, tasks
+import fastrnn.skrl
+from fastrnn._cli import main
+from fastrnn._cli.pendulum import Pendulum
 from fastrnn._rl.graphs import variant
-from fastrnn.skrl import PPO_RNN, SAC_RNN
+from fastrnn.skrl import PPO_RNN
 from tests.oracle import GPU
+from tests.skrl.agents import small_agents
 from tests.skrl.environments import Logged, Noise
 from tests.skrl.graphs import DEVICE, capturing
 from tests.skrl.sample_models import ByHand, policy, value
@@ -22,26 +25,17 @@ from tests.skrl.setups import make_agent, trainer
 from tests.skrl.versions import OBSERVATION_SCALER, V1, act, stock
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("replays")]
-SMALL = {
-    "ppo": dataclasses.replace(recipe.PPO, environments=5, timesteps=160, hidden=8).but(
-        rollouts=16, learning_epochs=3, mini_batches=2
-    ),
-    "sac": dataclasses.replace(recipe.SAC, environments=3, timesteps=64, hidden=8).but(
-        batch_size=3, learning_starts=24, random_timesteps=6, grad_norm_clip=0.5
-    ),
-}
 BRIEFLY = {"ppo": {"mini_batches": 1, "learning_epochs": 2}, "sac": {"learning_starts": 42}}
-each_agent = pytest.mark.parametrize("name", SMALL)
+each_agent = pytest.mark.parametrize("name", ["ppo", "sac"])
 
 
 class Run:
     """A seeded agent on the pendulum, with episodes that end at random."""
 
-    def __init__(self, name, folder, cuda_graph, kind=None, **cfg):
+    def __init__(self, name, folder, cuda_graph, kind=None, keywords=None, **cfg):
         torch.manual_seed(0)
         experiment = {"directory": str(folder), "write_interval": 10**6, "checkpoint_interval": 0}
-        chosen = SMALL[name].but(experiment=experiment, **cfg)
-        pendulum = tasks.make(None, chosen.environments, DEVICE, seed=0)
+        pendulum = Pendulum(5 if name == "ppo" else 3, DEVICE, 0)
         step = pendulum.step
 
         def ending(actions):
@@ -49,9 +43,9 @@ class Run:
             return observations, rewards, *(torch.rand_like(rewards) < 0.1 for _ in flags), infos
 
         pendulum.step = ending
-        self.env, ours = Logged(pendulum), {"ppo": PPO_RNN, "sac": SAC_RNN}[name]
-        kind = kind or (lambda **arguments: ours(**arguments, cuda_graph=cuda_graph))
-        self.agent = recipe.build(chosen, self.env, kind)
+        self.env, ours = Logged(pendulum), getattr(fastrnn.skrl, f"{name.upper()}_RNN")
+        kind = kind or functools.partial(ours, cuda_graph=cuda_graph, **keywords or {})
+        self.agent = small_agents.build(name, self.env, kind, experiment=experiment, **cfg)
         self.train = trainer(self.env, self.agent, 48).train
         self.optimizer = self.agent.optimizer if name == "ppo" else self.agent.critic_optimizer
 
@@ -87,12 +81,38 @@ def test_training_and_all_its_statistics(tmp_path, replays, name, cfg):
     assert len(replays) == calls - 3 * variants
 
 
+@pytest.mark.parametrize(("name", "variants"), [("td3", 5), ("ddpg", 4)])
+def test_deterministic_agents_with_a_burn_in(tmp_path, replays, name, variants):
+    assert_graphed_equals_eager(name, tmp_path, lambda run: run.train(), keywords={"burn_in": 3})
+    # TD3's first step leaves the policy's optimizer without a state, so its variant starts over.
+    assert len(replays) == 48 + 48 + 24 - 3 * variants - (name == "td3")
+
+
+def test_demonstrations_and_a_nan_reach_the_replay(tmp_path):
+    def story(run):
+        run.train()
+        memory = run.agent.memory
+        for step in range(5):
+            memory.add_samples(**{name: x[step].clone() for name, x in memory.tensors.items()})
+        step = run.env.env.step
+
+        def failing(actions):
+            observations, *rest = step(actions)
+            return observations * (torch.nan if len(run.env.log) == 60 else 1), *rest
+
+        run.env.env.step = failing
+        with pytest.warns(match="NaN"):
+            run.train()
+
+    assert_graphed_equals_eager("sac", tmp_path, story, learning_starts=36)
+
+
 def test_the_critics_states_advance_in_a_graph(tmp_path, replays):
     starts = []
     for cuda_graph in (False, True):
         run = Run("sac", tmp_path, cuda_graph, learning_starts=999, random_timesteps=0)
         trainer(run.env, run.agent, 81).train()
-        starts.append(run.agent._replay._starts)
+        starts.append(run.agent._replay._states)
     assert_same(*starts)
     assert len(replays) == 2 * (81 - 3) + 5 - 3  # acting and statistics, and then the critics
 
@@ -313,10 +333,7 @@ def test_a_copy_of_an_agent_has_no_graphs(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not GPU, reason="needs a GPU: the tape would take minutes")
 @pytest.mark.parametrize(("name", "target"), [("ppo", -250), ("sac", -200)])
-def test_learns_the_pendulum(name, target):
-    torch.manual_seed(0)
-    chosen, kind = recipe.FOR_THE_PENDULUM[name], {"ppo": PPO_RNN, "sac": SAC_RNN}[name]
-    env = tasks.make(None, chosen.environments, DEVICE, seed=0)
-    agent = recipe.build(chosen, env, lambda **arguments: kind(**arguments, cuda_graph=True))
-    tasks.train(agent, env, chosen.timesteps, quiet=True)
-    assert tasks.evaluate(agent, tasks.make(None, 200, DEVICE, seed=1)) > target
+def test_learns_the_pendulum(tmp_path, capsys, replays, name, target):
+    main(["train", "--agent", name, "--device", "cuda", "--out", str(tmp_path)])
+    assert float(capsys.readouterr().out.split()[-1]) > target
+    assert replays

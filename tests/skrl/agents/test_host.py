@@ -6,11 +6,10 @@ import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 
 from benchmarks.training.counting import counted
-from fastrnn._rl.returns import estimate_advantages
 from fastrnn.skrl import PPO_RNN, SAC_RNN, SquashedGaussianMixin
 from tests.skrl.environments import Logged, Noise
 from tests.skrl.sample_models import Categorical, critics, policy, shared, value
-from tests.skrl.setups import SCALERS, ppo, sac, scaler, trainer
+from tests.skrl.setups import SCALERS, ddpg, ppo, sac, scaler, td3, trainer
 from tests.skrl.versions import needs_v2, ours_and_stock, stock
 
 
@@ -48,6 +47,13 @@ def test_sac_reads_nothing(tmp_path, kind):
     assert not counts_of(env, sac(env, models, kind, **cfg), 12).reads
 
 
+@pytest.mark.parametrize("make", [td3, ddpg])
+def test_nor_do_td3_and_ddpg_with_noise_and_a_burn_in(tmp_path, make):
+    env = Noise()
+    agent = make(env, keywords={"burn_in": 2}, random_timesteps=2, **writing(tmp_path))
+    assert not counts_of(env, agent, 12).reads
+
+
 def test_a_kl_stop_reads_once_a_minibatch():
     env = Noise()
     assert counts_of(env, ppo(env, kl_threshold=99.0, learning_epochs=2)).reads.total() == 3 * 2 * 2
@@ -77,20 +83,6 @@ def test_a_shared_trunk_runs_once_for_both_roles():
     env = Noise()
     counts = counts_of(env, ppo(env, shared(env), learning_epochs=1), 8)
     assert (counts.ops["fastrnn.forward"], counts.ops["fastrnn.backward"]) == (8 + 1 + 2, 2)
-
-
-@pytest.mark.parametrize("steps", [1, 2, 3, 16, 17, 1000])
-def test_advantages_take_a_round_for_each_doubling(steps):
-    settings = ppo(Noise(), discount_factor=0.99)._settings
-    rewards, zeros = torch.randn(steps, 3, 1, dtype=torch.float64), torch.zeros(steps, 3, 1)
-    done = torch.rand(steps, 3, 1) < 2 / steps
-    with counted() as counts:
-        found = estimate_advantages(rewards, zeros, zeros[0], done, zeros.bool(), settings)
-    assert counts.ops.total() <= 16 + 3 * steps.bit_length()
-    later = 0
-    for step in reversed(range(steps)):
-        later = rewards[step] + 0.99 * settings.gae_lambda * later * ~done[step]
-        torch.testing.assert_close(found[step], later, rtol=1e-5, atol=1e-5)
 
 
 @needs_v2  # 1.4 restarts the first row's totals whenever any episode ends

@@ -285,11 +285,11 @@ def test_a_frozen_policy_leaves_the_critics_to_learn():
     assert not agent.critic_1.head.weight.equal(before[1]["head.weight"])
 
 
-def test_a_memory_filled_beforehand_is_refused_and_kept():
+def test_a_demonstration_that_lacks_something_is_refused_and_kept():
     env = Noise()
     agent = sac(env)
     runner = trainer(env, agent, 1)
     agent.memory.add_samples(rewards=torch.ones(4, 1))
-    with pytest.raises(ValueError, match="empty memory, found 4 transitions"):
+    with pytest.raises(ValueError, match=r"found 4 transitions whose .*'actions'\] are missing"):
         runner.train()
     assert len(agent.memory) == 4

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastrnn
 from fastrnn.skrl import PPO_RNN, SAC_RNN, Runner, wrap_env
 from fastrnn.skrl._models import calls
+from fastrnn.skrl._models.shared import for_both_heads
 from tests.oracle import by_episode
 from tests.skrl.environments import Corridor
 from tests.skrl.lab import CAMERA, lab, network, play, ppo, sac, trains_every_weight
@@ -268,6 +269,7 @@ def shared():
 def test_a_shared_trunk_runs_once_for_both_roles(shared):
     model, inputs, runs = shared
     alone = calls.act(model, inputs, "value")
+    inputs |= for_both_heads(model, model)
     calls.act(model, inputs | {"taken_actions": torch.zeros(4, 1)}, "policy")
     torch.testing.assert_close(calls.act(model, inputs, "value"), alone)
     assert len(runs) == 2

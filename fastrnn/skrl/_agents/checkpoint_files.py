@@ -1,0 +1,60 @@
+"""Reads a checkpoint without running any of it, and writes one without losing another."""
+
+import io
+import itertools
+import os
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+File = str | os.PathLike[str] | IO[bytes]
+
+# A rate that came from NumPy is pickled as one of its scalars.
+_NUMPY = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(t)) for t in ("f4", "f8", "i8"))]
+
+
+def read(file: File, device: torch.device) -> Any:
+    contents = Path(file).read_bytes() if isinstance(file, (str, os.PathLike)) else file.read()
+    try:
+        # torch checks no CRC. Its format before 1.6, which is no zip, can run code up to 2.5.
+        with zipfile.ZipFile(io.BytesIO(contents)) as archive:
+            for entry in archive.infolist():
+                if entry.CRC:  # torch can be told to write none
+                    archive.read(entry)
+        with torch.serialization.safe_globals(_NUMPY):  # type: ignore[arg-type]
+            return torch.load(io.BytesIO(contents), map_location=device, weights_only=True)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and (
+            name := re.search(r"GLOBAL ([\w.]+)", str(error))
+        ):
+            raise ValueError(
+                f"{file} holds {name[1]}, which is code, so nothing was loaded. If you trust the "
+                "file, allow that with torch.serialization.add_safe_globals"
+            ) from None
+        raise ValueError(
+            f"{file} is damaged, cut short or no checkpoint ({len(contents):,} bytes; "
+            f"{str(error).partition(chr(10))[0]}), so nothing was loaded: take an earlier one"
+        ) from error
+
+
+def publish(draft: Path, target: Path) -> None:
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+    draft.replace(target)
+
+
+def set_aside(file: Path) -> None:
+    """Moves another run's file to a folder beside its own."""
+    folders = (file.parent.with_name(f"{file.parent.name}-earlier-{n}") for n in itertools.count(1))
+    place = next(folder / file.name for folder in folders if not (folder / file.name).exists())
+    place.parent.mkdir(exist_ok=True)
+    file.rename(place)
+    warnings.warn(f"another run wrote {file}, which is now {place}", stacklevel=2)

@@ -1,0 +1,30 @@
+"""Deep deterministic policy gradient (Lillicrap et al., 2015)."""
+
+import torch
+from skrl.agents.torch import ddpg
+
+from fastrnn.skrl._agents.deterministic import DeterministicAgent
+from fastrnn.skrl._agents.off_policy import Losses, OffPolicySettings
+from fastrnn.skrl._agents.replay_batch import ReplayBatch
+
+
+class DDPG_RNN(DeterministicAgent, ddpg.DDPG_RNN):
+    """skrl's `DDPG_RNN`, with the same arguments, configuration and checkpoints.
+
+    It is mended as `SAC_RNN` is, takes the same further keywords, and adds noise in training only.
+    """
+
+    _CRITICS = ("critic",)
+    _WITH_TARGETS = ("policy", "critic")
+
+    def _losses(self, batch: ReplayBatch, settings: OffPolicySettings) -> Losses:
+        with torch.no_grad():
+            actions, _ = batch.act("target_policy", lookahead=True)
+            targets = batch.targets(*batch.target_values_of(actions), settings.discount_factor)
+        (q,) = batch.values()
+        yield {"critic": batch.mean((q - targets).square())}
+
+        actions, _ = batch.act()
+        (q,) = batch.values_of(actions)
+        batch.track_values([q])
+        yield {"policy": -batch.mean(q)}

@@ -1,0 +1,33 @@
+"""What TD3 and DDPG share: a policy that draws nothing, and explores by added noise."""
+
+import torch
+from torch import Tensor
+
+from fastrnn._rl.statistics import spread
+from fastrnn.skrl._agents import exploration
+from fastrnn.skrl._agents.off_policy import OffPolicyAgent
+from fastrnn.skrl._agents.statistics import spread_tags
+from fastrnn.skrl._compat import api
+
+_NOISE_TAGS = spread_tags("Exploration / Exploration noise")
+
+
+class DeterministicAgent(OffPolicyAgent):
+    _within_bounds: exploration.ActionBounds
+
+    def _start(self) -> None:
+        if not hasattr(self, "_within_bounds"):  # once: graphs hold their addresses
+            space = self.policy.action_space if self.action_space is None else self.action_space
+            self._within_bounds = exploration.ActionBounds(space, self.device)
+        for name in ("_exploration_noise", "_smooth_regularization_noise"):
+            exploration.stop_reads(getattr(self, name, None))
+        super()._start()
+
+    def _explore(self, actions: Tensor, timestep: int, timesteps: int) -> Tensor:
+        if self._exploration_noise is None:
+            return actions
+        scale = api.exploration_scale(self.cfg, timestep, timesteps)
+        noise = scale * self._exploration_noise.sample(actions.shape)
+        if self.write_interval > 0:
+            self._track(_NOISE_TAGS, torch.stack(spread(noise)))
+        return self._within_bounds(actions + noise)

@@ -1,0 +1,54 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from skrl.agents.torch import td3
+from torch import Tensor
+
+from fastrnn.skrl._agents.deterministic import DeterministicAgent
+from fastrnn.skrl._agents.off_policy import Losses, OffPolicySettings
+from fastrnn.skrl._agents.replay_batch import ReplayBatch
+from fastrnn.skrl._agents.settings import read
+
+
+@dataclasses.dataclass(frozen=True)
+class Td3Settings(OffPolicySettings):
+    policy_delay: int  # the critics' steps for each of the policy and the targets
+    smooth_regularization_clip: float
+    noise: Any  # of the target policy, or None
+    within_bounds: Callable[[Tensor], Tensor]
+
+
+class TD3_RNN(DeterministicAgent, td3.TD3_RNN):
+    """skrl's `TD3_RNN`, with the same arguments, configuration and checkpoints.
+
+    It is mended as `SAC_RNN` is, takes the same further keywords, and adds noise in training only.
+    """
+
+    _CRITICS = ("critic_1", "critic_2")
+    _WITH_TARGETS = ("policy", *_CRITICS)
+
+    def _losses(self, batch: ReplayBatch, settings: Td3Settings) -> Losses:
+        with torch.no_grad():
+            actions, _ = batch.act("target_policy", lookahead=True)
+            if settings.noise is not None:
+                clip = settings.smooth_regularization_clip
+                noise = settings.noise.sample(actions.shape).clamp(-clip, clip)
+                actions = settings.within_bounds(actions + noise)
+            least = torch.min(*batch.target_values_of(actions))
+            targets = batch.targets(least, settings.discount_factor)
+        q1, q2 = batch.values()
+        batch.track_values([q1, q2])
+        yield {"critic": batch.mean((q1 - targets).square() + (q2 - targets).square())}
+
+        actions, _ = batch.act()
+        (q1,) = batch.values_of(actions, critics=1)
+        yield {"policy": -batch.mean(q1)}
+
+    @property
+    def _settings(self) -> Td3Settings:
+        noise = self._smooth_regularization_noise
+        return read(Td3Settings, self.cfg, noise=noise, within_bounds=self._within_bounds)
