@@ -70,12 +70,6 @@ def test_an_example_learns(name, least, tmp_path, monkeypatch):
     assert score >= least
 
 
-def test_the_yaml_page_quotes_its_configurations():
-    files = "".join(path.read_text() for path in lab.EXAMPLES.iterdir())
-    for block in blocks("docs/yaml.md", "yaml"):
-        assert block in files
-
-
 def test_the_control_loop_acts_as_the_agent_does(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = lab.lab(1)

@@ -1,5 +1,4 @@
-# SAC with a GRU in each network. For skrl 2; on 1.4.3, observation_preprocessor is
-# state_preprocessor, and there is a learning rate for each of actor_, critic_ and entropy_.
+# SAC with a GRU in each network. For skrl 1.4.3 and 2.
 seed: 42
 
 models:

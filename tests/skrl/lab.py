@@ -9,7 +9,7 @@ from skrl.envs.wrappers.torch import wrap_env
 
 from tests.processes import ROOT
 from tests.skrl.setups import weights
-from tests.skrl.versions import V1, configuration
+from tests.skrl.versions import V1
 
 EXAMPLES = ROOT / "examples" / "isaac_lab"
 LONGEST = 6  # steps in an episode
@@ -114,7 +114,7 @@ def network(layers, source="OBSERVATIONS", activations="elu", name="net"):
 def quiet(cfg, timesteps):
     """As Isaac Lab's scripts change a configuration before they play."""
     cfg["agent"].setdefault("experiment", {}).update(write_interval=0, checkpoint_interval=0)
-    off = {"disable_progressbar": True, "close_environment_at_exit": False}
+    off = {"headless": True, "disable_progressbar": True, "close_environment_at_exit": False}
     cfg["trainer"] |= {"timesteps": timesteps, **off}
     return cfg
 
@@ -149,15 +149,31 @@ def ppo(trunk=None, value=None, policy="GaussianMixin", timesteps=16, **agent):
     return assemble(models, -1, general | agent, timesteps)
 
 
-def sac(timesteps=16, **agent):
+TWINS = "critic_1", "critic_2", "target_critic_1", "target_critic_2"
+
+
+def off_policy(kind, policies, critics, timesteps, agent):
     head = network("[32]", "concatenate([history, ACTIONS])")
     history = network("[gru: 8]", name="history")
     critic = {"class": "DeterministicMixin", "network": history + head, "output": "ONE"}
-    policy = {"class": "SquashedGaussianMixin", "network": network("[gru: 8]"), "output": "ACTIONS"}
-    roles = "critic_1", "critic_2", "target_critic_1", "target_critic_2"
-    models = {"separate": True, "policy": policy, **dict.fromkeys(roles, critic)}
+    policy = {"class": kind, "network": network("[gru: 8]"), "output": "ACTIONS"}
+    models = {"separate": True} | dict.fromkeys(policies, policy) | dict.fromkeys(critics, critic)
+    general = {"sequence_length": 4, "batch_size": 32}
     scaler = {"observation_preprocessor": "RunningStandardScaler"}
-    agent = configuration({"class": "SAC", "sequence_length": 4, "batch_size": 32} | scaler | agent)
-    if V1:
-        agent.pop("learning_rate", None)
-    return assemble(models, 64, agent, timesteps)
+    return assemble(models, 64, general | scaler | agent, timesteps)
+
+
+def sac(timesteps=16, **agent):
+    agent = {"class": "SAC"} | agent
+    return off_policy("SquashedGaussianMixin", ["policy"], TWINS, timesteps, agent)
+
+
+def td3(timesteps=16, critics=TWINS, **agent):
+    noise = {"exploration_noise": "GaussianNoise"}
+    agent = {"class": "TD3", **noise, "exploration_noise_kwargs": {"mean": 0, "std": 0.3}} | agent
+    policies = "policy", "target_policy"
+    return off_policy("SquashedDeterministicMixin", policies, critics, timesteps, agent)
+
+
+def ddpg(timesteps=16, **agent):
+    return td3(timesteps, ("critic", "target_critic"), **{"class": "DDPG"} | agent)

@@ -7,8 +7,10 @@ from skrl.resources.preprocessors.torch import RunningStandardScaler
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 from torch.optim import lr_scheduler
 
+from fastrnn.skrl._agents.ddpg import DDPG_RNN
 from fastrnn.skrl._agents.ppo import PPO_RNN
 from fastrnn.skrl._agents.sac import SAC_RNN
+from fastrnn.skrl._agents.td3 import TD3_RNN
 from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._runner import values
 from fastrnn.skrl._runner.values import invalid
@@ -18,15 +20,17 @@ class Agent(NamedTuple):
     implementation: type
     roles: tuple[str, ...]  # the policy first
     keywords: dict[str, Any]  # those that its constructor adds to skrl's, with a value of each kind
-    stochastic: bool  # whether it needs the probabilities of the policy's actions
+    on_policy: bool = False  # which needs a stochastic policy, and alone takes discrete actions
 
 
 _ANY = {"cuda_graph": "auto"}
-_OFF_POLICY = _ANY | {"time_limit_bootstrap": True}
+_OFF_POLICY = _ANY | {"time_limit_bootstrap": True, "burn_in": 0}
 _TWIN_CRITICS = ("critic_1", "critic_2", "target_critic_1", "target_critic_2")
 AGENTS = {
-    "PPO": Agent(PPO_RNN, ("policy", "value"), _ANY, stochastic=True),
-    "SAC": Agent(SAC_RNN, ("policy", *_TWIN_CRITICS), _OFF_POLICY, stochastic=False),
+    "PPO": Agent(PPO_RNN, ("policy", "value"), _ANY, on_policy=True),
+    "SAC": Agent(SAC_RNN, ("policy", *_TWIN_CRITICS), _OFF_POLICY),
+    "TD3": Agent(TD3_RNN, ("policy", "target_policy", *_TWIN_CRITICS), _OFF_POLICY),
+    "DDPG": Agent(DDPG_RNN, ("policy", "target_policy", "critic", "target_critic"), _OFF_POLICY),
 }
 _OFF_POLICY_SEQUENCE_LENGTH = 16
 
@@ -70,7 +74,7 @@ def keys(name: str) -> dict[str, Any]:
 def read(section: Any) -> AgentSection:
     given = values.mapping("agent", section).get("class")
     names = [name + suffix for name in AGENTS for suffix in ("", "_RNN")]
-    advice = "only these can train a recurrent layer, so remove it to use another of skrl's agents"
+    advice = "for any other of skrl's agents, remove the recurrent layers, which it cannot train"
     name = values.choice("agent.class", given, names, advice).removesuffix("_RNN")
 
     defaults, optional = keys(name), ("rewards_shaper_scale", "exploration_scheduler")

@@ -1,5 +1,6 @@
 """Checks a Runner's configuration, and puts it in the form that skrl's Runner takes."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ def read(cfg: Any, env: Any) -> Configuration:
     if not (agents.names_ours(found.get("agent")) or models.are_recurrent(found.get("models"))):
         if models.are_beyond_skrl(found.get("models")):
             return Configuration({**cfg, "models": models.read(found["models"])}, own_models=True)
-        return Configuration(cfg)
+        return Configuration({**cfg, "models": _without_aliases(cfg.get("models"))})
 
     for key in found:
         if (meant := values.closest(key, _TOP_KEYS)) and meant not in found:
@@ -46,6 +47,13 @@ def read(cfg: Any, env: Any) -> Configuration:
         "trainer": {"class": "SequentialTrainer"} | trainer,
     }
     return Configuration(checked, own_models=True, agent=agent)
+
+
+def _without_aliases(section: Any) -> Any:
+    """skrl deletes a model's class once it has read it, and then fails on `critic_2: *critic`."""
+    if not isinstance(section, Mapping):
+        return section
+    return {role: copy.copy(model) for role, model in section.items()}
 
 
 def _check_other_keys(cfg: dict[str, Any], agent_keys: Mapping[str, Any]) -> None:

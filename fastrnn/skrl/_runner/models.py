@@ -79,11 +79,11 @@ def read_for(agent: str, section: Any, env: Any) -> dict[str, Any]:
 
 def _policy_classes(agent: str, space: Any) -> list[str]:
     if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
-        if not AGENTS[agent].stochastic:
+        if not AGENTS[agent].on_policy:
             raise invalid("agent.class", f"PPO for the discrete actions {space}", agent)
         single = ["CategoricalMixin"] if space.shape in ((), (1,)) else []
         return single + (["MultiCategoricalMixin"] if space.shape else [])
-    kinds = ("Gaussian",) if AGENTS[agent].stochastic else ("Gaussian", "Deterministic")
+    kinds = ("Gaussian",) if AGENTS[agent].on_policy else ("Gaussian", "Deterministic")
     return [name for name in instantiators.CLASSES if any(kind in name for kind in kinds)]
 
 

@@ -1,6 +1,7 @@
 """Reads a configuration from its file. An error names the file, and the line."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -20,10 +21,14 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+# A date can only be a name here.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    data = Path(path).read_bytes()  # PyYAML tells UTF-16 from UTF-8 by itself
     try:
-        with open(path, "rb") as file:  # PyYAML tells UTF-16 from UTF-8 by itself
-            cfg = yaml.load(file, _Loader)
+        cfg = yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
         raise ValueError(f"{path}, {_describe(error)}") from None
     except yaml.reader.ReaderError as error:
@@ -40,5 +45,8 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _describe(error: Any) -> str:
     mark, start = error.problem_mark, error.context_mark
     problem = "found a tab: use spaces" if "'\\t'" in error.problem else error.problem
+    if "\xa0" in (before := mark.buffer[: mark.pointer]):  # as web pages have; YAML reads on
+        line = before.partition("\xa0")[0].count("\n") + 1
+        problem += f"; line {line} has a no-break space, which YAML does not take for a space"
     context = f" ({error.context} from line {start.line + 1})" if start and error.context else ""
     return f"line {mark.line + 1}, column {mark.column + 1}: {problem}{context}"

@@ -3,10 +3,12 @@
 import pytest
 import torch
 import yaml
+from gymnasium import spaces
+from skrl.resources.preprocessors.torch import RunningStandardScaler
 from skrl.utils.runner.torch import Runner as StockRunner
 
 from fastrnn.skrl import Runner
-from tests.skrl.lab import CAMERA, example, lab, quiet, sac, trains_every_weight
+from tests.skrl.lab import CAMERA, example, lab, network, ppo, quiet, sac, td3, trains_every_weight
 from tests.skrl.setups import weights
 from tests.skrl.versions import needs_v2
 
@@ -93,6 +95,11 @@ def expected():
         ("rollouts: 4", f"rollouts: 4\n  {IDLE}"),
         ("GaussianMixin", "gaussianmixin"),
         ("memory_size: -1", "memory_size: 4"),
+        ("KLAdaptiveLR", "kladaptivelr"),
+        ("KLAdaptiveLR", "__import__('skrl').resources.schedulers.torch.KLAdaptiveLR"),
+        ("rollouts: 4", "rollouts: 4\n  gae_lambda: 0.95"),
+        ("seed: 7", "seed: 7\nx-size: &size 4\nrollouts: *size"),
+        ("memory:\n  class: RandomMemory\n  memory_size: -1\n", ""),
         ("*trunk", "[{name: net, input: OBSERVATIONS, layers: [6, 5]}]"),
     ],
 )
@@ -113,6 +120,7 @@ def test_a_name_that_looks_like_a_number_stays_text():
 
 
 LAYER = "models.policy.network[0].layers[1]"
+PREVIOUS_ACTION = ["models.policy.network[0].input", "wrap_env(env, previous_action=True)"]
 OTHER = "[{name: net, input: OBSERVATIONS, layers: [gru: 4]}]"
 
 
@@ -149,7 +157,11 @@ OTHER = "[{name: net, input: OBSERVATIONS, layers: [gru: 4]}]"
         ("GaussianMixin", "SquashedGaussianMixin", ["models.policy.class", "models.separate"]),
         ("  value:", "  critic:", ["models", "'critic'", "'value'"]),
         ("*trunk", OTHER, ["models.value.network", "models.separate"]),
-        ("PPO", "AMP", ["agent.class", "'AMP'", "'PPO'", "'SAC_RNN'", "remove it"]),
+        (
+            "PPO",
+            "AMP",
+            ["agent.class", "'AMP'", "'PPO'", "'SAC_RNN'", "remove the recurrent layers"],
+        ),
         ("PPO", "MAPPO", ["agent.class", "'MAPPO'", "'PPO'"]),
         ("rollouts: 4", "rollouts: 0", ["agent.rollouts", "1 or more"]),
         ("rollouts: 4", "sequence_length: 0", ["agent.sequence_length", "1 or more"]),
@@ -158,6 +170,41 @@ OTHER = "[{name: net, input: OBSERVATIONS, layers: [gru: 4]}]"
         ("directory", "folder", ["agent.experiment", "'folder'", "'directory'"]),
         ("memory_size: -1", "memory_size: 0", ["memory.memory_size", "-1"]),
         ("class: SequentialTrainer", "steps: 4", ["trainer", "'steps'", "'timesteps'"]),
+        ("lstm: 256", "lstm128", [LAYER, "'lstm128'", "lstm: 256"]),
+        ("lstm: 256", "lstm_128", [LAYER, "'lstm_128'", "lstm: 256"]),
+        ("lstm: 256", "gru128", [LAYER, "'gru128'", "lstm: 256"]),
+        ("lstm: 256", "ltsm128", [LAYER, "'ltsm128'", "lstm: 256"]),
+        ("lstm: 256", "BiLSTM: 8", [LAYER, "did you mean 'lstm'"]),
+        ("256", "1000000000", [f"{LAYER}.lstm", "at most 16,384"]),
+        ("256", "[8, 1000]", [f"{LAYER}.lstm.num_layers", "at most 64"]),
+        ("[6,", "[1e9,", ["layers[0]", "at most 65,536"]),
+        ("[6,", "[layer_norm: 6,", ["layers[0].layer_norm", "alone"]),
+        ("lstm: 256", "rnn: {hidden_size: 8, nonlinearity: elu}", ["rnn.nonlinearity", "'relu'"]),
+        ("name: net", "name: net\n        num_layers: 2", ["network[0].type", "'gru'"]),
+        ("[6,", "[conv2d: [2, 3],", ["models.policy", "Box("]),
+        ("OBSERVATIONS", "cat(OBSERVATIONS)", ["models.policy", "NameError", "'cat'"]),
+        ("OBSERVATIONS", "concatenate([OBSERVATIONS, ACTIONS])", PREVIOUS_ACTION),
+        ("OBSERVATIONS", "OBSERVATIONS_ACTIONS", PREVIOUS_ACTION),
+        ("output: ACTIONS", "output: ACTIONS.repeat(1, 2)", ["models.policy.output", "found 2"]),
+        ("GaussianMixin", "GaussianMixin\n    reduction: add", ["models.policy", "'sum'"]),
+        ("clip_log_std: False", "min_log_std: 3", ["models.policy.min_log_std", "max_log_std"]),
+        ("DeterministicMixin", "GaussianMixin", ["models.value.class", "DeterministicMixin"]),
+        ("rollouts: 4", "discount_factor: 99", ["agent.discount_factor", "at most 1,"]),
+        ("rollouts: 4", "lambda: 95", ["agent.lambda", "at most 1,"]),
+        ("rollouts: 4", "lambda: 0.9\n  gae_lambda: 0.8", ["agent.gae_lambda", "agent.lambda"]),
+        ("rollouts: 4", "rollouts: 1e9", ["agent.rollouts", "at most 1,000,000"]),
+        ("rollouts: 4", "ratio_clip: .nan", ["agent.ratio_clip", "found nan"]),
+        ("rollouts: 4", "burn_in: 4", ["agent", "'burn_in'"]),
+        ("rollouts: 4", "rewards_shaper: 0.1", ["agent.rewards_shaper", "rewards_shaper_scale"]),
+        ("1.0e-03", "1e3", ["agent.learning_rate", "at most 1,"]),
+        ("KLAdaptiveLR", "KLAdaptive", ["agent.learning_rate_scheduler", "mean 'KLAdaptiveLR'"]),
+        ("kl_threshold", "threshold", ["agent.learning_rate_scheduler_kwargs", "'kl_threshold'"]),
+        ('directory: "2024"', "experiment_name: 1", ["agent.experiment.experiment_name", "quotes"]),
+        ("seed: 7", "Seed: 7", ["Seed", "write seed"]),
+        ("memory:", "Memory:", ["Memory", "write memory"]),
+        ("seed: 7", "seed: -1", ["seed", "0 or more"]),
+        ("seed: 7", "sequence_length: 2", ["sequence_length", "under agent"]),
+        ("seed: 7", "timesteps: 2", ["timesteps", "under trainer"]),
         pytest.param("OBSERVATIONS", "STATES", ["[0].input", "OBSERVATIONS"], marks=needs_v2),
     ],
 )
@@ -172,6 +219,8 @@ def test_a_mistake_names_its_key_and_what_is_allowed(old, new, words):
     [
         (lambda cfg: cfg["models"].update(separate=False), "models.separate: expected True"),
         (lambda cfg: cfg["memory"].update(memory_size=-1), "memory.memory_size: .*1 or more"),
+        (lambda cfg: cfg["memory"].update(memory_size=10**9), "memory_size: .*at most 250,000,000"),
+        (lambda cfg: cfg["agent"].update(burn_in=-1), "agent.burn_in: .*0 or more"),
         (lambda cfg: cfg["models"]["policy"].update(action_limit=0), "action_limit: .*above 0"),
         (
             lambda cfg: cfg["models"]["critic_1"]["network"][0].update(
@@ -188,6 +237,65 @@ def test_sacs_mistakes(change, message):
         Runner(lab(), cfg)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"exploration_noise_kwargs": {"mean": 0}}, "exploration_noise_kwargs.std: .*a number"),
+        ({"exploration_noise": "Gauss"}, "agent.exploration_noise: .*'OrnsteinUhlenbeckNoise'"),
+        ({"policy_delay": 0}, "agent.policy_delay: .*1 or more"),
+    ],
+)
+def test_td3s_mistakes(change, message):
+    with pytest.raises(ValueError, match=message):
+        Runner(lab(), td3(**change))
+
+
+def test_a_target_policy_has_the_policys_class():
+    cfg = td3()
+    cfg["models"]["target_policy"] = cfg["models"]["policy"] | {"class": "DeterministicMixin"}
+    with pytest.raises(ValueError, match=r"target_policy\.class: expected SquashedDeterministic"):
+        Runner(lab(), cfg)
+
+
+@pytest.mark.parametrize(
+    ("cfg", "actions", "message"),
+    [
+        (ppo(), spaces.Discrete(3), "policy.class: expected CategoricalMixin"),
+        (ppo(), spaces.MultiDiscrete([2, 3]), "policy.class: expected MultiCategoricalMixin"),
+        (ppo(policy="CategoricalMixin"), None, "policy.class: expected GaussianMixin"),
+        (ppo(policy="DeterministicMixin"), None, "policy.class: expected GaussianMixin"),
+        (sac(), spaces.Discrete(3), "agent.class: expected PPO"),
+    ],
+)
+def test_a_policy_must_suit_the_actions(cfg, actions, message):
+    with pytest.raises(ValueError, match=message):
+        Runner(lab(actions=actions), cfg)
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [
+        ("concatenate([OBSERVATIONS, ACTIONS])", "previous_action=True"),
+        pytest.param("STATES", "expected OBSERVATIONS", marks=needs_v2),
+    ],
+)
+def test_a_missing_input_is_named_with_no_recurrent_layer_too(source, advice):
+    with pytest.raises(ValueError, match=rf"models\.policy\.network\[0\]\.input: .*{advice}"):
+        Runner(lab(), ppo(network("[4]", source)))
+
+
+def test_an_unknown_key_at_the_top_is_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="'num_envs' is ignored"):
+        runner_of("seed: 7", "seed: 7\nnum_envs: 64")
+
+
+def test_components_are_found_in_any_case():
+    agent = {"value_preprocessor": "runningstandardscaler", "learning_rate_scheduler": "steplr"}
+    agent = Runner(lab(), ppo(**agent, learning_rate_scheduler_kwargs={"step_size": 3})).agent
+    assert type(agent.checkpoint_modules["value_preprocessor"]) is RunningStandardScaler
+    assert agent.scheduler.step_size == 3
+
+
 def test_without_a_recurrent_layer_the_errors_are_skrls():
     errors = []
     for kind in (StockRunner, Runner):
@@ -199,8 +307,23 @@ def test_without_a_recurrent_layer_the_errors_are_skrls():
 
 
 @pytest.mark.parametrize(
-    ("name", "timesteps"), [("ant", 16), ("camera", 64), pytest.param("sac", 65, marks=needs_v2)]
+    ("name", "timesteps"), [("ant", 16), ("camera", 64), ("sac", 65), ("td3", 66)]
 )
 def test_an_example_trains(name, timesteps):
     env = lab(2, observations=CAMERA if name == "camera" else None)
-    assert trains_every_weight(Runner(env, example(name, timesteps)))
+    cfg = example(name, timesteps)
+    cfg["agent"] |= {"mini_batches": 2} if "mini_batches" in cfg["agent"] else {"batch_size": 4}
+    assert trains_every_weight(Runner(env, cfg))
+
+
+@pytest.mark.parametrize("name", ["sac", "td3"])
+def test_a_seed_fixes_the_random_steps_and_the_noise(name):
+    results = []
+    for _ in range(2):
+        cfg = example(name, 8)
+        cfg["agent"] |= {"sequence_length": 2, "burn_in": 0, "batch_size": 2}
+        cfg["agent"] |= {"random_timesteps": 4, "learning_starts": 6}
+        runner = Runner(lab(2), cfg)
+        assert trains_every_weight(runner)
+        results.append(weights(runner.agent.policy))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
