@@ -32,8 +32,8 @@ def parameter(item, name):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        backend = parameter(item, "backend")
-        if item.get_closest_marker("slow_for_gru") and parameter(item, "cell") == "gru":
+        backend, cell = parameter(item, "backend"), parameter(item, "cell")
+        if item.get_closest_marker("slow_for_gru") and cell not in (None, "lstm"):
             item.add_marker("slow")
         if GPU and item.get_closest_marker("emulated"):
             item.add_marker(

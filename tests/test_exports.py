@@ -6,11 +6,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fastrnn
-from tests.oracle import CELLS, Problem, as_hx, assert_close, by_episode, pair, parts, state
+from tests.oracle import ALL_CELLS, Problem, as_hx, assert_close, by_episode, pair, parts, state
 from tests.processes import python
+from tests.test_functional import function_of
 
 pytestmark = [
-    pytest.mark.parametrize("cell", CELLS),
+    pytest.mark.parametrize("cell", ALL_CELLS),
     pytest.mark.filterwarnings("ignore"),  # torch calls some tools old, and a trace fixes T
 ]
 
@@ -59,8 +60,9 @@ def flat(results):
 
 
 @pytest.mark.parametrize("options", [*OPTIONS, {"proj_size": 3, "bidirectional": True}])
+@pytest.mark.slow_for_gru
 def test_a_script_takes_any_length_and_mask_and_has_gradients(cell, options):
-    if cell == "gru" and "proj_size" in options:
+    if cell != "lstm" and "proj_size" in options:
         options = {"num_layers": 2, "dropout": 1.0, "bidirectional": True}
 
     for changes in ({"reset": 0.3}, {"steps": 1, "done": 1.0}, {"done": None, "with_state": False}):
@@ -68,14 +70,17 @@ def test_a_script_takes_any_length_and_mask_and_has_gradients(cell, options):
         assert_close(problem.solve("auto", call=scripted), problem.solve(None))
 
 
-def test_a_script_takes_unbatched_and_packed_input(cell):
+def test_a_script_takes_unbatched_masked_and_packed_input(cell):
     ours, theirs = pair(cell, num_layers=2)
     x, lengths, hx = torch.randn(5, 3, 4), torch.tensor([2, 5, 3]), state(cell, 2, 6)
     torch.testing.assert_close(scripted(ours, x[:, 0], hx), theirs(x[:, 0], hx))
+    done = torch.rand(5, 3) < 0.3
+    torch.testing.assert_close(scripted(ours, x, None, done), by_episode(theirs, x, None, done))
     found = torch.jit.script(Packing(ours))(x, lengths)
     torch.testing.assert_close(found, Packing(theirs)(x, lengths))
 
 
+@pytest.mark.slow_for_gru
 def test_a_script_checks_its_input_and_leaves_the_model_alone(cell):
     layer = pair(cell)[0]
     model, x, mask = Masked(layer), torch.randn(5, 3, 4), torch.zeros(5, 3)
@@ -168,6 +173,7 @@ def test_without_a_mask_the_newer_onnx_exporter_works_too(cell, tmp_path, reques
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.slow_for_gru
 def test_an_export_takes_any_number_of_rows(cell, masked):
     ours, theirs = pair(cell)
 
@@ -185,16 +191,25 @@ def test_an_export_takes_any_number_of_rows(cell, masked):
     torch.testing.assert_close(exported(*other), by_episode(theirs, *other))
 
 
-def test_the_functions_export_too(cell):
+@pytest.mark.slow_for_gru
+def test_torch_export_fixes_the_steps_as_it_does_for_torchs_layer(cell):
+    """So the docs send those who need any T to a script, a trace or the tracing ONNX exporter."""
+    free = ({0: torch.export.Dim("steps", min=2)},)
+    for layer in pair(cell):
+        with pytest.raises(Exception, match=r"Constraints violated \(steps\)"):
+            torch.export.export(layer, (torch.randn(3, 2, 4),), dynamic_shapes=free)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.slow_for_gru
+def test_the_functions_export_too(cell, strict):
     class Functional(Masked):
         def forward(self, x, done):
-            return getattr(fastrnn.functional, cell)(x, None, *self.layer.parameters(), done=done)[
-                0
-            ]
+            return function_of(cell)(x, None, *self.layer.parameters(), done=done)[0]
 
     layer, x = pair(cell)[1], torch.randn(3, 2, 4)
     for done in (None, torch.rand(3, 2) < 0.5):
-        exported = torch.export.export(Functional(layer), (x, done))
+        exported = torch.export.export(Functional(layer), (x, done), strict=strict)
         assert not any("fastrnn" in str(node.target) for node in exported.graph.nodes)
         expected = by_episode(layer, x, None, done)[0]
         torch.testing.assert_close(exported.module()(x, done), expected)

@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from fastrnn import functional
-from tests.oracle import ALL_CELLS, Problem, as_hx, assert_close, build, device_of, parts
+from tests.oracle import (
+    ALL_CELLS,
+    Problem,
+    as_hx,
+    assert_close,
+    build,
+    by_episode,
+    device_of,
+    parts,
+)
 
 pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
 
@@ -59,6 +68,7 @@ def test_an_absent_bias_is_zero(cell, backend, absent):
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow_for_gru
 def test_compiles_to_one_graph(cell, compiler):
     torch.compiler.reset()
     compiled = torch.compile(function_of(cell), fullgraph=True, backend=compiler)
@@ -66,6 +76,22 @@ def test_compiles_to_one_graph(cell, compiler):
         problem = Problem(cell, **changes)
         found = problem.solve("auto", call=in_place_of_the_module(compiled))
         assert_close(found, problem.solve(None))
+
+
+@pytest.mark.slow_for_gru
+def test_compiles_for_any_shape_with_one_tensor_in_several_places(cell):
+    torch.compiler.reset()
+    layer = build(torch.nn, cell, 6, 6)
+    layer.weight_hh_l0, layer.bias_hh_l0 = weight, bias = layer.weight_ih_l0, layer.bias_ih_l0
+    compiled = torch.compile(function_of(cell), fullgraph=True, dynamic=True, backend="aot_eager")
+    for steps, rows in ((5, 3), (7, 2)):
+        x, mask = torch.randn(steps, rows, 6), torch.rand(steps, rows) < 0.2
+        outputs = (
+            compiled(x, None, weight, weight, bias, bias, mask, mask)[0],
+            by_episode(layer, x, None, mask, mask)[0],
+        )
+        found, expected = ((out, torch.autograd.grad(out.sum(), [weight, bias])) for out in outputs)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

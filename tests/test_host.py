@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
-from tests.oracle import CELLS, by_episode, device_of, pair, state
+from tests.oracle import ALL_CELLS, by_episode, device_of, pair, state
 
-pytestmark = pytest.mark.parametrize("cell", CELLS)
+pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_weight_that_changes_after_a_first_call_is_checked_in_both_passes(cell
 
 def test_what_a_hook_makes_of_a_saved_tensor_is_checked(cell, x):
     with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: tensor.half() if tensor.numel() > 400 else tensor, lambda tensor: tensor
+        lambda tensor: tensor.half() if tensor.dim() == 4 else tensor, lambda tensor: tensor
     ):
         out, _ = pair(cell)[0](x)
     with pytest.raises(ValueError, match=r"a saved tensor in torch\.float32"):

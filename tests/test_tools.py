@@ -10,9 +10,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 
-from tests.oracle import CELLS, Problem, assert_close, by_episode, pair
+from tests.oracle import ALL_CELLS, Problem, assert_close, by_episode, pair
 
-pytestmark = pytest.mark.parametrize("cell", CELLS)
+pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
 
 
 @pytest.fixture

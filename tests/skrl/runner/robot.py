@@ -12,13 +12,15 @@ import torch
 
 sys.modules["fastrnn"] = sys.modules["skrl"] = None
 torch.set_num_threads(1)
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1
 
 
 def load(path):
     if path.suffix == ".pt":
         module = torch.jit.load(path)
         return lambda *inputs: [x.numpy() for x in module(*map(torch.from_numpy, inputs))]
-    session = onnxruntime.InferenceSession(path)
+    session = onnxruntime.InferenceSession(path, options)
     names = [each.name for each in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
