@@ -60,5 +60,31 @@ def act(agent, observations, timestep=0):
 
 def evaluating(agent):
     agent.init()
-    agent.set_running_mode("eval") if V1 else agent.enable_training_mode(False)
+    set_training(agent, False)
     return agent
+
+
+def training(agent):
+    agent.init()
+    set_training(agent, True)
+    return agent
+
+
+def set_training(agent, mode):
+    agent.set_running_mode("train" if mode else "eval") if V1 else agent.enable_training_mode(mode)
+
+
+def interact(env, agent, timesteps, observations=None):
+    """A user's own loop, which can be taken up again with the observations that it returns."""
+    observations = env.reset()[0] if observations is None else observations
+    for timestep in timesteps:
+        clock, states = {"timestep": timestep, "timesteps": 1000}, [] if V1 else [None]
+        agent.pre_interaction(**clock)
+        actions = agent.act(observations, *states, **clock)[0]
+        following, rewards, terminated, truncated, infos = env.step(actions)
+        step = {"states": None, "next_states": None, "actions": actions, "rewards": rewards}
+        step |= {OBSERVATIONS: observations, f"next_{OBSERVATIONS}": following, "infos": infos}
+        agent.record_transition(**step, terminated=terminated, truncated=truncated, **clock)
+        agent.post_interaction(**clock)
+        observations = following
+    return observations

@@ -1,10 +1,16 @@
 import copy
 import io
+import os
+import signal
+import subprocess
+import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
+from tests.processes import ROOT
 from tests.skrl.environments import Noise
 from tests.skrl.sample_models import policy, value
 from tests.skrl.setups import ddpg, ppo, sac, scaler, td3, train_and_expect_change, trainer
@@ -143,3 +149,155 @@ def test_a_resumed_scheduler_keeps_its_new_settings():
     agent = ppo(Noise(), **CFG | {"learning_rate_scheduler_kwargs": {"step_size": 50}})
     agent.load(io.BytesIO(file.getvalue()))
     assert (agent.scheduler.last_epoch, agent.scheduler.step_size) == (16, 50)
+
+
+class Trap:
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.file),)
+
+
+def with_a_trap(path):
+    torch.save(torch.load(path) | {"more": Trap(path.with_name("sprung"))}, path)
+
+
+def in_torchs_old_format_with_a_trap(path):
+    stored = torch.load(path) | {"more": Trap(path.with_name("sprung"))}
+    torch.save(stored, path, _use_new_zipfile_serialization=False)
+
+
+def with_zeros_over_weights(path):
+    contents, weights = path.read_bytes(), torch.load(path)["value"]["rnn.weight_hh_l0"]
+    path.write_bytes(contents.replace(weights.numpy().tobytes(), bytes(weights.nbytes)))
+
+
+def without_schedulers(path):
+    """It fails only once the models are loaded."""
+    torch.save(torch.load(path) | {"fastrnn": {"format": 1}}, path)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (with_a_trap, "mkdir"),
+        (in_torchs_old_format_with_a_trap, "no checkpoint"),
+        (with_zeros_over_weights, "CRC"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-99]), "cut short"),
+        (lambda path: path.write_bytes(b""), "0 bytes"),
+        (without_schedulers, "lacks 'schedulers'"),
+    ],
+)
+def test_a_bad_file_is_named_runs_nothing_and_changes_nothing(tmp_path, spoil, cause):
+    path, agent = tmp_path / "spoilt.pt", ppo(Noise(), **CFG)
+    ppo(Noise(), **CFG).save(path)
+    spoil(path)
+    before = contents(agent)
+    with pytest.raises(ValueError, match=rf"spoilt\.pt .*{cause}"):
+        agent.load(path)
+    torch.testing.assert_close(contents(agent), before, rtol=0, atol=0)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_rate_that_came_from_numpy_opens(path):
+    ppo(Noise(), learning_rate=np.float64(0.25), **CFG).save(path)
+    agent = ppo(Noise(), **CFG)
+    agent.load(path)
+    assert agent.optimizer.param_groups[0]["lr"] == 0.25
+
+
+@each_agent
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_the_first_release_wrote_opens_whole(make, version):
+    file = ROOT / "tests" / "data" / f"format-1-skrl-{version}-{make.__name__}.pt"
+    agent, stored = make(Noise(), **CFG), torch.load(file)
+    agent.load(file)
+    scaler = stored.pop("state_preprocessor" if version == 1 else "observation_preprocessor")
+    stored[OBSERVATION_SCALER], extras = scaler, stored.pop("fastrnn")
+    expected = {name: part.get("state", part) for name, part in stored.items()}
+    torch.testing.assert_close(contents(agent), expected, rtol=0, atol=0)
+    found = agent.checkpoint_modules["fastrnn"].state_dict()
+    assert found["log_entropy_coefficient"] == extras["log_entropy_coefficient"]
+    for name, saved in extras["schedulers"].items():
+        assert getattr(agent, name).last_epoch == saved["state"]["last_epoch"] > 0
+    train_and_expect_change(Noise(), agent, 10)
+
+
+def scheduled(kind, **options):
+    kind = getattr(torch.optim.lr_scheduler, kind)
+    return {"learning_rate_scheduler": kind, "learning_rate_scheduler_kwargs": options}
+
+
+def optimizer_of(agent):
+    return getattr(agent, "optimizer", None) or agent.policy_optimizer
+
+
+@each_agent
+@pytest.mark.parametrize(
+    ("schedule", "factor"),
+    [
+        ({"learning_rate_scheduler": None}, lambda _: 1),
+        (scheduled("PolynomialLR", total_iters=100), lambda steps: 1 - steps / 100),
+        (scheduled("ExponentialLR", gamma=0.9), lambda steps: 0.9**steps),
+    ],
+    ids=["none", "longer", "another"],
+)
+def test_a_rate_that_has_decayed_to_zero_gives_way_to_the_new_one(path, make, schedule, factor):
+    trained(make, **scheduled("PolynomialLR", total_iters=4)).save(path)
+    agent = make(Noise(), **CFG | schedule, learning_rate=0.02)
+    agent.load(path)
+    train_and_expect_change(Noise(), agent, 10)
+    scheduler = getattr(agent, "scheduler" if make is ppo else "policy_scheduler", None)
+    expected = 0.02 * factor(scheduler and scheduler.last_epoch)
+    assert optimizer_of(agent).param_groups[0]["lr"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("saved", "new", "message"),
+    [
+        (scheduled("PolynomialLR", total_iters=4), {}, "rate is 0, .* a longer schedule"),
+        ({}, {"learning_rate": 0.02}, "not this agent's, 0.02"),
+    ],
+)
+def test_a_loaded_rate_that_stays_is_explained(path, saved, new, message):
+    trained(ppo, **saved).save(path)
+    agent = ppo(Noise(), **CFG | saved | new)
+    agent.load(path)
+    with pytest.warns(match=message):
+        trainer(Noise(), agent, 8).train()
+
+
+def test_an_earlier_checkpoint_rewinds_a_running_agents_schedule(path):
+    agent = trained(ppo, **scheduled("CosineAnnealingWarmRestarts", T_0=20, T_mult=2))
+    agent.save(path)
+    earlier = copy.deepcopy(agent.scheduler.state_dict())
+    trainer(Noise(), agent, 8).train()
+    agent.load(path)
+    assert agent.scheduler.state_dict() == earlier
+
+
+def test_a_second_run_in_a_folder_keeps_the_first_ones_files(tmp_path):
+    experiment = {"directory": str(tmp_path), "experiment_name": "run", "checkpoint_interval": 8}
+    experiment["write_interval"] = 99
+    trained(ppo, experiment=experiment)
+    earlier = {file.name: file.read_bytes() for file in tmp_path.glob("run/checkpoints/*")}
+    with pytest.warns(match="another run wrote"):
+        trained(ppo, experiment=experiment)
+    assert sorted(earlier) == ["agent_16.pt", "agent_8.pt", "best_agent.pt"]
+    assert {f.name: f.read_bytes() for f in tmp_path.glob("run/*-earlier-*/*")} == earlier
+
+
+def test_sigterm_leaves_a_checkpoint_of_a_whole_step(tmp_path):
+    code = f"""
+import signal
+from tests.skrl.environments import Noise
+from tests.skrl.setups import sac, trainer
+experiment = {{"directory": {str(tmp_path)!r}, "checkpoint_interval": 999, "write_interval": 0}}
+agent = sac(Noise(), experiment=experiment)
+agent.critic_optimizer.register_step_post_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+trainer(Noise(), agent, 99).train()
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == -signal.SIGTERM
+    (file,) = tmp_path.glob("*/checkpoints/agent_9.pt")
+    assert torch.load(file)["policy_optimizer"]["state"][0]["step"] == 1
