@@ -63,6 +63,23 @@ current_raw_stream = _find(
     "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 
+# An agent's CUDA graphs. Without these its first look at a function fails, and it stays eager.
+DispatchMode = _find("utils._python_dispatch.TorchDispatchMode", object)
+pytree = _find("utils._pytree")
+
+# Freeing the memory of a capture that has failed. The second is the first's older name.
+end_allocating_to_pool = _find(
+    "_C._cuda_endAllocateToPool", _find("_C._cuda_endAllocateCurrentStreamToPool", _no)
+)
+release_pool = _find("_C._cuda_releasePool", _no)
+
+# One launch for a list of tensors.
+foreach_norm = _find("_foreach_norm", lambda tensors: [tensor.norm() for tensor in tensors])
+foreach_copy_ = _find("_foreach_copy_", lambda *lists: list(map(torch.Tensor.copy_, *lists)))
+foreach_lerp_ = _find(
+    "_foreach_lerp_", lambda own, ends, w: [a.lerp_(b, w) for a, b in zip(own, ends, strict=True)]
+)
+
 
 def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that it takes to import."""

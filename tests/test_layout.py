@@ -15,9 +15,11 @@ PACKAGE = [
     "__init__",
     "_convert",
     "modules",
+    "_traceable",
     "_torch_layer functional",
     "_checks",
     "_backends",
+    "_extension",
     "_cells _native _torch_private",
 ]
 SKRL = ["__init__", "_runner", "_agents _environments", "_models _previous_step", "_compat"]
@@ -67,4 +69,4 @@ import fastrnn._rl as rl
 for module in pkgutil.walk_packages(rl.__path__, "fastrnn._rl."):
     print(importlib.import_module(module.name).__name__)
 """
-    assert "fastrnn._rl.graphs.watch" in python("-c", code)
+    assert "fastrnn._rl.graphs.watch" in python("-c", code).stdout

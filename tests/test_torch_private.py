@@ -18,8 +18,8 @@ PATHS = re.findall(r'^\w+ = _find\(\s*"([\w.]+)"', SOURCE.read_text(), re.M)
 
 def test_no_other_module_names_them():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]\w*|from torch[\w.]* import _\w+")
-    files = set(ROOT.glob("fastrnn/*.py")) | set(ROOT.glob("fastrnn/_backends/**/*.py"))
-    found = {path.name: private.search(path.read_text()) for path in files - {SOURCE}}
+    files = set(ROOT.glob("fastrnn/**/*.py"))
+    found = {path: private.search(path.read_text()) for path in files - {SOURCE}}
     assert found
     assert not {name: match[0] for name, match in found.items() if match}
 

@@ -21,7 +21,9 @@ class IdleGraph:
 
 @contextlib.contextmanager
 def installed(graph: type = IdleGraph) -> Iterator[None]:
-    nothing = {name: lambda *_: contextlib.nullcontext() for name in ("aside", "never_waiting")}
+    nothing = {
+        name: lambda *_: contextlib.nullcontext() for name in ("on_side_stream", "forbidding_sync")
+    }
     theirs = {
         "CUDAGraph": graph,
         "graph_pool_handle": object,

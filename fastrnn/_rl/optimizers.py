@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fastrnn import _torch_private
 from fastrnn._backends import gpu
 from fastrnn._rl import ranks
 from fastrnn._rl.flags import Flags
 
 
 class _Fused(NamedTuple):
-    state: object  # the optimiser's, which loading a checkpoint replaces
+    state: object  # the optimizer's, which loading a checkpoint replaces
     rates: list[Tensor]  # one for each group
     sent: list[float | None]  # what each of those holds, if the host knows
 
@@ -34,7 +35,7 @@ class OptimizerSteps:
         return optimizer in self._fused
 
     def adopt(self, optimizers: Iterable[Optimizer]) -> None:
-        """Before each update, since users replace optimisers and load their states."""
+        """Before each update, since users replace optimizers and load their states."""
         before, self._fused = self._fused, {}
         for optimizer in optimizers:
             groups, fused = optimizer.param_groups, before.get(optimizer)
@@ -64,7 +65,7 @@ class OptimizerSteps:
         found: list[tuple[str, Any]] = []
         for optimizer in optimizers:
             free = {"params": None, "lr": None} if optimizer in self._fused else {"params": None}
-            found += [("an optimiser's setting", group | free) for group in optimizer.param_groups]
+            found += [("an optimizer's setting", group | free) for group in optimizer.param_groups]
         return found
 
     def backward(self, loss: Tensor, optimizers: list[Optimizer], *shared: Tensor) -> None:
@@ -90,7 +91,7 @@ class OptimizerSteps:
         with self._fusing(optimizer):
             if not scaler.is_enabled():  # one that is enabled does the same, and expects overflows
                 if norm is None:
-                    norm = torch.stack(torch._foreach_norm([p.grad for p in weights])).sum()
+                    norm = torch.stack(_torch_private.foreach_norm([p.grad for p in weights])).sum()
                 overflow = ~norm.isfinite()
                 self.skipped.set(overflow.to(self._device))
                 optimizer.found_inf = overflow.float()  # type: ignore[attr-defined]
@@ -147,7 +148,7 @@ def updating(scaler: Any) -> Iterator[None]:
 
 
 def _fuse(optimizer: Optimizer) -> _Fused | None:
-    """Lays the state out as the fused kernel wants it. None for an optimiser that has no such."""
+    """Lays the state out as the fused kernel wants it. None for an optimizer that has no such."""
     weights = [p for group in optimizer.param_groups for p in group["params"]]
     devices = {weight.device for weight in weights}
     if (

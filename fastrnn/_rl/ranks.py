@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastrnn import _torch_private
 from fastrnn._rl.graphs import on_host
 
 
@@ -12,4 +13,4 @@ def average(tensors: list[Tensor], world_size: int) -> None:
         flat = torch.cat([tensor.flatten() for tensor in tensors]) / world_size
         on_host(lambda: torch.distributed.all_reduce(flat))
         parts = zip(flat.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
-        torch._foreach_copy_(tensors, [part.view(t.shape).to(t.dtype) for part, t in parts])
+        _torch_private.foreach_copy_(tensors, [part.view(t.shape).to(t.dtype) for part, t in parts])

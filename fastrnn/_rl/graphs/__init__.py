@@ -2,7 +2,7 @@
 
 A function has a variant for each shape of its arguments. Every call of one is a real step:
 
-    call 1      eager: lazy layers, optimiser state and kernels come into being
+    call 1      eager: lazy layers, optimizer state and kernels come into being
     calls 2, 3  eager and watched: they must read nothing back, and issue the very same ops
     call 4      captured, compared with an eager call, both undone, and then replayed
     later       replayed, until something that the graph holds fixed changes
@@ -20,7 +20,7 @@ import torch
 
 from fastrnn._rl.graphs import cuda
 from fastrnn._rl.graphs.conditions import Conditions
-from fastrnn._rl.graphs.host import Obstacle, on_host
+from fastrnn._rl.graphs.host import NotCapturable, on_host
 from fastrnn._rl.graphs.variant import Variant, split
 from fastrnn._rl.graphs.watch import FOREIGN_DRAWS
 
@@ -63,8 +63,8 @@ class Graphs:
             return function(*arguments)
         try:
             returned, cause = self._attempt(name, conditions, function, arguments)
-        except Obstacle as obstacle:
-            cause = str(obstacle)
+        except NotCapturable as refusal:
+            cause = str(refusal)
         else:
             if cause:
                 self._refuse(name, cause)
@@ -89,7 +89,7 @@ class Graphs:
             key = name, *[(tensor.shape, tensor.dtype) for tensor in tensors]
             variant = self._variant(key, fixed, conditions())
         except Exception as error:
-            raise Obstacle.of("comparing its settings", error) from error
+            raise NotCapturable.of("comparing its settings", error) from error
         variant.calls += 1
         if variant.recording:
             variant.take(tensors)
@@ -97,7 +97,7 @@ class Graphs:
         if not variant.compared and name in self._pooled:
             self._release()  # an eager call cannot use the pool, and there may be no room for both
         if variant.calls <= variant.delay:
-            with cuda.aside(self._device):
+            with cuda.on_side_stream(self._device):
                 returned = function(*arguments)
             variant.conditions = conditions()
             return returned, None

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from fastrnn._rl.graphs.host import Obstacle
+from fastrnn import _torch_private
+from fastrnn._rl.graphs.host import NotCapturable
 
 _WAITED = "called a synchronizing"  # in torch's warning
 
@@ -25,7 +26,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def aside(device: torch.device) -> Iterator[None]:
+def on_side_stream(device: torch.device) -> Iterator[None]:
     """On the stream that captures, in order with the caller's.
 
     Eager calls warm up on it too: cuBLAS keeps a workspace for each stream, and a weight's gradient
@@ -41,7 +42,7 @@ def aside(device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def never_waiting() -> Iterator[None]:
+def forbidding_sync() -> Iterator[None]:
     """Raises afterwards if this thread has waited for the device, even deep inside an op.
 
     A capture would find that too, but one that the driver ends leaves torch in disorder. The mode
@@ -66,7 +67,7 @@ def never_waiting() -> Iterator[None]:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
     if places:
-        raise Obstacle(f"it waits for the device at {places[0]}")
+        raise NotCapturable(f"it waits for the device at {places[0]}")
 
 
 class Capture:
@@ -104,11 +105,10 @@ class Capture:
 
     def _recover(self) -> None:
         """torch can leave its allocator and its random generator waiting for the capture's end."""
-        names = "_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"  # new, and old
-        with contextlib.suppress(RuntimeError, StopIteration):
-            end = next(getattr(torch._C, name) for name in names if hasattr(torch._C, name))
-            end(torch.cuda.current_device(), self._pool)  # raises if there is no need
-            torch._C._cuda_releasePool(torch.cuda.current_device(), self._pool)
+        device = torch.cuda.current_device()
+        with contextlib.suppress(RuntimeError):
+            _torch_private.end_allocating_to_pool(device, self._pool)  # raises if there is no need
+            _torch_private.release_pool(device, self._pool)
         with contextlib.suppress(RuntimeError):
             _capture_nothing(self._device)
 

@@ -11,23 +11,23 @@ _handler: contextvars.ContextVar[Callable[[Action], object]] = contextvars.Conte
 )
 
 
-class Obstacle(Exception):
+class NotCapturable(Exception):
     """Why a function cannot be a graph."""
 
     @classmethod
-    def of(cls, work: str, error: Exception) -> "Obstacle":
+    def of(cls, work: str, error: Exception) -> "NotCapturable":
         return cls(f"{work} failed with {type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager
-def as_obstacle(work: str) -> Iterator[None]:
+def failing_as_not_capturable(work: str) -> Iterator[None]:
     """Around work that an eager agent does not do."""
     try:
         yield
-    except Obstacle:
+    except NotCapturable:
         raise
     except Exception as error:
-        raise Obstacle.of(work, error) from error
+        raise NotCapturable.of(work, error) from error
 
 
 def on_host(action: Action) -> None:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from fastrnn import _torch_private
 from fastrnn._rl.graphs import cuda, host
-from fastrnn._rl.graphs.host import Obstacle
+from fastrnn._rl.graphs.host import NotCapturable
 from fastrnn._rl.graphs.snapshot import Snapshot, to_host
 
 # Of what a call changes in a tensor. Some of torch's kernels sum in no fixed order, and Adam makes
@@ -21,14 +21,14 @@ class Results:
     """What a function returned, in tensors that its next call overwrites."""
 
     def __init__(self, returned: Any) -> None:
-        self._leaves, self._structure = pytree.tree_flatten(returned)
+        self._leaves, self._structure = _torch_private.pytree.tree_flatten(returned)
         self._detached = {id(leaf): leaf.detach() for leaf in tensors_in(self._leaves)}
         self.tensors = list(self._detached.values())
 
     def cloned(self) -> Any:
         clones = {key: tensor.clone() for key, tensor in self._detached.items()}
         leaves = [clones.get(id(leaf), leaf) for leaf in self._leaves]
-        return pytree.tree_unflatten(leaves, self._structure)
+        return _torch_private.pytree.tree_unflatten(leaves, self._structure)
 
 
 class Recording(NamedTuple):
@@ -70,7 +70,7 @@ def compare(
     """
     before = Snapshot(device, written)
     try:
-        with host.handled_by(lambda action: None), cuda.never_waiting():
+        with host.handled_by(lambda action: None), cuda.forbidding_sync():
             results = Results(call()).tensors
         expected = [to_host(tensor) for tensor in written + results]
         before.restore()
@@ -80,14 +80,14 @@ def compare(
         found = written + recording.results.tensors
         starts = before.values() + [torch.zeros(())] * len(results)
         if len(found) != len(expected) or not all(map(_agree, found, expected, starts)):
-            raise Obstacle("its first replay differs from an eager call")
+            raise NotCapturable("its first replay differs from an eager call")
     finally:
         before.restore()
     return recording
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _torch_private.pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _agree(found: Tensor, expected: Tensor, start: Tensor) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastrnn._rl.graphs import cuda, recording
 from fastrnn._rl.graphs.conditions import Conditions
-from fastrnn._rl.graphs.host import as_obstacle
+from fastrnn._rl.graphs.host import failing_as_not_capturable
 from fastrnn._rl.graphs.watch import Watch
 
 _WATCHED_CALLS = 2
@@ -42,7 +42,7 @@ class Variant:
         self, function: Callable[..., Any], arguments: tuple[Any, ...], tensors: list[Tensor]
     ) -> Callable[[], Any]:
         """The call, with its tensors at the same addresses each time."""
-        with as_obstacle("copying its arguments"):
+        with failing_as_not_capturable("copying its arguments"):
             self._inputs = self._inputs or list(map(torch.empty_like, tensors))
             self.take(tensors)
         own = iter(self._inputs)
@@ -51,19 +51,19 @@ class Variant:
     def watch(
         self, call: Callable[[], Any], conditions: Callable[[], Conditions], device: torch.device
     ) -> tuple[Any, str | None]:
-        with cuda.aside(device):
+        with cuda.on_side_stream(device):
             watch = Watch(device)
             with watch.undone_if_failing():
                 returned = recording.Results(watch.observe(call)).cloned()
                 before, self.conditions = self.conditions, conditions()
-                cause = watch.obstacle or self.conditions.change_from(before)
+                cause = watch.cause or self.conditions.change_from(before)
         self._watches.append(watch)
         return returned, cause or watch.change_from(self._watches[0])
 
     def capture(
         self, call: Callable[[], Any], pool: object, device: torch.device
     ) -> recording.Recording:
-        with as_obstacle("its capture"), cuda.aside(device):
+        with failing_as_not_capturable("its capture"), cuda.on_side_stream(device):
             record = functools.partial(recording.record, call, pool, device)
             if self.compared:
                 self.recording = record()

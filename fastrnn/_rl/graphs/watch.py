@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastrnn import _torch_private
 from fastrnn._rl.graphs import host
 from fastrnn._rl.graphs.recording import tensors_in
 from fastrnn._rl.graphs.snapshot import Snapshot
@@ -26,12 +25,12 @@ _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _UPLOADING = ("copy_", "where", *_INDEXING)
 
 
-class Watch(TorchDispatchMode):
+class Watch(_torch_private.DispatchMode):  # type: ignore[misc]
     """Lists a call's ops, with their numbers and the addresses of the tensors that predate it."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.obstacle: str | None = None
+        super().__init__()
+        self.cause: str | None = None
         self.before = Snapshot(device)  # of the older tensors that the call writes
         self._ops: list[tuple[str, list[Any], str]] = []
         self._made: set[int] = set()
@@ -50,14 +49,14 @@ class Watch(TorchDispatchMode):
 
     @contextlib.contextmanager
     def undone_if_failing(self) -> Iterator[None]:
-        """Some calls fail only when watched. Their error becomes an `Obstacle`, for another try."""
+        """Some calls fail only when watched. They are undone, to be made again eagerly."""
         try:
             yield
         except Exception as error:
             if self._on_host or self._communicated:  # an action's own, or other ranks have gone on
                 raise
             self.before.restore()
-            raise host.Obstacle.of("watching it", error) from error
+            raise host.NotCapturable.of("watching it", error) from error
 
     def change_from(self, earlier: "Watch") -> str | None:
         for own, other in zip(self._ops, earlier._ops, strict=False):
@@ -81,7 +80,7 @@ class Watch(TorchDispatchMode):
             self._made.add(_storage(args[0]))
             self._ops.append(("a number", [repr(args[0].item())], where))
             return op(*args)
-        leaves = pytree.tree_leaves((args, kwargs))
+        leaves = _torch_private.pytree.tree_leaves((args, kwargs))
         self._ops.append((str(op), list(map(self._describe, leaves)), where))
         for tensor in _written(op, args, kwargs):
             if _storage(tensor) in self._given:
@@ -96,8 +95,8 @@ class Watch(TorchDispatchMode):
         results = tensors_in(returned)
         self._made.update(set(map(_storage, results)) - self._given.keys())
         fault = _fault(op, args, kwargs) or self._host_fault(op, tensors_in(leaves), results)
-        if fault and not self.obstacle:
-            self.obstacle = f"{op} at {where} {fault}"
+        if fault and not self.cause:
+            self.cause = f"{op} at {where} {fault}"
         return returned
 
     def _random_state(self) -> bytes:
@@ -105,7 +104,7 @@ class Watch(TorchDispatchMode):
 
     def _check_random_state(self) -> None:
         if self._random_state() not in self._own_states:
-            self.obstacle = FOREIGN_DRAWS
+            self.cause = FOREIGN_DRAWS
 
     def _host_fault(self, op: Any, inputs: list[Tensor], results: list[Tensor]) -> str | None:
         def on_host(tensor: Tensor) -> bool:

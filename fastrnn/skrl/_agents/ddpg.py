@@ -3,9 +3,9 @@
 import torch
 from skrl.agents.torch import ddpg
 
-from fastrnn.skrl._agents.deterministic import DeterministicAgent
-from fastrnn.skrl._agents.off_policy import Losses, OffPolicySettings
-from fastrnn.skrl._agents.replay_batch import ReplayBatch
+from fastrnn.skrl._agents.off_policy.agent import Losses, OffPolicySettings
+from fastrnn.skrl._agents.off_policy.batch import ReplayBatch
+from fastrnn.skrl._agents.off_policy.deterministic import DeterministicAgent
 
 
 class DDPG_RNN(DeterministicAgent, ddpg.DDPG_RNN):
@@ -20,7 +20,8 @@ class DDPG_RNN(DeterministicAgent, ddpg.DDPG_RNN):
     def _losses(self, batch: ReplayBatch, settings: OffPolicySettings) -> Losses:
         with torch.no_grad():
             actions, _ = batch.act("target_policy", lookahead=True)
-            targets = batch.targets(*batch.target_values_of(actions), settings.discount_factor)
+            (values,) = batch.target_values_of(actions)
+            targets = batch.targets(values, settings.discount_factor)
         (q,) = batch.values()
         yield {"critic": batch.mean((q - targets).square())}
 

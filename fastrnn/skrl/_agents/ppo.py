@@ -6,7 +6,7 @@ import torch
 from skrl.agents.torch import ppo
 from torch import Tensor
 
-from fastrnn.skrl._agents.on_policy import OnPolicyAgent, OnPolicySettings, RolloutBatch
+from fastrnn.skrl._agents.on_policy.agent import OnPolicyAgent, OnPolicySettings, RolloutBatch
 
 
 @dataclasses.dataclass(frozen=True)

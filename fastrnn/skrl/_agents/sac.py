@@ -5,9 +5,9 @@ import dataclasses
 import torch
 from skrl.agents.torch import sac
 
-from fastrnn.skrl._agents.off_policy import Losses, OffPolicyAgent, OffPolicySettings
-from fastrnn.skrl._agents.replay_batch import ReplayBatch
-from fastrnn.skrl._agents.settings import read
+from fastrnn.skrl._agents.common.settings import read
+from fastrnn.skrl._agents.off_policy.agent import Losses, OffPolicyAgent, OffPolicySettings
+from fastrnn.skrl._agents.off_policy.batch import ReplayBatch
 from fastrnn.skrl._compat import api
 
 

@@ -8,10 +8,10 @@ import torch
 from skrl.agents.torch import td3
 from torch import Tensor
 
-from fastrnn.skrl._agents.deterministic import DeterministicAgent
-from fastrnn.skrl._agents.off_policy import Losses, OffPolicySettings
-from fastrnn.skrl._agents.replay_batch import ReplayBatch
-from fastrnn.skrl._agents.settings import read
+from fastrnn.skrl._agents.common.settings import read
+from fastrnn.skrl._agents.off_policy.agent import Losses, OffPolicySettings
+from fastrnn.skrl._agents.off_policy.batch import ReplayBatch
+from fastrnn.skrl._agents.off_policy.deterministic import DeterministicAgent
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from fastrnn.skrl._models import calls
 _warned_agents: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-class Starts(list[Tensor]):
+class StartStates(list[Tensor]):
     """`inputs["rnn"]` as our agents give it in training: a row for each sequence of `steps` steps.
 
     skrl's give a row for each step, of which a model reads one in `sequence_length`.
@@ -105,7 +105,7 @@ class RecurrentMixin:
         if x.dim() not in (2, 3):
             raise ValueError(f"expected features [rows, F] or [rows, W, F], found {list(x.shape)}")
         uses, rows = self._uses(), x.shape[0]  # `len` would be a constant in a trace
-        starts = inputs["rnn"] if isinstance(inputs.get("rnn"), Starts) else None
+        starts = inputs["rnn"] if isinstance(inputs.get("rnn"), StartStates) else None
         given = self._given_states(inputs, uses, rows // starts.steps if starts else rows)
         # A state that no call has advanced yet is still the very tensor that came in.
         states = list(outputs["rnn"] if outputs and "rnn" in outputs else given)
@@ -117,7 +117,9 @@ class RecurrentMixin:
             steps = starts.steps if starts else self.sequence_length
             done = _episode_ends(inputs, rows, steps, substeps)
             if not starts:
-                _warn_of_stock_agent()
+                if not (torch.compiler.is_compiling() or hasattr(self, "_caller_known")):
+                    self._caller_known = True
+                    _warn_of_stock_agent()
                 hx = [state[:, ::steps] for state in hx]
 
         sequences = x.reshape(rows // steps, steps * substeps, x.shape[-1])
@@ -228,7 +230,7 @@ def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) 
         if flag.shape not in ((rows,), (rows, 1)):
             raise ValueError(f"expected {name} of shape {[rows, 1]}, found {list(flag.shape)}")
     done, *others = (flag.reshape(rows, 1) for flag in flags.values())
-    if others and not isinstance(inputs["rnn"], Starts):  # ours put both in `terminated`
+    if others and not isinstance(inputs["rnn"], StartStates):  # ours put both in `terminated`
         done = done.logical_or(others[0])
     if substeps > 1:
         done = nn.functional.pad(done, (substeps - 1, 0))  # an episode ends with a whole step
@@ -245,8 +247,12 @@ def _sample_inputs(model: Any) -> dict[str, Any]:
 
 
 def _warn_of_stock_agent() -> None:
-    """Warns once for each of skrl's own agents whose update calls us."""
-    frame: Any = None if torch.compiler.is_compiling() else sys._getframe()
+    """Once for each of skrl's own agents.
+
+    Their inputs look like those of a user's own call, so only the stack tells. A model looks at it
+    once, and never under our agents.
+    """
+    frame: Any = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if frame.f_code.co_name == api.UPDATE and module.startswith("skrl.agents."):
@@ -257,6 +263,6 @@ def _warn_of_stock_agent() -> None:
         warnings.warn(
             f"skrl's own {type(agent).__name__} stores the recurrent state after each step in "
             "place of the one before it, so it trains on the wrong state and may not learn. "
-            "fastrnn.skrl's PPO_RNN and SAC_RNN store the right one",
+            "The agents of fastrnn.skrl store the right one",
             stacklevel=3,
         )

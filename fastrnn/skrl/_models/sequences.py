@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastrnn.skrl._models import calls
-from fastrnn.skrl._models.recurrent import RecurrentMixin, Starts
+from fastrnn.skrl._models.recurrent import RecurrentMixin, StartStates
 from fastrnn.skrl._models.states import new_states
 
 Sequences = dict[str, Tensor]  # a model's inputs, each [sequences, steps, ...]
@@ -57,7 +57,7 @@ def _call(model: Any, role: str, inputs: Sequences, states: list[Tensor], final:
     # Contiguous, since hand-written models take views.
     flat: dict[str, Any] = {name: x.flatten(0, 1).contiguous() for name, x in inputs.items()}
     if states and isinstance(model, RecurrentMixin):
-        flat["rnn"] = Starts(states, shape[1])
+        flat["rnn"] = StartStates(states, shape[1])
     elif states:  # in every step's slot: after skrl's examples, a target critic reads the second
         flat["rnn"] = [state.repeat_interleave(shape[1], dim=1) for state in states]
     result, outputs = calls.act(model, flat, role)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastrnn.skrl._compat.hooks import Inputs
 from fastrnn.skrl._models import calls
-from fastrnn.skrl._models.recurrent import RecurrentMixin, Starts, check_states_advanced
+from fastrnn.skrl._models.recurrent import RecurrentMixin, StartStates, check_states_advanced
 
 
 class States:
@@ -85,7 +85,7 @@ class States:
             where = positions[::steps] if mixin else positions
             names = [f"rnn_{role}_{i}" for i in range(len(self.live[role]))]
             states = [stored(name, where).transpose(0, 1) for name in names]
-            inputs[role] = {"rnn": Starts(states, steps) if mixin else states, **flags}
+            inputs[role] = {"rnn": StartStates(states, steps) if mixin else states, **flags}
         return {role: inputs.get(owner, {}) for role, owner in self.owner.items()}
 
     def _set(self, owner: str, states: list[Tensor]) -> None:

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.emulated
 
 
 def one_update(name, backend):
-    """The benchmark's layers on a few rows: each optimiser step's gradients, and the weights."""
+    """The benchmark's layers on a few rows: each optimizer step's gradients, and the weights."""
     torch.manual_seed(0)
     env, gradients = Noise(), []
     if name == "ppo":

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.training import stand_in
 from fastrnn._rl.graphs import Graphs, on_host
 from fastrnn._rl.graphs.conditions import Conditions
-from fastrnn._rl.graphs.cuda import never_waiting
-from fastrnn._rl.graphs.host import Obstacle
+from fastrnn._rl.graphs.cuda import forbidding_sync
+from fastrnn._rl.graphs.host import NotCapturable
 from fastrnn._rl.graphs.watch import Watch
 from tests.oracle import GPU
 from tests.skrl import tape
@@ -208,9 +208,9 @@ def test_the_hosts_own_work_is_an_obstacle(work, cause):
     device = DEVICE if GPU else torch.device("meta")
     watch = Watch(device)
     watch.observe(lambda: torch.ones(()) * 2)  # a constant is the same in every replay
-    assert watch.obstacle is None
+    assert watch.cause is None
     watch.observe(lambda: work(device))
-    assert cause in watch.obstacle
+    assert cause in watch.cause
 
 
 def test_captures_stop_while_a_setting_keeps_changing(replays):
@@ -235,11 +235,11 @@ def test_only_this_threads_waits_count(monkeypatch):
     if not GPU:
         monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", int)
         monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
-    with never_waiting():
+    with forbidding_sync():
         on_another_thread(wait)
-    with pytest.warns(match="not ours"), never_waiting():
+    with pytest.warns(match="not ours"), forbidding_sync():
         on_another_thread(lambda: warnings.warn("not ours", stacklevel=1))
-    with pytest.raises(Obstacle, match=r"waits .*test_graph_safety.py:\d+"), never_waiting():
+    with pytest.raises(NotCapturable, match=r"waits .*test_graph_safety.py:\d+"), forbidding_sync():
         wait()
 
 
@@ -267,7 +267,7 @@ def test_going_back_to_a_random_state_is_not_taken_for_another_thread():
     step()
     watch = Watch(DEVICE)
     watch.observe(step)
-    assert watch.obstacle is None
+    assert watch.cause is None
 
 
 def live_graphs(since):

@@ -12,6 +12,7 @@ import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 
 import fastrnn.skrl
+from fastrnn import _torch_private
 from fastrnn._cli import main
 from fastrnn._cli.pendulum import Pendulum
 from fastrnn._rl.graphs import variant
@@ -274,11 +275,11 @@ def run_out_in_capture(*_):
         raise torch.OutOfMemoryError("no room")
 
 
-def in_the_optimiser(run):
+def in_the_optimizer(run):
     run.optimizer.register_step_pre_hook(run_out_in_capture)
 
 
-def between_two_optimisers(run):
+def between_two_optimizers(run):
     run.optimizer.register_step_post_hook(run_out_in_capture)
 
 
@@ -291,12 +292,12 @@ def once_the_scaler_has_new_buffers(run):
 
 
 @pytest.mark.parametrize(
-    "fail", [in_the_optimiser, between_two_optimisers, once_the_scaler_has_new_buffers]
+    "fail", [in_the_optimizer, between_two_optimizers, once_the_scaler_has_new_buffers]
 )
 def test_a_capture_that_fails_leaves_the_agent_whole(tmp_path, fail):
     outcomes = []
     for mode in ("auto", False):
-        # Without clipping, the optimiser itself divides by the loss's scale.
+        # Without clipping, the optimizer itself divides by the loss's scale.
         cfg = {"mixed_precision": True, "grad_norm_clip": 0, "learning_starts": 42}
         run = Run("sac", tmp_path, mode, **cfg)
         run.agent.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=4.0)
@@ -321,6 +322,17 @@ def test_a_segment_loop_trains_eagerly_after_one_warning():
         assert ["models.py" in str(each.message) for each in caught] == [True] * bool(mode)
         results.append(agent.policy.state_dict())
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_without_torchs_private_trees_an_agent_trains_eagerly(tmp_path, monkeypatch):
+    outcomes = []
+    monkeypatch.setattr(_torch_private, "pytree", None)
+    for mode in ("auto", False):
+        run = Run("ppo", tmp_path, mode, **BRIEFLY["ppo"])
+        with pytest.warns(match="runs eagerly") if mode else contextlib.nullcontext():
+            run.train()
+        outcomes.append(run.outcome())
+    assert_same(*outcomes)
 
 
 def test_a_copy_of_an_agent_has_no_graphs(tmp_path):

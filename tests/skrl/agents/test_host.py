@@ -118,7 +118,7 @@ def test_an_overridden_track_data_hears_at_once():
     assert "Loss / Policy loss" in heard
 
 
-def test_checkpoints_hold_skrls_plain_optimiser(tmp_path):
+def test_checkpoints_hold_skrls_plain_optimizer(tmp_path):
     agent, theirs = (
         ppo(Noise(), learning_rate_scheduler=KLAdaptiveLR),
         ppo(Noise(), kind=stock("ppo")),
@@ -142,7 +142,7 @@ def test_an_adapted_rate_is_a_number_to_whoever_looks():
         assert type(look()) is float
 
 
-def test_an_optimiser_of_the_users_own_steps_and_adapts():
+def test_an_optimizer_of_the_users_own_steps_and_adapts():
     agent = ppo(Noise())
     agent.optimizer = torch.optim.SGD(agent.policy.parameters(), lr=1e-5)
     agent.scheduler, before = KLAdaptiveLR(agent.optimizer), agent.policy.head.weight.clone()

@@ -29,24 +29,26 @@ def test_with_a_burn_in_training_sees_what_acting_saw(make, setup, burn_in):
     assert_features_are_lived(env, agent)
 
 
-@pytest.mark.parametrize("burn_in", [0, 3])
-def test_a_burn_in_refreshes_a_stale_state_and_is_not_trained_on(burn_in):
+def test_a_burn_in_runs_todays_weights_from_the_stored_state_and_is_not_trained_on():
     env = Logged(Noise(termination=0, truncation=0))
-    agent = sac(env, keywords={"burn_in": burn_in}, learning_rate=0.0, learning_starts=99)
-    critic = agent.critic_1
+    cfg = {"learning_rate": 0.0, "learning_starts": 99, "batch_size": 32}
+    agent = sac(env, keywords={"burn_in": 3}, **cfg)
+    critic, layer = agent.critic_1, torch.nn.LSTM(3, 8)
     marking_calls_that_learn(critic)
-    run(env, agent, burn_in + 9)
-    critic.rnn.weight_ih_l0.data.mul_(2)  # as if it had learnt since
+    run(env, agent, 12)
+    observations = env.logged("observations")
+    layer.load_state_dict(critic.rnn.state_dict())
+    _, stored = layer(observations[:4])
+    for each in (critic.rnn, layer):
+        each.weight_ih_l0.data.mul_(2)  # as if it had learnt since
     critic.calls.clear()
     interact(env, agent, [99], env.last)
 
     (where,) = in_the_loss(env, critic)
-    features = next(f for inputs, f in critic.calls if inputs["learning"])
-    assert set((where[::4] // env.num_envs).tolist()) == {burn_in, burn_in + 4}
-    error = (features - critic.living_through(env).flatten(0, 1)[where]).abs().amax(1)
-    first = where < (burn_in + 4) * env.num_envs  # of the window whose stored state is zero
-    assert error[first].max() < 1e-6
-    assert (error[~first].max() < 0.02) == bool(burn_in)
+    assert set((where // env.num_envs).tolist()) == set(range(3, 11))
+    expected = torch.cat([layer(observations[:7])[0], layer(observations[4:], stored)[0][3:]])
+    features = next(features for inputs, features in critic.calls if inputs["learning"])
+    torch.testing.assert_close(features, expected.flatten(0, 1)[where])
 
 
 def test_a_burn_in_that_cannot_be_served_is_named():

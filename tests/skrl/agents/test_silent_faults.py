@@ -60,7 +60,7 @@ def test_a_nan_is_named_and_training_goes_on_without_a_read(tmp_path, make, sour
     assert not agent.policy.head.weight.equal(before)
     for part in (*agent.models.values(), agent.checkpoint_modules[OBSERVATION_SCALER]):
         assert all(tensor.isfinite().all() for tensor in part.state_dict().values())
-    assert all(map(math.isfinite, sum(agent.tracking_data.values(), [])))
+    assert all(math.isfinite(sum(data)) for data in agent.tracking_data.values())
 
 
 @pytest.mark.parametrize("make", [ppo, sac])

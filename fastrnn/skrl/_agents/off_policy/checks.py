@@ -1,4 +1,4 @@
-"""Finds the mistakes with which an agent would run, and learn nothing."""
+"""Finds the mistakes with which an off-policy agent would run, and learn nothing."""
 
 import contextlib
 import warnings
@@ -8,71 +8,15 @@ from typing import Any
 import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 from skrl.utils.spaces.torch import compute_space_size
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastrnn._rl.flags import Flags
 from fastrnn._rl.replay import Window
-from fastrnn.skrl._agents.replay_batch import TARGET
+from fastrnn.skrl._agents.off_policy.batch import TARGET
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._models import calls, sequences
 from fastrnn.skrl._models.recurrent import RecurrentMixin
 
 _SEQUENCES = 2
-_ROUNDING_DIVERGENCE = 1e-4  # far above what tf32 causes, and far below a usual `kl_threshold`
-
-
-def check_sequences(rollouts: int, rows: int, length: int, mini_batches: int) -> None:
-    if length > rollouts:
-        warnings.warn(
-            f"sequence_length is {length}, but sequences end with the rollout, after "
-            f"{rollouts} steps: the rest is padding, which costs time",
-            stacklevel=2,
-        )
-    if (count := -(-rollouts // length) * rows) < mini_batches:
-        warnings.warn(
-            f"mini_batches is {mini_batches}, but a rollout has {count} sequences, so an epoch "
-            f"takes {count} steps: lower mini_batches or sequence_length, or add environments",
-            stacklevel=2,
-        )
-
-
-class RatioCheck:
-    """Warns once of a policy that acts otherwise than it trains, so that no ratio starts at 1."""
-
-    def __init__(self, policy: nn.Module, device: torch.device) -> None:
-        self._policy, self._diverged, self._warned = policy, Flags((), device), False
-        if layers := self._named(_differs_in_training):
-            self._warn(f"remove {layers}, or set the dropout to 0; LayerNorm is safe")
-
-    def add(self, divergence: Tensor) -> None:
-        """That of an update's first minibatch, which finds what torch's own layers do not cause."""
-        self._diverged.set(divergence > _ROUNDING_DIVERGENCE)
-        if not self._warned and self._diverged.peek():
-            own = self._named(lambda m: not type(m).__module__.startswith(("torch.", "fastrnn.")))
-            self._warn(
-                "unless its weights were changed during the rollout, look for self.training or a "
-                f"random draw in its compute{own and ', and in '}{own}"
-            )
-
-    def _named(self, wanted: Any) -> str:
-        found = [(name, m) for name, m in self._policy.named_modules() if name and wanted(m)]
-        return ", ".join(f"layer {name!r} ({type(module).__name__})" for name, module in found)
-
-    def _warn(self, advice: str) -> None:
-        self._warned = True
-        warnings.warn(
-            f"the policy acts otherwise than it trains, so PPO's first ratio is not 1: {advice}",
-            stacklevel=3,
-        )
-
-
-def _differs_in_training(module: nn.Module) -> bool:
-    if isinstance(module, nn.RNNBase):
-        return module.dropout > 0 and module.num_layers > 1
-    kinds = {kind.__name__ for kind in type(module).__mro__}
-    if "_DropoutNd" in kinds or "MultiheadAttention" in kinds:
-        return bool(getattr(module, "p", 0) or getattr(module, "dropout", 0))
-    return bool(kinds & {"_BatchNorm", "RReLU"} or getattr(module, "track_running_stats", False))
 
 
 def check_demonstration(memory: Any, steps: int) -> None:
@@ -92,12 +36,12 @@ def check_demonstration(memory: Any, steps: int) -> None:
     )
 
 
-def check_off_policy(agent: Any, critics: Sequence[str], window: Window) -> None:
+def check_agent(agent: Any, critics: Sequence[str], window: Window) -> None:
     for role in critics:
         for each in (role, TARGET + role):
             calls.check_unclipped(agent.models.get(each), each)
         if (critic := agent.models.get(role)) is not None:
-            with _without_a_trace(critic):
+            with _without_side_effects(critic):
                 _check_critic(critic, role, window.train)
     for role, model in agent.models.items() if window.burn_in % window.train else ():
         if model is not None and not isinstance(model, RecurrentMixin) and calls.zero_states(model):
@@ -160,7 +104,7 @@ def _depends(result: Tensor, source: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _without_a_trace(model: Any) -> Iterator[None]:
+def _without_side_effects(model: Any) -> Iterator[None]:
     """With gradients, in training mode. Leaves the random state and any batch statistics alone."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = [model.device] if model.device.type == "cuda" else []

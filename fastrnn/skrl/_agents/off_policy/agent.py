@@ -9,14 +9,15 @@ import torch
 from skrl.models.torch import Model
 from torch import Tensor
 
+from fastrnn import _torch_private
 from fastrnn._rl.graphs import CudaGraph
 from fastrnn._rl.graphs.conditions import Conditions
 from fastrnn._rl.optimizers import weights_of
 from fastrnn._rl.replay import Replay, States, Window
-from fastrnn.skrl._agents import checks
-from fastrnn.skrl._agents.base import RecurrentAgent
-from fastrnn.skrl._agents.replay_batch import TARGET, Networks, ReplayBatch
-from fastrnn.skrl._agents.settings import Settings, read
+from fastrnn.skrl._agents.common.recurrent import RecurrentAgent
+from fastrnn.skrl._agents.common.settings import Settings, read
+from fastrnn.skrl._agents.off_policy import checks
+from fastrnn.skrl._agents.off_policy.batch import TARGET, Networks, ReplayBatch
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._models import calls, sequences
 from fastrnn.skrl._models.sequences import Sequences
@@ -65,7 +66,7 @@ class OffPolicyAgent(RecurrentAgent):
     def _start(self) -> None:
         super()._start()
         self._window = Window(self._burn_in, self._length)
-        checks.check_off_policy(self, self._CRITICS, self._window)
+        checks.check_agent(self, self._CRITICS, self._window)
 
     def _why_untrainable(self, rows: int) -> str | None:
         roles = (*self._CRITICS, *(TARGET + role for role in self._WITH_TARGETS))
@@ -184,7 +185,7 @@ class OffPolicyAgent(RecurrentAgent):
             with self._autocast():
                 if not (losses := next(algorithm, None)):
                     break
-            self._minimise(losses, settings.grad_norm_clip)
+            self._minimize(losses, settings.grad_norm_clip)
             for name, loss in losses.items():
                 batch.track(f"Loss / {name.title()} loss", loss)
             if not whole:
@@ -194,7 +195,7 @@ class OffPolicyAgent(RecurrentAgent):
         self._report_tags[whole] = tuple(batch.report)
         return torch.stack(list(batch.report.values())) if report else None
 
-    def _minimise(self, losses: dict[str, Tensor], limit: float) -> None:
+    def _minimize(self, losses: dict[str, Tensor], limit: float) -> None:
         """They share no weight, so one backward serves them all."""
         optimizers = {name: getattr(self, f"{name}_optimizer") for name in losses}
         first, *others = losses.values()
@@ -209,7 +210,9 @@ class OffPolicyAgent(RecurrentAgent):
         for role in self._WITH_TARGETS:
             target, model = self.models[TARGET + role], self.models[role]
             if type(target).update_parameters is Model.update_parameters:
-                torch._foreach_lerp_(list(target.parameters()), list(model.parameters()), polyak)
+                _torch_private.foreach_lerp_(
+                    list(target.parameters()), list(model.parameters()), polyak
+                )
             else:
                 target.update_parameters(model, polyak=polyak)
 

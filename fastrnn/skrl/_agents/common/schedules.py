@@ -72,6 +72,7 @@ class Schedules:
     def _restart(self, optimizer: Any, own: list[dict[str, Any]], scheduler: Any) -> None:
         """Gives the rate that the agent's own settings have this far into the run."""
         for group, settings in zip(optimizer.param_groups, own, strict=True):
+            group.pop("initial_lr", None)
             group.update(settings)
         if scheduler:
             steps, fresh = scheduler.last_epoch, self._fresh[scheduler]

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from fastrnn._rl.statistics import spread
-from fastrnn.skrl._agents import exploration
-from fastrnn.skrl._agents.off_policy import OffPolicyAgent
-from fastrnn.skrl._agents.statistics import spread_tags
+from fastrnn.skrl._agents.common import exploration
+from fastrnn.skrl._agents.common.statistics import spread_tags
+from fastrnn.skrl._agents.off_policy.agent import OffPolicyAgent
 from fastrnn.skrl._compat import api
 
 _NOISE_TAGS = spread_tags("Exploration / Exploration noise")

@@ -1,32 +1,25 @@
-"""What all agents share: acting, recording, and the states in between."""
+"""Acting, recording, and the states in between."""
 
-import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from skrl import config
 from torch import Tensor
 
 from fastrnn._rl import sigterm
-from fastrnn._rl.graphs import CudaGraph, Graphs
+from fastrnn._rl.graphs import CudaGraph
 from fastrnn._rl.graphs.conditions import Conditions
-from fastrnn._rl.optimizers import OptimizerSteps, updating
 from fastrnn._rl.statistics import Episodes
-from fastrnn.skrl._agents import nonfinite, scalers, settings
-from fastrnn.skrl._agents.checkpoints import Checkpoints
-from fastrnn.skrl._agents.exploration import RandomActions
-from fastrnn.skrl._agents.statistics import Statistics
+from fastrnn.skrl._agents.common import nonfinite, scalers
+from fastrnn.skrl._agents.common.base import AgentBase
+from fastrnn.skrl._agents.common.exploration import RandomActions
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Inputs, Observed, Result, Transition
 from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.states import States
 
-Report = TypeVar("Report")
 StatesByRole = dict[str, list[Tensor]]
-
-_LARGEST_HEAP_BLOCK = 31 << 20  # bytes; glibc learns nothing from one of 32 MiB or more
 
 
 class _Paused(NamedTuple):
@@ -39,23 +32,14 @@ class _Paused(NamedTuple):
     timestep: int
 
 
-class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
-    """Comes before skrl's agent among the bases, whose constructor makes the optimizers."""
-
+class RecurrentAgent(AgentBase):
     _ACTING: tuple[str, ...]  # the roles whose states advance at each step
     _states: States | None = None
     _paused: _Paused | None = None
 
     def __init__(self, *args: Any, cuda_graph: CudaGraph = "auto", **kwargs: Any) -> None:
-        if cuda_graph not in ("auto", True, False):
-            raise ValueError(
-                f"expected cuda_graph to be 'auto', True or False, found {cuda_graph!r}"
-            )
-        super().__init__(*args, **kwargs)
-        self._graphs = Graphs(cuda_graph, self.device)
-        self._optimizer_steps = OptimizerSteps(self.device, config.torch.world_size)
+        super().__init__(*args, cuda_graph=cuda_graph, **kwargs)
         self._nonfinite, self._random_actions = nonfinite.Warnings(), RandomActions()
-        self._add_extras_to_checkpoints()
 
     def reset_states(self, done: Tensor | None = None) -> None:
         """Forgets the rows where `done` is non-zero, or all of them.
@@ -84,6 +68,9 @@ class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
     def _also_to_store(self, inputs: Inputs, states: States, acted: dict[str, Inputs]) -> Inputs:
         """Runs straight after the policy. It adds the outputs of any other role to `acted`."""
         return {}
+
+    def _model_inputs(self, observed: Observed) -> Inputs:
+        return self._scaled(observed)
 
     def _explore(self, actions: Tensor, timestep: int, timesteps: int) -> Tensor:
         return actions
@@ -119,20 +106,10 @@ class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
         self._following: Observed = {}  # what the last stored step led to
         self._last_stored: int | None = None
         self._timestep, self._resumed = 0, False
-        if self.device.type == "cpu":
-            # glibc hands free memory back to the system above twice the largest block yet freed, so
-            # each gradient step would fault its pages in anew. This one is never touched.
-            torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8, device="cpu")
         if self.memory is not None:
             spaces = {name: getattr(self, space) for name, (space, _) in api.SEEN.items()}
             self._allocate(**spaces, actions=self.action_space, rewards=1)
             self._allocate(torch.bool, terminated=1, truncated=1)
-
-    def _allocate(self, dtype: torch.dtype = torch.float32, **sizes: Any) -> None:
-        for name, size in sizes.items():
-            if size is not None and name not in self.memory.tensors:
-                shaped = isinstance(size, torch.Size)
-                self.memory.create_tensor(name=name, size=size, dtype=dtype, keep_dimensions=shaped)
 
     def _switch_mode(self) -> None:
         """Evaluation starts from zero states, and leaves training where it stood."""
@@ -250,78 +227,8 @@ class RecurrentAgent(Checkpoints, Statistics, api.Adapter):
         if self._optimizer_steps.skipped.peek() and self._nonfinite.is_new("gradients"):
             warnings.warn(nonfinite.SKIPPED_STEP.format(self._timestep), stacklevel=2)
 
-    def _graphed(self, name: str, step: Callable[..., Report]) -> Callable[..., Report]:
-        """`step`, which takes one gradient step, as a graph if it can be. Good for one update."""
-        optimizers, steps = list(self._schedules.optimizers().values()), self._optimizer_steps
-        steps.adopt(optimizers)
-
-        # Between two replays only schedulers run, so the models need no second look.
-        @functools.cache
-        def lasting_conditions() -> Conditions:
-            held = self._training_conditions(*self.models)
-            held.add_tensors("an optimizer's state", steps.tensors(optimizers))
-            return held
-
-        def conditions() -> Conditions:
-            return Conditions(lasting_conditions() + steps.settings(optimizers))
-
-        def eager_step(*arguments: Any) -> Report:
-            lasting_conditions.cache_clear()
-            with torch.enable_grad(), updating(self.scaler):
-                return step(*arguments)
-
-        def graphed_step(*arguments: Any) -> Report:
-            steps.send_rates()
-            with sigterm.postponed():
-                return self._graphs.call(name, conditions, eager_step, *arguments)
-
-        return graphed_step
-
     def _acting_conditions(self) -> Conditions:
         return self._conditions(*self._ACTING)
-
-    def _training_conditions(self, *roles: str) -> Conditions:
-        held = self._conditions(*roles)
-        held.add_tensors("the memory", self.memory.tensors_view.values())
-        return held
-
-    def _conditions(self, *roles: str) -> Conditions:
-        held = Conditions([("mixed_precision", self._common.mixed_precision)])
-        held.add_modules([*map(self.models.get, roles), *self._scalers()])
-        return held
-
-    # The memory, the scalers and the settings.
-
-    def _stored(self, name: str, positions: Tensor | slice) -> Tensor:
-        """The transitions at `positions` of the flat memory."""
-        flat: Tensor = self.memory.tensors_view[name]
-        return flat[positions] if isinstance(positions, slice) else flat.index_select(0, positions)
-
-    def _stored_observed(self, positions: Tensor | slice) -> Observed:
-        names = [name for name in api.SEEN if name in self.memory.tensors]
-        return {name: self._stored(name, positions) for name in names}
-
-    def _model_inputs(self, observed: Observed) -> Inputs:
-        return self._scaled(observed)
-
-    def _scaled(self, observed: Observed, train: bool = False) -> Inputs:
-        """With `train`, the scalers first take these rows into account."""
-        own = {name: getattr(self, f"_{api.SEEN[name][1]}") for name in observed}
-        if train:
-            return {name: scalers.learn(own[name], x) for name, x in observed.items()}
-        return {name: own[name](x) for name, x in observed.items()}
-
-    def _scalers(self) -> list[Any]:
-        names = (*(scaler for _, scaler in api.SEEN.values()), "value_preprocessor")
-        return [getattr(self, f"_{name}", None) for name in names]
-
-    def _autocast(self) -> torch.autocast:
-        # A graph has to cast the weights again at each replay.
-        return torch.autocast(self._device_type, None, self._common.mixed_precision, False)
-
-    @property
-    def _common(self) -> settings.Settings:
-        return settings.read(settings.Settings, self.cfg)
 
 
 def _in_float32(observed: Observed) -> Observed:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastrnn._rl import optimizers, returns
 from fastrnn._rl.replay import States, Window
 from fastrnn._rl.statistics import spread
-from fastrnn.skrl._agents.statistics import spread_tags
+from fastrnn.skrl._agents.common.statistics import spread_tags
 from fastrnn.skrl._models import sequences
 from fastrnn.skrl._models.sequences import Sequences
 

@@ -18,8 +18,8 @@ from skrl.agents.torch import Agent
 from torch import nn
 
 from fastrnn._rl import sigterm
-from fastrnn.skrl._agents import checkpoint_files, schedules
-from fastrnn.skrl._agents.checkpoint_files import File
+from fastrnn.skrl._agents.common import checkpoint_files, schedules
+from fastrnn.skrl._agents.common.checkpoint_files import File
 from fastrnn.skrl._compat import api
 
 _EXTRAS, _FORMAT = "fastrnn", 1

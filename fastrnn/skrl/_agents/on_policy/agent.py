@@ -11,9 +11,10 @@ from torch import Tensor
 from fastrnn._rl import returns
 from fastrnn._rl.graphs import on_host
 from fastrnn._rl.windows import Minibatch, Windows
-from fastrnn.skrl._agents import checks, nonfinite, scalers, schedules
-from fastrnn.skrl._agents.base import RecurrentAgent
-from fastrnn.skrl._agents.settings import Settings, read
+from fastrnn.skrl._agents.common import nonfinite, scalers, schedules
+from fastrnn.skrl._agents.common.recurrent import RecurrentAgent
+from fastrnn.skrl._agents.common.settings import Settings, read
+from fastrnn.skrl._agents.on_policy import checks
 from fastrnn.skrl._compat.hooks import Inputs, Observed
 from fastrnn.skrl._models import calls, shared
 from fastrnn.skrl._models.states import States
@@ -67,7 +68,8 @@ class OnPolicyAgent(RecurrentAgent):
         self._rollout = 0  # skrl's count of steps towards the next update
         if self.memory is not None:
             states = {name: state.shape[1:] for name, state in self._started().to_store().items()}
-            self._allocate(log_prob=1, values=1, returns=1, advantages=1, loss_weights=1, **states)
+            columns = ("log_prob", "values", "returns", "advantages", "loss_weights")
+            self._allocate(torch.float32, **dict.fromkeys(columns, 1), **states)
             self.memory.reset()
 
     def _why_untrainable(self, rows: int) -> str | None:

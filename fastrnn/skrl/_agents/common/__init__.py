@@ -1,0 +1,1 @@
+"""What on-policy and off-policy agents share."""

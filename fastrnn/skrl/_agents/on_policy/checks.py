@@ -1,0 +1,65 @@
+"""Warns of settings and models with which an on-policy agent would not do what it seems to."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from fastrnn._rl.flags import Flags
+
+_ROUNDING_DIVERGENCE = 1e-4  # far above what tf32 causes, and far below a usual `kl_threshold`
+
+
+def check_sequences(rollouts: int, rows: int, length: int, mini_batches: int) -> None:
+    if length > rollouts:
+        warnings.warn(
+            f"sequence_length is {length}, but sequences end with the rollout, after "
+            f"{rollouts} steps: the rest is padding, which costs time",
+            stacklevel=2,
+        )
+    if (count := -(-rollouts // length) * rows) < mini_batches:
+        warnings.warn(
+            f"mini_batches is {mini_batches}, but a rollout has {count} sequences, so an epoch "
+            f"takes {count} steps: lower mini_batches or sequence_length, or add environments",
+            stacklevel=2,
+        )
+
+
+class RatioCheck:
+    """Warns once of a policy that acts otherwise than it trains, so that no ratio starts at 1."""
+
+    def __init__(self, policy: nn.Module, device: torch.device) -> None:
+        self._policy, self._diverged, self._warned = policy, Flags((), device), False
+        if layers := self._named(_differs_in_training):
+            self._warn(f"remove {layers}, or set the dropout to 0; LayerNorm is safe")
+
+    def add(self, divergence: Tensor) -> None:
+        """That of an update's first minibatch, which finds what torch's own layers do not cause."""
+        self._diverged.set(divergence > _ROUNDING_DIVERGENCE)
+        if not self._warned and self._diverged.peek():
+            own = self._named(lambda m: not type(m).__module__.startswith(("torch.", "fastrnn.")))
+            self._warn(
+                "unless its weights were changed during the rollout, look for self.training or a "
+                f"random draw in its compute{own and ', and in '}{own}"
+            )
+
+    def _named(self, wanted: Callable[[nn.Module], bool]) -> str:
+        found = [(name, m) for name, m in self._policy.named_modules() if name and wanted(m)]
+        return ", ".join(f"layer {name!r} ({type(module).__name__})" for name, module in found)
+
+    def _warn(self, advice: str) -> None:
+        self._warned = True
+        warnings.warn(
+            f"the policy acts otherwise than it trains, so PPO's first ratio is not 1: {advice}",
+            stacklevel=3,
+        )
+
+
+def _differs_in_training(module: nn.Module) -> bool:
+    if isinstance(module, nn.RNNBase):
+        return module.dropout > 0 and module.num_layers > 1
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    if "_DropoutNd" in kinds or "MultiheadAttention" in kinds:
+        return bool(getattr(module, "p", 0) or getattr(module, "dropout", 0))
+    return bool(kinds & {"_BatchNorm", "RReLU"} or getattr(module, "track_running_stats", False))
