@@ -50,22 +50,23 @@ class Schedules:
     def check_loaded_rates(self) -> None:
         """Before each update, and not on loading: an agent that only plays needs no rate."""
         schedulers = {scheduler.optimizer: scheduler for scheduler in self._schedulers().values()}
-        while self._before_loading:
-            optimizer, own = self._before_loading.popitem()
+        loaded, self._before_loading = self._before_loading, {}
+        for name, optimizer in self.optimizers().items() if loaded else ():
+            if (own := loaded.get(optimizer)) is None:
+                continue
             if _has_decayed(optimizer, own):
                 self._restart(optimizer, own, schedulers.get(optimizer))
             rate, wanted = optimizer.param_groups[0]["lr"], own[0]["lr"]
             if _has_decayed(optimizer, own):
                 warnings.warn(
-                    f"the checkpoint resumes the schedule where its learning rate is {rate:g}, "
-                    "so nothing may be learnt: give the agent a longer schedule, or none",
+                    f"the checkpoint resumes the schedule of {name} where its learning rate is "
+                    f"{rate:g}, so nothing may be learnt: give a longer schedule, or none",
                     stacklevel=2,
                 )
             elif _initial_rate(optimizer.param_groups[0]) != wanted:
                 warnings.warn(
-                    f"training goes on with the checkpoint's learning rate, {rate:g}, and not "
-                    f"this agent's, {wanted:g}: to change it, set it in the optimizer's "
-                    "param_groups after loading",
+                    f"{name} goes on with the checkpoint's learning rate, {rate:g}, and not this "
+                    f"agent's, {wanted:g}: to change it, set it in its param_groups after loading",
                     stacklevel=2,
                 )
 
