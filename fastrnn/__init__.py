@@ -8,10 +8,10 @@ import warnings
 
 from fastrnn import _extension, functional
 from fastrnn._convert import convert
+from fastrnn._version import __version__ as __version__
 from fastrnn.modules import GRU, LSTM, RNN
 
 __all__ = ["GRU", "LSTM", "RNN", "convert", "functional"]
-__version__ = "0.1.0"
 
 if _reason := _extension.why_stale():
     warnings.warn(_reason, stacklevel=2)

@@ -20,7 +20,7 @@ PACKAGE = [
     "_checks",
     "_backends",
     "_extension",
-    "_cells _native _torch_private",
+    "_cells _native _torch_private _version",
 ]
 SKRL = ["__init__", "_runner", "_agents _environments", "_models _previous_step", "_compat"]
 FRAMEWORKS = {

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import torch
 
-import fastrnn
 from fastrnn._backends import files, registry
 from fastrnn._backends.contract import Job
+from fastrnn._version import __version__
 
 _Routes = dict[str, str]
 _Contents = dict[str, dict[str, _Routes]]
@@ -85,7 +85,7 @@ def device_name(device: torch.device) -> str:
 
 
 def versions(device: torch.device) -> str:
-    found = f"fastrnn {fastrnn.__version__}, torch {torch.__version__}"
+    found = f"fastrnn {__version__}, torch {torch.__version__}"
     if device.type == "cuda":
         found += f", CUDA {torch.version.cuda}"
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
