@@ -135,7 +135,7 @@ def replay(cases, folder):
     "options", [OPTIONS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in OPTIONS[1:])]
 )
 @pytest.mark.slow_for_gru
-def test_every_format_runs_without_fastrnn_on_other_masks(cell, options, tmp_path):
+def test_every_format_runs_without_fastrnn_on_other_masks_or_shapes(cell, options, tmp_path):
     ours, theirs = pair(cell, **options)
     x, cases = torch.randn(3, 3, 4), {}
     for name, save in SAVE.items():
@@ -143,17 +143,17 @@ def test_every_format_runs_without_fastrnn_on_other_masks(cell, options, tmp_pat
         save(Masked(ours).eval(), (x, *no_masks), str(tmp_path / name))
         masks = torch.rand(3, 3) < 0.4, 2 * torch.rand(3, 3, 1).round()
         cases[name] = (-x, *masks), flat(by_episode(theirs, -x, None, *masks))
-    replay(cases, tmp_path)
+    replay(cases | of_any_shape_without_a_mask(cell, tmp_path), tmp_path)
 
 
-@pytest.mark.slow_for_gru
-def test_without_a_mask_an_export_takes_any_shape_as_torchs_does(cell, tmp_path):
+def of_any_shape_without_a_mask(cell, folder):
+    """Two further files, which take another T and B, as those of torch's layer do."""
     ours, theirs = (layer.eval() for layer in pair(cell, num_layers=2, dropout=0.5))
     example, x = (torch.randn(5, 1, 4),), torch.randn(7, 2, 4)
     axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "steps", 1: "rows"}}, "dynamo": False}
-    save_onnx(ours, example, str(tmp_path / "traced.onnx"), **axes)
-    torch.jit.trace(ours, example).save(tmp_path / "trace.pt")
-    replay({path.name: ((x,), flat(theirs(x))) for path in list(tmp_path.iterdir())}, tmp_path)
+    save_onnx(ours, example, str(folder / "any_shape.onnx"), **axes)
+    torch.jit.trace(ours, example).save(folder / "any_shape.pt")
+    return dict.fromkeys(("any_shape.onnx", "any_shape.pt"), ((x,), flat(theirs(x))))
 
 
 def test_without_a_mask_a_trace_gives_no_warning_of_ours(cell, recwarn):

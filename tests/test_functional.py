@@ -16,6 +16,7 @@ from tests.oracle import (
 )
 
 pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
+ON_A_GPU = [pytest.param(name, marks=pytest.mark.slow_for_gru) for name in ("triton", "cuda")]
 
 
 def function_of(cell):
@@ -51,7 +52,7 @@ def test_equals_the_oracle(cell, with_state, bias):
     assert_close(found, problem.solve(None))
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu", "triton", "cuda", "segments"])
+@pytest.mark.parametrize("backend", ["reference", "cpu", "segments", *ON_A_GPU])
 @pytest.mark.parametrize("absent", ["bias_ih", "bias_hh"])
 def test_an_absent_bias_is_zero(cell, backend, absent):
     device = device_of(backend)

@@ -95,12 +95,15 @@ assert not [name for name in added if name.startswith(("torch._dynamo", "sympy")
 layer, x = fastrnn.GRU(4, 6), torch.randn(5, 3, 4)
 torch.testing.assert_close(layer(x), torch.nn.GRU.forward(layer, x))
 from fastrnn._cli import main
-main(["check"])
+main(["check", *sys.argv[1:]])
 """
 
 
-def test_import_starts_nothing_and_the_layers_need_only_torch():
-    process = python("-Walways", "-c", BARE)
+@pytest.mark.parametrize(
+    "checked", [["--backend", "triton"], pytest.param([], marks=pytest.mark.slow)]
+)
+def test_import_starts_nothing_and_the_layers_need_only_torch(checked):
+    process = python("-Walways", "-c", BARE, *checked)
     assert process.stdout.count("Triton did not load") == 1
     assert "fastrnn" not in process.stderr
 

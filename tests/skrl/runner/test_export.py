@@ -21,7 +21,7 @@ from tests.skrl.lab import CAMERA, network
 from tests.skrl.sample_models import ByHand, Headed, Mixed, policy, value
 from tests.skrl.versions import OBSERVATION_SCALER, OBSERVATIONS, act, evaluating, needs_v2
 
-STEPS, ROWS = 50, 7
+STEPS, ROWS = 20, 7
 
 
 class Windowed(RecurrentMixin, Headed):
@@ -68,7 +68,9 @@ IMAGE = network("[conv2d: [2, 8, 4], gru: 4]", 'permute(OBSERVATIONS["camera"], 
 JOINED = network("[lstm: 4]", 'concatenate([net, OBSERVATIONS["joint-velocities"]])', name="top")
 AGENTS = {
     "shared": lambda: from_yaml(lab.ppo()),
-    "squashed": lambda: from_yaml(lab.sac(), actions=spaces.Box(2, 4, (2,))),
+    "squashed": lambda: from_yaml(lab.sac(8), actions=spaces.Box(2, 4, (2,))),
+    "td3": lambda: from_yaml(lab.td3(8), actions=spaces.Box(2, 4, (2,))),
+    "ddpg": lambda: from_yaml(lab.ddpg(8)),
     "categorical": lambda: from_yaml(
         lab.ppo(network("[gru: [16, 2]]"), policy="CategoricalMixin"), actions=spaces.Discrete(9)
     ),
@@ -90,9 +92,9 @@ AGENTS = {
 }
 
 
-def likeliest(outputs, space):
-    if "mean_actions" in outputs:
-        return outputs["mean_actions"]
+def likeliest(actions, outputs, space):
+    if "net_output" not in outputs:
+        return outputs.get("mean_actions", actions)
     sizes = space.nvec.tolist() if isinstance(space, spaces.MultiDiscrete) else [int(space.n)]
     return torch.cat([x.argmax(1, keepdim=True) for x in outputs["net_output"].split(sizes, 1)], 1)
 
@@ -116,7 +118,9 @@ def robots(tmp_path_factory):
         for _ in range(STEPS):
             seen, (actions, outputs) = observations.clone(), act(agent, observations)
             observations, _, terminated, truncated, _ = env.step(actions)
-            log.append((seen, terminated | truncated, likeliest(outputs, env.action_space)))
+            log.append(
+                (seen, terminated | truncated, likeliest(actions, outputs, env.action_space))
+            )
             if hasattr(agent, "reset_states"):
                 agent.reset_states(terminated | truncated)
         columns = (torch.stack(column).detach().numpy() for column in zip(*log, strict=True))

@@ -14,10 +14,11 @@ pytestmark = [needs_v2, pytest.mark.filterwarnings("ignore")]
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_trace_holds_plain_torch_and_equals_eager(name, tmp_path):
-    step, states = POLICIES[name]()
-    traced = torch.jit.load(export(step, states, "jit-trace", tmp_path).with_name("policy.pt"))
+    policy = POLICIES[name]()
+    states = policy.zeros
+    traced = torch.jit.load(export(policy, "jit-trace", tmp_path).with_name("policy.pt"))
     assert "fastrnn::" not in str(traced.inlined_graph)
-    for observations, expected in zip(*play(step, states), strict=True):
+    for observations, expected in zip(*play(policy), strict=True):
         actions, *states = traced(observations, *states)
         torch.testing.assert_close(actions, expected)
 
