@@ -1,6 +1,7 @@
 """The few figures that a run prints last, and whatever went wrong."""
 
 from benchmarks import tables
+from benchmarks.frameworks import workloads as frameworks
 from benchmarks.tables import Results, Row, label, markdown, number, ratio
 from fastrnn._bench.arms import RESETTING
 
@@ -14,6 +15,7 @@ def of(results: Results, training: Results, names: list[str]) -> str:
             "Worst error against float64": tables.errors(results),
             "Layers: our speed over torch's, which is cuDNN on a GPU": _layers(results, names),
             "Agents: iterations a second": _agents(training),
+            "Adapters: our speed over the framework's": frameworks.table(results),
             "Problems": _problems(results),
         }
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.arms import GPU_ARMS
+from benchmarks.frameworks import workloads as frameworks
 from benchmarks.headline import AGENT_ARMS
 from benchmarks.tables import on
 from benchmarks.workloads import SWEPT
@@ -100,6 +101,14 @@ def _training(options: Options) -> Iterator[Job]:
     for agent, arm in itertools.product(_AGENTS, AGENT_ARMS):
         flags = ["--workloads", agent, "--arms", arm, "--parts", "timings", "--rounds", rounds]
         yield Job(f"training {agent} ({arm})", options.shape_limit, _trainer(options, *flags))
+
+
+def _frameworks(options: Options) -> Iterator[Job]:
+    rehearsal = options.device == "cpu" and len(options.stages) > 1
+    for name in frameworks.WORKLOADS:
+        command = [PYTHON, "-m", "benchmarks.frameworks", name, "--device", options.device]
+        command += ["--rounds", "1" if rehearsal else "3", "--out", str(options.rows)]
+        yield Job(f"adapter, {name}", options.shape_limit, command)
 
 
 def _kernels(options: Options) -> Iterator[Job]:
@@ -201,8 +210,9 @@ def _measure(
 STAGES = {
     "install": Stage(_install, 40),
     "parity": Stage(_parity, 80, at_once=_WORKERS),
-    "headline": Stage(_headline, 170),
-    "training": Stage(_training, 170),
+    "headline": Stage(_headline, 140),
+    "training": Stage(_training, 120),
+    "frameworks": Stage(_frameworks, 80),
     # These two live on what the headlines leave.
     "kernels": Stage(_kernels, 10),
     "repeats": Stage(_repeats, 10),
@@ -211,4 +221,4 @@ STAGES = {
     "soaks": Stage(_soaks, 240),
     "sanitizer": Stage(_sanitizer, 420),
 }
-FIRST_CALL = tuple(STAGES)[:6]  # each of the others fills a call of its own
+FIRST_CALL = tuple(STAGES)[:7]  # each of the others fills a call of its own

@@ -48,7 +48,7 @@ def describe(device: str, package_paths: list[str]) -> dict[str, object]:
 def packages(paths: list[str]) -> dict[str, str | None]:
     """Their versions, read without importing them."""
     found = {}
-    for package in ("torch", "triton", "torchrl", "skrl"):
+    for package in ("torch", "triton", "torchrl", "skrl", "rsl_rl_lib", "rl_games", "sb3_contrib"):
         installed = importlib.metadata.distributions(name=package, path=paths)
         found[package] = next((distribution.version for distribution in installed), None)
     return found

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 from benchmarks import tables, targets
+from benchmarks.frameworks import workloads as frameworks
 from benchmarks.jobs import ROOT
 from benchmarks.saved import dumps, summary
 from benchmarks.tables import Results, eager
@@ -13,7 +14,7 @@ from benchmarks.training import tables as training
 from benchmarks.workloads import ODD, TINY
 
 KEPT = Path("benchmarks", "results")
-PAGES = ("README.md", "docs/benchmarks.md", "docs/training.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/frameworks.md", "docs/training.md")
 _NO_GPU = "**There are no GPU figures: nothing has been measured on one.**"
 
 
@@ -42,6 +43,8 @@ def pages(root: Path = ROOT) -> dict[Path, str]:
     if kept := _kept(root, "cpu-training"):
         found |= {f"cpu {kind}": table for kind, table in training.of(kept).items()}
         found["cpu trainer"] = _machine(kept)
+    if kept := _kept(root, "cpu-frameworks"):
+        found["cpu frameworks"] = f"{_machine(kept)}\n\n{frameworks.table(kept)}"
     kept = _kept(root, "gpu-training")
     found["gpu training"] = f"{_machine(kept)}\n\n{summary(kept)}" if kept else _NO_GPU
     marked = re.compile(r"<!-- ([cg]pu \w+) -->\n.*?<!-- end -->", re.S)
@@ -56,11 +59,13 @@ def publish(results: Results | None, root: Path = ROOT) -> None:
     from benchmarks import plots  # measuring needs no matplotlib
 
     if results:
+        device = "gpu" if "gpu" in results["machine"] else "cpu"
         kind = "-training" if "training" in results else ""
+        if device == "cpu" and "frameworks" in results and not results["timings"]:
+            kind = "-frameworks"
         if not (kind or (eager(results) and results.get("ceilings"))):
             raise SystemExit("expected the results of a whole run of benchmarks, found only a part")
-        device = "gpu" if "gpu" in results["machine"] else "cpu"
-        if kind and device == "cpu" and not {"counts", "soaks"} <= results.keys():
+        if kind == "-training" and device == "cpu" and not {"counts", "soaks"} <= results.keys():
             raise SystemExit("expected a training run with --soak 10000, found one without")
         (root / KEPT / f"{device}{kind}.json").write_text(dumps(results))
     for page, text in pages(root).items():

@@ -44,6 +44,7 @@ class Run:
             "PYTHONPATH": os.pathsep.join(self.paths),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
+            "GIT_PYTHON_REFRESH": "quiet",  # or rsl_rl cannot be imported where there is no git
             "FASTRNN_CACHE_DIR": str(ROOT / "build" / "cache"),  # the tests', with no saved routes
         }
         if options.device == "cpu":
@@ -101,7 +102,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses without a GPU")
-    add("--stages", nargs="+", choices=STAGES, default=FIRST_CALL, help="default: the first six")
+    add("--stages", nargs="+", choices=STAGES, default=FIRST_CALL, help="default: the first seven")
     add("--workloads", nargs="+", type=workload, help="such as sac, or LSTM,B=64,T=16,I=32,H=128")
     add("--parts", nargs="+", choices=PARTS, help="default: all, or timings with --workloads")
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS))
@@ -120,7 +121,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.set_defaults(shape_limit=60, threads=[1], precisions=list(PRECISIONS))
     else:
         parser.set_defaults(shape_limit=90, threads=[1, 2], precisions=["float32"])
-        if set(given.stages) - set(FIRST_CALL):
+        if set(given.stages) - set(FIRST_CALL) or given.stages == ["frameworks"]:
             parser.set_defaults(shape_limit=300, limit=3600, seconds_per_arm=1.5)
         else:
             parser.set_defaults(workloads=quick("cpu"))

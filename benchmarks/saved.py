@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from benchmarks import tables, targets
+from benchmarks.frameworks import workloads as frameworks
 from benchmarks.tables import Results, Row
 from benchmarks.training import tables as training
 
@@ -21,6 +22,7 @@ def summary(results: Results) -> str:
         "Peak memory": tables.memory(rows),
         "Growth, for the same amount of work": tables.scaling(results),
         "First call": tables.first_calls(results),
+        "Adapters": frameworks.table(results),
         "Ceilings": tables.ceilings(results),
         "Targets": targets.table(results) if results.get("ceilings") else "",
     }

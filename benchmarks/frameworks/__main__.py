@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         row = measure(WORKLOADS[options.workload], options.device, options.rounds, folder)
     row = {"workload": options.workload, **row}
-    print(table([row]))
+    print(table({"frameworks": [row]}))
     if options.out:
         with options.out.open("a") as file:
             file.write(json.dumps({"part": "frameworks", **row}) + "\n")

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from benchmarks.frameworks.setups import Sizes
-from benchmarks.tables import Row, markdown, number, ratio
+from benchmarks.tables import Results, markdown, number, ratio
 
 
 class Workload(NamedTuple):
@@ -35,9 +35,9 @@ WORKLOADS = {
 }
 
 
-def table(rows: list[Row]) -> str:
+def table(results: Results) -> str:
     lines = []
-    for row in rows:
+    for row in results.get("frameworks", []):
         ours, stock = row["fastrnn"], row["stock"]
         line = [row["workload"], number(stock["update_ms"]), number(ours["update_ms"])]
         line += [ratio(stock[key], ours[key]) for key in ("update_ms", "rollout_ms")]

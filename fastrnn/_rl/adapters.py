@@ -9,7 +9,7 @@ import warnings
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastrnn.modules import GRU, LSTM
+from fastrnn.modules import GRU, LSTM, RNN
 
 
 def recurrent_layers(model: nn.Module) -> dict[str, nn.RNNBase]:
@@ -19,8 +19,8 @@ def recurrent_layers(model: nn.Module) -> dict[str, nn.RNNBase]:
 def objection(layer: nn.Module) -> str | None:
     """Why one call of ours with a mask cannot replace a framework's calls of `layer`, or None."""
     kind = parametrize.type_before_parametrizations(layer)
-    if kind not in (nn.LSTM, nn.GRU, LSTM, GRU):
-        return f"expected torch.nn.LSTM or torch.nn.GRU, found {kind.__name__}"
+    if kind not in (nn.LSTM, nn.GRU, nn.RNN, LSTM, GRU, RNN):
+        return f"expected torch.nn.LSTM, GRU or RNN, found {kind.__name__}"
     for option in ("bidirectional", "batch_first"):
         if getattr(layer, option):
             return f"expected {option}=False, found True"

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastrnn import GRU, LSTM
+from fastrnn import GRU, LSTM, RNN
 
 # rl_games sets these for the whole process when it is imported.
 with torch._dynamo.config.patch(cache_size_limit=torch._dynamo.config.cache_size_limit):
@@ -10,8 +10,10 @@ torch.set_printoptions(profile="default")
 
 
 @pytest.fixture(autouse=True)
-def _one_thread(_repeatable):
+def _on_one_thread_with_flags_restored(_repeatable):
     torch.set_num_threads(1)
+    yield
+    torch.set_float32_matmul_precision("highest")  # which rl_games' Runner lowers
 
 
 @pytest.fixture
@@ -27,6 +29,6 @@ def calls(monkeypatch):
 
         return listed
 
-    for kind in (LSTM, GRU):
+    for kind in (LSTM, GRU, RNN):
         monkeypatch.setattr(kind, "forward", listing(kind.forward))
     return found

@@ -4,7 +4,7 @@ import functools
 import pytest
 import torch
 from rl_games.algos_torch import a2c_continuous, flatten, model_builder, network_builder
-from rl_games.common.layers.recurrent import LSTMWithDones
+from rl_games.common.layers.recurrent import LSTMWithDones, RnnWithDones
 from torch import nn
 
 import fastrnn
@@ -15,10 +15,8 @@ pytestmark = pytest.mark.filterwarnings("error:fastrnn leaves")
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_with_flags_restored(tmp_path, monkeypatch):
+def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield
-    torch.set_float32_matmul_precision("highest")  # which a Runner lowers
 
 
 def configuration(sizes=SMALL, central=False, network=(), rnn=(), **config):
@@ -139,6 +137,25 @@ def test_an_agent_that_the_user_registers_is_served(calls):
     assert isinstance(watching.agent.model.a2c_network.rnn, LSTMWithDones)
 
 
+def with_layer(layer, cell, monkeypatch):
+    """The configuration of a network of the user's, whose states are those of `cell`."""
+
+    class Own(network_builder.A2CBuilder):
+        def build(self, *arguments, **keywords):
+            network = super().build(*arguments, **keywords)
+            network.rnn = layer()
+            return network
+
+    monkeypatch.setitem(model_builder.NETWORK_REGISTRY, "own", Own)
+    return configuration(SMALL._replace(cell=cell, layers=2), network={"name": "own"})
+
+
+def test_a_layer_that_the_user_wraps_is_served(calls, monkeypatch):
+    params = with_layer(lambda: RnnWithDones(nn.RNN(8, 8, 2)), "gru", monkeypatch)
+    assert_learns_as_stock(training(params))
+    assert calls
+
+
 class Halving(LSTMWithDones):
     def forward(self, input, *rest):
         return super().forward(input / 2, *rest)
@@ -152,15 +169,7 @@ class Halving(LSTMWithDones):
     ],
 )
 def test_a_network_that_it_cannot_serve_is_left_to_stock(layer, reason, monkeypatch):
-    class Own(network_builder.A2CBuilder):
-        def build(self, *arguments, **keywords):
-            network = super().build(*arguments, **keywords)
-            network.rnn = layer()
-            return network
-
-    monkeypatch.setitem(model_builder.NETWORK_REGISTRY, "own", Own)
-    params = configuration(SMALL._replace(layers=2), network={"name": "own"})
-    assert_declines(training(params), reason)
+    assert_declines(training(with_layer(layer, "lstm", monkeypatch)), reason)
 
 
 def test_a_minibatch_of_one_sequence_is_left_to_stock_which_does_not_reset_there():
