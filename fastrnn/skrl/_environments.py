@@ -8,18 +8,36 @@ import numpy as np
 import torch
 from skrl.envs.wrappers import torch as wrappers
 
+from fastrnn.skrl._previous_step import PreviousStep
 
-def wrap_env(env: Any, wrapper: str = "auto", verbose: bool = True) -> Any:
-    """skrl's `wrap_env`, with the same arguments.
+
+def wrap_env(
+    env: Any,
+    wrapper: str = "auto",
+    verbose: bool = True,
+    *,
+    previous_action: bool = False,
+    previous_reward: bool = False,
+) -> Any:
+    """skrl's `wrap_env`, with the same arguments. It also takes what skrl has already wrapped.
 
     By default gymnasium's vector environments reset on the step after an episode ends. An agent
     would store a transition that never happened, and start the new episode's state from the old
     one's last observation. Here they reset within the step, or this raises.
+
+    Args:
+        previous_action: appends the action that led to each observation, one-hot if discrete.
+        previous_reward: appends the reward that came with it. Both are zero on an episode's first
+            step.
     """
-    wrapped = wrappers.wrap_env(env, wrapper, verbose)
-    if type(wrapped).__name__ == "GymnasiumWrapper" and isinstance(env, gymnasium.vector.VectorEnv):
-        return type(wrapped)(_SameStep(env))
-    return wrapped
+    if not isinstance(env, (wrappers.Wrapper, wrappers.MultiAgentEnvWrapper)):
+        env = wrappers.wrap_env(env, wrapper, verbose)
+    vector = type(env).__name__ == "GymnasiumWrapper" and env._vectorized
+    if vector and not isinstance(env._env, _SameStep):
+        env = type(env)(_SameStep(env._env))
+    if previous_action or previous_reward:
+        return PreviousStep(env, previous_action, previous_reward)
+    return env
 
 
 def report_episode_ends(env: Any, agent: Any) -> None:

@@ -1,0 +1,132 @@
+"""Observations that also hold the previous action and reward."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from skrl.envs.wrappers.torch import Wrapper
+from skrl.utils.spaces.torch import flatten_tensorized_space, unflatten_tensorized_space
+from torch import Tensor
+
+
+class PreviousStep(Wrapper):
+    """A vector grows longer, and a discrete observation becomes a one-hot vector first.
+
+    Any other keeps its structure, so that a model can still find its parts: a `Tuple` gains
+    members, a `Dict` gains keys, and an image becomes the key "observation" of a `Dict`.
+    """
+
+    def __init__(self, env: Any, action: bool, reward: bool) -> None:
+        if not isinstance(env, Wrapper):
+            raise ValueError(
+                "expected a single-agent environment for previous_action and previous_reward, "
+                f"found {type(env).__name__}: append them to each agent's observation yourself"
+            )
+        super().__init__(env)
+        self._encode_action = _OneHot(env.action_space, env.device) if action else None
+        widths = {"previous_action": self._encode_action.width} if self._encode_action else {}
+        widths |= {"previous_reward": 1} if reward else {}
+        self._previous = {
+            name: torch.zeros(env.num_envs, width, device=env.device)
+            for name, width in widths.items()
+        }
+        self._encode_observation: _OneHot | None = None
+        self._space = self._widened(env.observation_space, widths)
+
+    def _widened(self, space: Any, widths: dict[str, int]) -> Any:
+        added = {name: _vectors(width) for name, width in widths.items()}
+        if isinstance(space, spaces.Tuple):
+            return spaces.Tuple([*space, *added.values()])
+        if isinstance(space, spaces.Dict):
+            if taken := sorted(added.keys() & space.keys()):
+                raise ValueError(
+                    f"expected observations without the key {taken[0]!r}, found {space}: rename "
+                    f"it, or leave out {taken[0]}=True"
+                )
+            return spaces.Dict({**space, **added})
+        if isinstance(space, spaces.Box) and len(space.shape) > 1:
+            return spaces.Dict({"observation": space, **added})
+        if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+            self._encode_observation = _OneHot(space, self.device)
+        return _vectors(spaces.flatdim(space) + sum(widths.values()))
+
+    def reset(self) -> tuple[Tensor, Any]:
+        # skrl resets a vector environment only once; after that, its episodes go on.
+        if getattr(self._env, "_reset_once", True):
+            self._previous = {name: torch.zeros_like(x) for name, x in self._previous.items()}
+        observations, infos = self._env.reset()
+        return self._joined(observations), infos
+
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Any]:
+        previous = {}
+        if self._encode_action:  # a copy, and first: an environment may change actions in place
+            previous["previous_action"] = self._encode_action(actions)
+        observations, rewards, terminated, truncated, infos = self._env.step(actions)
+        if "previous_reward" in self._previous:
+            previous["previous_reward"] = rewards.detach().float()
+        # A lone gymnasium environment shows an episode's last observation, and waits for a reset.
+        if getattr(self._env, "_vectorized", True):
+            done = terminated.logical_or(truncated)
+            previous = {name: x.masked_fill(done, 0) for name, x in previous.items()}
+        self._previous = previous
+        return self._joined(observations), rewards, terminated, truncated, infos
+
+    def _joined(self, observations: Tensor) -> Tensor:
+        space = self._env.observation_space
+        if isinstance(space, spaces.Dict):  # which skrl lays out in the order of its sorted keys
+            parts = unflatten_tensorized_space(space, observations.float()) | self._previous
+            flat: Tensor = flatten_tensorized_space(parts)
+            return flat
+        if self._encode_observation:
+            observations = self._encode_observation(observations)
+        return torch.cat([observations.float(), *self._previous.values()], dim=1)
+
+    def state(self) -> Any:
+        return self._env.state()
+
+    def render(self, *args: Any, **kwargs: Any) -> Any:
+        return self._env.render(*args, **kwargs)
+
+    def close(self) -> None:
+        self._env.close()
+
+    observation_space = property(lambda self: self._space)
+    # skrl's own properties would ask the innermost environment, and miss its wrapper's answers.
+    action_space = property(lambda self: self._env.action_space)
+    state_space = property(lambda self: self._env.state_space)
+    num_envs = property(lambda self: self._env.num_envs)
+    device = property(lambda self: self._env.device)
+
+
+def _vectors(width: int) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, (width,))
+
+
+class _OneHot:
+    """Copies skrl's flat values of a space, with each discrete column made one-hot."""
+
+    def __init__(self, space: Any, device: torch.device) -> None:
+        columns = [(i, value) for i, values in enumerate(_columns(space)) for value in values]
+        self.width = len(columns)
+        self._sources = torch.tensor([i for i, _ in columns], device=device)
+        self._values = torch.tensor([value for _, value in columns], device=device).float()
+        self._continuous = self._values.isnan()
+
+    def __call__(self, flat: Tensor) -> Tensor:
+        x = flat.detach().reshape(len(flat), -1).to(self._values).index_select(1, self._sources)
+        return torch.where(self._continuous, x, x == self._values)
+
+
+def _columns(space: Any) -> Iterator[Any]:
+    """The values that each column of skrl's flat form can take, or one NaN if it is continuous."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for key in sorted(space.keys()) if isinstance(space, spaces.Dict) else range(len(space)):
+            yield from _columns(space[key])
+    elif isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        for start, count in zip(np.ravel(space.start), np.ravel(counts), strict=True):
+            yield range(int(start), int(start) + int(count))
+    else:
+        yield from [[np.nan]] * spaces.flatdim(space)
