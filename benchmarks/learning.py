@@ -1,144 +1,182 @@
-"""Our agents beside skrl's and a policy with no memory: `python -m benchmarks.learning`.
+"""What `fastrnn train` learns with its own settings: `python -m benchmarks.learning`.
 
-All three arms of a task have the same settings, and the first two the same models. Writes
-learning.json and learning.png, and prints a table.
+Each run is the command with a task, an agent, a budget and a seed. Results go to learning.json as
+they come, and a second call takes only the runs that are missing there.
 """
 
 import argparse
-import concurrent.futures
-import dataclasses
-import itertools
+import contextlib
+import hashlib
+import io
 import json
-import multiprocessing
-import os
+import re
 import statistics
 import sys
+import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
-import gymnasium
 import numpy as np
-import torch
+import yaml
 from matplotlib.figure import Figure
-from skrl.agents.torch.ppo import PPO_RNN
-from skrl.agents.torch.sac import SAC_RNN
+from skrl.agents.torch import ppo
 
 from benchmarks import machine, tables
-from fastrnn._cli import recipe, tasks
+from fastrnn import _cli
+from fastrnn._backends.files import write_whole
+from fastrnn._cli import folder
+from fastrnn.skrl._runner.agents import AGENTS
 
-ARMS = ("fastrnn", "stock skrl", "no memory")
-CPU = torch.device("cpu")
-
-
-class Task(NamedTuple):
-    env: str | None
-    recipe: recipe.Recipe
-    target: float
+OURS, NO_CELL, STOCK = ARMS = ("fastrnn", "no memory", "stock skrl")
 
 
-def cartpole_without_velocity() -> gymnasium.Env:
-    env = gymnasium.make("CartPole-v1")
-    space = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
-    return gymnasium.wrappers.TransformObservation(env, lambda state: state[::2], space)
+class Row(NamedTuple):
+    task: str
+    agent: str
+    transitions: int
+    target: float | None  # None asks only for more than without memory
 
 
-gymnasium.register("CartPoleWithoutVelocity-v1", cartpole_without_velocity)
-
-TASKS = {
-    "pendulum-ppo": Task(None, recipe.PPO, -220),
-    "pendulum-sac": Task(None, recipe.SAC, -200),
-    "cartpole-ppo": Task("CartPoleWithoutVelocity-v1", recipe.FOR_OTHER_TASKS["ppo"], 475),
-    "popgym-ppo": Task(
-        "popgym:popgym-RepeatPreviousEasy-v0",
-        dataclasses.replace(recipe.PPO, environments=64, timesteps=15_616).but(
-            rollouts=64, learning_epochs=3, mini_batches=4, discount_factor=0.98, gae_lambda=0.8
-        ),
-        0.9,
-    ),
+ENVS = {
+    "Pendulum P": "benchmarks.tasks:PendulumP-v1",
+    "Pendulum V": "benchmarks.tasks:PendulumV-v1",
+    "CartPole P": "benchmarks.tasks:CartPoleP-v1",
+    "built-in pendulum": None,
+    **{
+        name: f"popgym:popgym-{name}Easy-v0"
+        for name in ("MultiarmedBandit", "CountRecall", "MineSweeper", "RepeatPrevious")
+    },
+}
+ROWS = {
+    "pendulum-v-sac": Row("Pendulum V", "sac", 30_000, -200),
+    "pendulum-v-td3": Row("Pendulum V", "td3", 30_000, -200),
+    "pendulum-p-sac": Row("Pendulum P", "sac", 30_000, -200),
+    "pendulum-p-td3": Row("Pendulum P", "td3", 30_000, -200),
+    "pendulum-p-ddpg": Row("Pendulum P", "ddpg", 30_000, -200),
+    "pendulum-p-ppo": Row("Pendulum P", "ppo", 100_000, -200),
+    "pendulum-ppo": Row("built-in pendulum", "ppo", 500_000, -220),
+    "bandit-ppo": Row("MultiarmedBandit", "ppo", 500_000, 0.5),
+    "count-ppo": Row("CountRecall", "ppo", 2_000_000, 0),
+    "mines-ppo": Row("MineSweeper", "ppo", 500_000, None),
+    "cartpole-ppo": Row("CartPole P", "ppo", 100_000, 475),
+    "repeat-ppo": Row("RepeatPrevious", "ppo", 1_000_000, 0.9),
 }
 
 
+def settings_digest(name: str) -> str:
+    """Of the recipe that the command takes, so that no result outlives its settings."""
+    row = ROWS[name]
+    recipe = _cli.RECIPES / f"{row.agent}.yaml"
+    text = json.dumps([yaml.safe_load(recipe.read_text()), row.transitions], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
 def learn(name: str, arm: str, seed: int) -> dict[str, Any]:
-    warnings.filterwarnings("ignore", "skrl's own")
-    torch.set_num_threads(1)
-    torch.manual_seed(seed)
-    env, chosen, _ = TASKS[name]
-    if arm == "no memory":
-        chosen = dataclasses.replace(chosen, cell=None)
-        if chosen.agent == "sac":  # its sequences are single steps: keep the transitions in a batch
-            chosen = chosen.but(batch_size=16 * chosen.cfg["batch_size"])
-    stock = {"ppo": PPO_RNN, "sac": SAC_RNN}[chosen.agent] if arm == "stock skrl" else None
-    episodes = tasks.Episodes(tasks.make(env, chosen.environments, CPU, seed))
-    agent, start = recipe.build(chosen, episodes, stock), time.perf_counter()
-    tasks.train(agent, episodes, chosen.timesteps, quiet=True)
-    seconds = time.perf_counter() - start
-
-    # Every arm plays in our agent: skrl's own would play with no memory outside a trainer.
-    player = recipe.build(chosen, episodes)
-    player.init()
-    for part, module in agent.checkpoint_modules.items():
-        player.checkpoint_modules[part].load_state_dict(module.state_dict())
-    score = tasks.evaluate(player, tasks.make(env, tasks.EVALUATION_EPISODES, CPU, seed + 1))
-    curve = [(at, round(value, 3)) for at, value in episodes.curve(points=25)]
-    found = {"return": round(score, 3), "seconds": round(seconds), "curve": curve}
-    return {"task": name, "arm": arm, "seed": seed, **found}
+    task, agent, transitions, _ = ROWS[name]
+    flags = f"--agent {agent} --transitions {transitions} --seed {seed} --device cpu".split()
+    flags += ["--env", ENVS[task]] * bool(ENVS[task]) + ["--cell", "none"] * (arm == NO_CELL)
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()) as printed:
+        start = time.process_time()
+        with _stock_agent() if arm == STOCK else contextlib.nullcontext():
+            if status := _cli.main(["train", *flags, "--out", out]):
+                sys.exit(status)  # it was interrupted
+        if arm == STOCK:
+            _cli.main(["eval", out, "--device", "cpu"])
+        seconds = round(time.process_time() - start)
+        curve = [(at, round(value, 3)) for at, value in folder.curve(Path(out), points=20)]
+    score = float(re.findall(r"mean: (\S+),", printed.getvalue())[-1])
+    run = {"row": name, "arm": arm, "seed": seed, "settings": settings_digest(name)}
+    return run | {"return": score, "cpu_seconds": seconds, "curve": curve}
 
 
-def table(runs: list[dict[str, Any]]) -> str:
-    """The median, then every seed."""
+@contextlib.contextmanager
+def _stock_agent() -> Iterator[None]:
+    """skrl's PPO_RNN trains the same models. Outside a trainer it would play with no memory."""
+    with (
+        mock.patch.dict(AGENTS, PPO=AGENTS["PPO"]._replace(implementation=ppo.PPO_RNN)),
+        mock.patch("fastrnn.skrl._runner.runner.report_episode_ends"),
+        mock.patch("fastrnn._cli.train.report"),
+        mock.patch("fastrnn._cli.train._Training._write_events_to"),  # it would init() again
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "skrl's own")
+        yield
+
+
+def current_runs(path: Path) -> list[dict[str, Any]]:
+    runs = json.loads(path.read_text())["runs"] if path.exists() else []
+    digests = {name: settings_digest(name) for name in {run["row"] for run in runs} & set(ROWS)}
+    return [run for run in runs if run["settings"] == digests.get(run["row"])]
+
+
+def table(runs: list[dict[str, Any]], names: list[str], arms: tuple[str, ...] = ARMS[:2]) -> str:
+    """The median, then each seed; and the median time of our runs."""
     lines = []
-    for name in dict.fromkeys(run["task"] for run in runs):
-        target = TASKS[name].target
-        digits, cells = 2 if abs(target) <= 1 else 0, []
-        for arm in ARMS:
-            scores = [run["return"] for run in runs if (run["task"], run["arm"]) == (name, arm)]
-            each = ", ".join(f"{score:.{digits}f}" for score in scores)
-            cells.append(f"**{statistics.median(scores):.{digits}f}** ({each})" if scores else "-")
-        lines.append([name, str(target), *cells])
-    return tables.markdown(["task", "target", *ARMS], lines)
+    for name in names:
+        task, agent, transitions, target = ROWS[name]
+        own = sorted((run for run in runs if run["row"] == name), key=lambda run: run["seed"])
+        digits = 2 if "popgym" in str(ENVS[task]) else 0
+        cells = [
+            _scores([run["return"] for run in own if run["arm"] == arm], digits) for arm in arms
+        ]
+        times = [run["cpu_seconds"] for run in own if run["arm"] == OURS]
+        seconds = f"{statistics.median(times):.0f} s" if times else "-"
+        goal = f"above {NO_CELL}" if target is None else str(target)
+        lines.append([task, agent.upper(), f"{transitions:,}", goal, *cells, seconds])
+    return tables.markdown(["task", "agent", "transitions", "target", *arms, "CPU time"], lines)
+
+
+def _scores(scores: list[float], digits: int) -> str:
+    each = ", ".join(f"{score:.{digits}f}" for score in scores)
+    if len(scores) < 3:
+        return each or "not run"
+    return f"**{statistics.median(scores):.{digits}f}** ({each})"
 
 
 def plot(runs: list[dict[str, Any]], path: Path) -> None:
-    names = list(dict.fromkeys(run["task"] for run in runs))
-    figure = Figure(figsize=(3.4 * len(names), 3.2), layout="constrained")
-    panels = dict(zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True))
+    names = [name for name in ROWS if any(run["row"] == name for run in runs)]
+    rows = -(-len(names) // 4)
+    figure = Figure(figsize=(13, 2.7 * rows + 0.4), layout="constrained")
+    panels = {name: figure.add_subplot(rows, 4, i + 1) for i, name in enumerate(names)}
     lines = {}
     for run in runs:
         at, value = np.array(run["curve"]).reshape(-1, 2).T
         colour = f"C{ARMS.index(run['arm'])}"
-        (lines[run["arm"]],) = panels[run["task"]].plot(at / 1000, value, color=colour, linewidth=1)
+        (lines[run["arm"]],) = panels[run["row"]].plot(at / 1000, value, color=colour, linewidth=1)
     for name, axes in panels.items():
-        axes.set(title=name, xlabel="thousand transitions")
+        axes.set_title(f"{ROWS[name].task}, {ROWS[name].agent.upper()}")
+        axes.set_xlabel("thousand transitions")
         axes.grid(alpha=0.3)
-    panels[names[0]].set_ylabel("mean return while exploring")
+    figure.supylabel("mean return while exploring")
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines))
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=80)
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    add("--arms", nargs="+", choices=ARMS, default=ARMS)
-    add("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    add("--processes", type=int, default=os.cpu_count())
-    add("--out", type=Path, default=Path("runs", time.strftime("learning-%Y%m%d-%H%M%S")))
+    add("--tasks", nargs="+", choices=ROWS, default=list(ROWS))
+    add("--arms", nargs="+", choices=ARMS, default=ARMS[:2])
+    add("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    add("--out", type=Path, default=Path("runs", "learning"), help="processes may share one")
     options = parser.parse_args(arguments)
-    options.out.mkdir(parents=True, exist_ok=True)
+    path, described = options.out / "learning.json", machine.describe("cpu", sys.path)
 
-    runs: list[dict[str, Any]] = []
-    results = {"machine": machine.describe("cpu", sys.path), "runs": runs}
-    jobs = zip(*itertools.product(options.tasks, options.arms, options.seeds), strict=True)
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(options.processes, context) as pool:
-        for run in pool.map(learn, *jobs):
-            runs.append(run)
-            print(*(run[key] for key in ("task", "arm", "seed", "return", "seconds")), flush=True)
-            (options.out / "learning.json").write_text(json.dumps(results) + "\n")
-    plot(runs, options.out / "learning.png")
-    print(f"\n{table(runs)}\n\nresults in {options.out}")
+    jobs = [(name, arm, s) for s in options.seeds for name in options.tasks for arm in options.arms]
+    for job in jobs:
+        done = {(run["row"], run["arm"], run["seed"]) for run in current_runs(path)}
+        if job not in done and (job[1] != STOCK or ROWS[job[0]].agent == "ppo"):
+            run = learn(*job)
+            print(*job, run["return"], f"{run['cpu_seconds']} s", flush=True)
+            results = {"machine": described, "runs": [*current_runs(path), run]}
+            write_whole(path, f"{json.dumps(results)}\n".encode())
+    if runs := current_runs(path):
+        plot(runs, options.out / "learning.png")
+    print(f"\n{table(runs, options.tasks, tuple(options.arms))}\n\nresults in {options.out}")
 
 
 if __name__ == "__main__":

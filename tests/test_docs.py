@@ -65,7 +65,7 @@ def test_an_example_trains_and_saves(name, tmp_path, monkeypatch):
 def test_an_example_learns(name, least, tmp_path, monkeypatch):
     names = run_example(name, tmp_path, monkeypatch)
     names["env"]._reset_once = True  # or skrl's wrapper would go on with the episodes under way
-    score = tasks.evaluate(names["agent"], names["env"])
+    score = tasks.evaluate(names["agent"], names["env"]).mean()
     print(name, score)
     assert score >= least
 

@@ -40,9 +40,14 @@ def test_trains_outside_the_checkout(request, source, tmp_path):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     where = f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("dist")[".whl"]
-    output = install(where, tmp_path)("site/bin/fastrnn", *TRAIN).stdout
-    assert "backend: cpu" in output
-    assert output.splitlines()[-1].startswith("return: ")
+    run = install(where, tmp_path)
+    assert "backend: cpu" in run("site/bin/fastrnn", *TRAIN, "--out", "run").stdout
+    resumed = run("site/bin/fastrnn", "train", "--resume", "run", "--timesteps", 16, *TRAIN[-2:])
+    last = resumed.stdout.splitlines()[-1]
+    assert last.startswith("return: ")
+    assert run("site/bin/fastrnn", "eval", "run", *TRAIN[-2:]).stdout.splitlines()[-1] == last
+    run("site/bin/fastrnn", "export", "run", "policy.onnx")
+    assert (tmp_path / "policy.onnx").stat().st_size
 
 
 @pytest.mark.slow

@@ -1,14 +1,21 @@
 """The `fastrnn` command."""
 
 import argparse
+import contextlib
+import decimal
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 
 import fastrnn
 from fastrnn._backends.registry import NAMES
+
+CELLS = ("lstm", "gru", "rnn", "none")
+EPISODES = 200  # of an evaluation
+RECIPES = Path(__file__).with_name("recipes")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,12 +28,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.exit(1, f"fastrnn: {error}. This command needs the [skrl] extra of fastrnn\n")
     try:
         return int(command.run(**options))
-    except OSError as error:
-        parser.exit(1, f"fastrnn: {error}\n")
+    except (OSError, _Refusal) as error:
+        parser.exit(1, f"fastrnn: {' '.join(str(error).split())}\n")
+
+
+class _Refusal(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Around what reads the user's input: an error there ends the command with one line."""
+    try:
+        yield
+    except (ValueError, ImportError) as error:
+        raise _Refusal(error) from error
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`\n")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fastrnn", description="Recurrent layers that reset.")
+    parser = _Parser(prog="fastrnn", description="Recurrent layers that reset.")
     parser.add_argument("--version", action="version", version=fastrnn.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -43,22 +68,44 @@ def _parser() -> argparse.ArgumentParser:
     add("--save", action="store_true", help='make "auto" take the fastest route for each shape')
 
     about = "train a recurrent agent"
-    add = commands.add_parser("train", help=about, description=about).add_argument
-    add("--agent", choices=["ppo", "sac"], default="ppo")
-    add("--cell", choices=["lstm", "gru"], default="lstm")
-    add("--env", metavar="ID", help="a gymnasium id; default: a pendulum that hides its velocity")
-    add("--seed", type=_integer(0, 2**32 - 1), default=0, metavar="N")
-    add("--timesteps", type=_integer(1, 2**63), metavar="N", help="steps, each of all environments")
-    add("--device", type=_device, metavar="D", help="default: the GPU if there is one")
+    train = commands.add_parser("train", help=about, description=about)
+    add = train.add_argument
+    device: dict[str, Any] = {"type": _device, "metavar": "D", "help": "default: a GPU, if any"}
+    add("--agent", type=str.lower, choices=["ppo", "sac", "td3", "ddpg"], help="default: ppo")
+    add("--cell", type=str.lower, choices=CELLS, help="default: lstm, or as in --config")
+    add("--env", metavar="ID", help="a gymnasium id, or module:Id; default: a built-in pendulum")
+    recipes = str(RECIPES).replace("%", "%%")
+    add("--config", type=Path, metavar="FILE", help=f"a Runner's YAML; default: one in {recipes}")
+    add("--seed", type=_integer(0, 2**32 - 1), metavar="N", help="default: 0, or as in --config")
+    add("--device", **device)
     add("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
+    add("--resume", type=Path, metavar="DIR", help="go on with that run, to its budget or a larger")
+    add = train.add_mutually_exclusive_group().add_argument
+    count: dict[str, Any] = {"type": _integer(1, 2**63), "metavar": "N"}
+    add("--transitions", **count, help="the budget, in steps of all environments added together")
+    add("--timesteps", **count, help="the budget, in steps that each environment takes")
+
+    about = "measure the mean return of a run's agent"
+    add = commands.add_parser("eval", help=about, description=about).add_argument
+    add("path", type=Path, metavar="DIR", help="the run's folder")
+    add("--episodes", type=_integer(1, 10**7), default=EPISODES, metavar="N",
+        help="default: %(default)s")  # fmt: skip
+    add("--device", **device)
+
+    about = "write a run's policy to a file that runs without fastrnn"
+    add = commands.add_parser("export", help=about, description=about).add_argument
+    add("path", type=Path, metavar="DIR", help="the run's folder")
+    add("file", type=Path, metavar="FILE", help="a new file: .onnx, or .pt for TorchScript")
     return parser
 
 
 def _integer(least: int, most: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
-        if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"expected {least} to {most}, found {text}")
-        return int(text)
+        with contextlib.suppress(ValueError, ArithmeticError):
+            number = decimal.Decimal(text)  # which takes 2e6 and 2_000_000 too
+            if least <= number <= most and number == int(number):
+                return int(number)
+        raise argparse.ArgumentTypeError(f"expected {least} to {most}, in digits, found {text}")
 
     return integer
 

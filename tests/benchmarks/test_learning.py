@@ -1,31 +1,27 @@
-import dataclasses
+import json
 
 import pytest
 
 from benchmarks import learning
 
 
-@pytest.mark.parametrize("name", learning.TASKS)
-def test_every_arm_runs_and_is_reported(name, monkeypatch, tmp_path):
-    task = learning.TASKS[name]
-    brief = dataclasses.replace(task.recipe, timesteps=204, environments=2)
-    monkeypatch.setitem(
-        learning.TASKS,
-        name,
-        task._replace(recipe=brief.but(learning_epochs=1) if brief.agent == "ppo" else brief),
-    )
-    monkeypatch.setattr(learning.tasks, "EVALUATION_EPISODES", 2)
-    runs = [learning.learn(name, arm, seed=0) for arm in learning.ARMS]
-    assert all(run["curve"] for run in runs)
-    assert learning.table(runs).count("**") == 2 * len(learning.ARMS)
-    learning.plot(runs, tmp_path / "learning.png")
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setitem(learning.ROWS, "cartpole-ppo", learning.Row("CartPole P", "ppo", 1024, 475))
+    for module in ("", ".train", ".eval"):
+        monkeypatch.setattr(f"fastrnn._cli{module}.EPISODES", 2)
+
+
+def test_every_arm_runs_once_for_the_settings_that_it_has(brief, monkeypatch, tmp_path, capsys):
+    flags = ["--tasks", "cartpole-ppo", "--seeds", "1", "--out", str(tmp_path)]
+    learning.main([*flags, "--arms", *learning.ARMS])
+    runs = json.loads((tmp_path / "learning.json").read_text())["runs"]
+    assert [run["arm"] for run in runs] == list(learning.ARMS)
+    assert all(run["curve"] and run["return"] >= 8 for run in runs)  # the pole's quickest fall
+    assert "not run" not in capsys.readouterr().out
     assert (tmp_path / "learning.png").stat().st_size
 
-
-def test_each_task_keeps_to_its_budget():
-    budgets = {"pendulum-ppo": 500_000, "cartpole-ppo": 100_000, "popgym-ppo": 1_000_000}
-    for name, transitions in budgets.items():
-        recipe = learning.TASKS[name].recipe
-        assert recipe.timesteps * recipe.environments <= transitions
-    sac = learning.TASKS["pendulum-sac"].recipe
-    assert sac.timesteps * sac.cfg.get("gradient_steps", 1) <= 5_000
+    monkeypatch.setattr(learning, "learn", None)
+    learning.main(flags)
+    monkeypatch.setitem(learning.ROWS, "cartpole-ppo", learning.Row("CartPole P", "ppo", 2048, 475))
+    assert not learning.current_runs(tmp_path / "learning.json")

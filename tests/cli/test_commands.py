@@ -1,59 +1,302 @@
-import dataclasses
+import csv
+import os
 import re
+import shlex
+import signal
+import sys
+from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
+import yaml
+from gymnasium import spaces
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastrnn._cli import main, recipe, tasks
-from tests.processes import python
+from fastrnn._cli import RECIPES, _parser, folder, monitor, tasks
+from fastrnn._cli.eval import load
+from fastrnn.skrl import Runner, wrap_env
+from tests.cli.conftest import Brief
+from tests.processes import ROOT, python
 
 CPU = torch.device("cpu")
+RUN = Path("run")
 
 
 def final_return(output):
     return float(re.fullmatch(r"return: (-?\d+\.\d)", output.splitlines()[-1])[1])
 
 
+def shortened(recipe, **agent):
+    """A user's copy of a recipe, which updates within eight steps of two environments."""
+    cfg = yaml.safe_load((RECIPES / f"{recipe}.yaml").read_text())
+    cfg["x-fastrnn"]["num_envs"] = 2
+    on_policy = {"rollouts": 4, "learning_epochs": 1, "mini_batches": 1}
+    off_policy = {"learning_starts": 6, "random_timesteps": 2, "batch_size": 2}
+    cfg["agent"] |= {"sequence_length": 2} | (on_policy if recipe == "ppo" else off_policy)
+    cfg["agent"] |= {"experiment": {"checkpoint_interval": 4, "write_interval": 4}} | agent
+    Path("mine.yaml").write_text(yaml.safe_dump(cfg))
+    return "--config mine.yaml --device cpu --out run"
+
+
+def stored(name="agent.pt"):
+    return torch.load(RUN / name, weights_only=True)
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def episodes():
+    with (RUN / "episodes.csv").open() as file:
+        return [{key: float(value) for key, value in row.items()} for row in csv.DictReader(file)]
+
+
+def mean_return_of_the_file(path, kind):
+    """The loop of a robot, on the episodes that `fastrnn eval` plays."""
+    policy, total = torch.jit.load(path), 0
+    sizes = load(RUN, CPU)[1].policy.get_specification().get("rnn", {}).get("sizes", [])
+    for row in range(4):
+        env = Brief(kind)
+        env.reset(seed=2**16 + row)
+        (observation, _), done = env.reset(), False
+        previous = np.zeros(spaces.flatdim(env.action_space) + 1)
+        states = [torch.zeros(size) for size in sizes]
+        while not done:
+            seen = [*spaces.flatten(env.observation_space, observation), *previous]
+            actions, *states = policy(torch.tensor([seen], dtype=torch.float32), *states)
+            action = actions.numpy().reshape(env.action_space.shape)[()]
+            observation, reward, done, *_ = env.step(action)
+            previous, total = [*spaces.flatten(env.action_space, action), reward], total + reward
+    return total / 4
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    ("agent", "cell", "env"),
+    ("recipe", "cell", "kind"),
     [
-        ("ppo", "lstm", None),
-        ("sac", "gru", None),
-        ("ppo", "gru", "CartPole-v1"),
-        ("sac", "lstm", "Pendulum-v1"),
+        ("ppo", "gru", "Box"),
+        ("ppo", "none", "Discrete"),
+        ("ppo", "lstm", "MultiDiscrete"),
+        ("sac", "none", "Box"),
+        ("td3", "lstm", "Box"),
+        ("ddpg", "rnn", "Box"),
     ],
 )
-def test_train_saves_the_agent_that_it_scored(tmp_path, monkeypatch, capsys, agent, cell, env):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tasks, "EVALUATION_EPISODES", 10)
-    flags = (
-        f"--agent {agent} --cell {cell} --timesteps {256 if agent == 'ppo' else 204} --device cpu"
+def test_train_resume_eval_and_export_in_a_row(fastrnn, recipe, cell, kind):
+    output = fastrnn(f"train {shortened(recipe)} --cell {cell} --env Brief{kind}-v0 --timesteps 8")
+    assert f"backend: {'none' if cell == 'none' else 'cpu'}" in output
+    assert re.search(r"16\.0/16\.0 .* transitions/s, return -?\d", output)
+    assert "nothing was learnt" not in output
+    first, earlier = stored(), episodes()
+    assert any(f"_{cell}_" in name for name in first["policy"]) == (cell != "none")
+
+    output = fastrnn("train --resume run --transitions 32 --device cpu")
+    assert "trained on 16 transitions" in output
+    assert not any(map(torch.equal, first["policy"].values(), stored()["policy"].values()))
+    torch.testing.assert_close(stored("checkpoints/agent_16.pt")["policy"], first["policy"])
+    assert episodes()[: len(earlier)] == earlier
+    assert 16 < episodes()[-1]["transitions"] <= 32
+
+    assert fastrnn("eval run --device cpu").splitlines() == output.splitlines()[-2:]
+    fastrnn("export run policy.pt")
+    mean = float(re.search(r"mean: (\S+),", output)[1])
+    assert mean_return_of_the_file("policy.pt", kind) == pytest.approx(mean, rel=1e-3)
+    assert final_return(output) == pytest.approx(mean, abs=0.051)
+
+
+def test_a_runs_folder(fastrnn):
+    fastrnn(f"train {shortened('ppo')} --env BriefBox-v0 --transitions 25 --seed 3")
+    names = {path.name for path in (RUN / "checkpoints").iterdir()}
+    assert names == {"agent_8.pt", "agent_16.pt", "agent_24.pt", "best_agent.pt"}
+    assert (RUN / "learning-curve.png").read_bytes().startswith(b"\x89PNG")
+    means = {
+        end: np.mean([e["return"] for e in episodes() if end - 8 < e["transitions"] <= end])
+        for end in (8, 16, 24)
+    }
+    assert stored("checkpoints/best_agent.pt")["run"]["transitions"] == max(means, key=means.get)
+    assert 24 - 2 * 3 <= sum(episode["length"] for episode in episodes()) <= 24
+    events = EventAccumulator("run").Reload()
+    assert [event.step for event in events.Scalars("Loss / Policy loss")] == [8, 16, 24]
+
+    # Its configuration is the whole of it, for the command and for a Runner.
+    fastrnn("train --config run/config.yaml --device cpu")
+    again = torch.load("runs/ppo-lstm-seed3-1/agent.pt", weights_only=True)
+    torch.testing.assert_close(again["policy"], stored()["policy"], rtol=0, atol=0)
+    env = gymnasium.make_vec("BriefBox-v0", 2, "sync")
+    env = wrap_env(env, verbose=False, previous_action=True, previous_reward=True)
+    cfg = Runner.load_cfg_from_yaml("run/config.yaml")
+    cfg["trainer"]["close_environment_at_exit"] = False
+    agent = Runner(env, cfg).agent
+    agent.load("run/agent.pt")
+    torch.testing.assert_close(agent.policy.state_dict(), again["policy"], check_device=False)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--agent SAC --cell gru", "--agent td3", "--env tests.cli.conftest:BriefDiscrete-v0"],
+)
+def test_the_recipes_as_they_ship(fastrnn, monkeypatch, flags):
+    monkeypatch.setattr(tasks, "_LONGEST_EPISODE", 3)
+    output = fastrnn(f"train {flags} --timesteps 1")
+    assert "nothing was learnt" in output
+    assert final_return(output) != 0
+    (path,) = Path("runs").iterdir()
+    assert (path / "agent.pt").exists()
+
+
+def test_the_rate_falls_along_the_budget_and_a_larger_budget_raises_it_again(fastrnn):
+    def rate(transitions):
+        return stored(f"checkpoints/agent_{transitions}.pt")["optimizer"]["param_groups"][0]["lr"]
+
+    fastrnn(f"train {shortened('ppo', learning_rate=0.008)} --env BriefBox-v0 --transitions 16")
+    fastrnn("train --resume run --transitions 32")
+    expected = [0.008 * (1 - done / budget) for done, budget in ((6, 16), (14, 16), (22, 32))]
+    assert [float(rate(end)) for end in (8, 16, 24)] == pytest.approx(expected)
+
+
+def test_noise_is_relative_to_the_actions_range_and_scaled_once(fastrnn):
+    fastrnn(f"train {shortened('td3')} --env BriefBox-v0 --timesteps 1")
+    fastrnn("train --config run/config.yaml --out again")
+    paths = RECIPES / "td3.yaml", RUN / "config.yaml", Path("again/config.yaml")
+    given, *used = (
+        yaml.safe_load(path.read_text())["agent"]["exploration_noise_kwargs"]["std"]
+        for path in paths
     )
-    assert main(["train", *flags.split(), *(["--env", env] if env else [])]) == 0
-    output = capsys.readouterr().out
-    assert "backend: cpu" in output
-    (folder,) = (tmp_path / "runs").iterdir()
-    assert (folder / "learning-curve.png").read_bytes().startswith(b"\x89PNG")
+    assert used == pytest.approx([given * 10] * 2)
 
-    evaluation = tasks.make(env, 10, CPU, seed=1)
-    chosen = (recipe.FOR_OTHER_TASKS if env else recipe.FOR_THE_PENDULUM)[agent]
-    player = recipe.build(dataclasses.replace(chosen, cell=cell, timesteps=1), evaluation)
-    player.init()
-    player.load(folder / "agent.pt")
-    assert tasks.evaluate(player, evaluation) == pytest.approx(final_return(output), abs=0.06)
+
+def after_steps(monkeypatch, count, action):
+    step, steps = monitor.Monitor.step, iter(range(10**6))
+
+    def acting(self, actions):
+        if next(steps) == count:
+            action()
+        return step(self, actions)
+
+    monkeypatch.setattr(monitor.Monitor, "step", acting)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_what_was_learnt_and_the_run_can_go_on(fastrnn, monkeypatch, number):
+    before = signal.getsignal(number)
+    after_steps(monkeypatch, 5, lambda: signal.raise_signal(number))
+    line = f"train {shortened('ppo')} --env BriefBox-v0 --timesteps 8"
+    output = fastrnn(line, status=128 + number)
+    final_return(output)
+    assert signal.getsignal(number) is before
+    assert stored()["run"]["transitions"] == 10
+    assert stored()["optimizer"]["state"]
+    advice = re.search(r"`fastrnn (train --resume run)`", output)[1]
+    assert "trained on 6 transitions" in fastrnn(advice)
+
+
+def test_an_environment_that_fails_costs_no_training(fastrnn, monkeypatch):
+    after_steps(monkeypatch, 3, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fastrnn(f"train {shortened('ppo')} --env BriefBox-v0")
+    assert stored()["run"]["transitions"] == 6
+
+
+def test_nothing_overwrites_a_run(fastrnn, monkeypatch):
+    line, errors = f"train {shortened('ppo')} --env BriefBox-v0 --timesteps 6", []
+    rivals = line, "train --resume run --timesteps 99"
+    after_steps(monkeypatch, 5, lambda: errors.extend(fastrnn(r, status=1) for r in rivals))
+    fastrnn(line)
+    assert "give another --out" in errors[0]
+    assert "another run is training in run" in errors[1]
+
+    before = contents()
+    for other, message in [
+        (line, "agent.pt exists"),
+        ("export run run/agent.pt", "agent.pt exists"),
+        ("export run policy.txt", "ends in .onnx or .pt"),
+        ("train --resume run", "give --transitions 14 or more"),
+        ("train --resume run --transitions 99 --seed 0", "leave out --seed"),
+    ]:
+        assert message in fastrnn(other, status=1)
+    assert contents() == before
+
+    (RUN / "agent.pt").write_bytes(before[RUN / "agent.pt"][:999])
+    assert "agent.pt" in fastrnn("eval run", status=1)
+
+
+@pytest.mark.parametrize("name", ["agent.pt", "learning-curve.png", "config.yaml", "episodes.csv"])
+def test_train_keeps_a_file_of_the_users(fastrnn, name):
+    Path(name).write_text("earlier")
+    assert f"{name} exists" in fastrnn("train --out .", status=1)
+    assert contents() == {Path(name): b"earlier"}
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("line", "status", "message"),
     [
-        ("--env Absent-v0", "cannot make the environment 'Absent-v0'"),
-        ("--env CartPole-v1 --agent sac", r"Box actions for SAC, found Discrete\(2\)"),
+        ("train --timesteps 0", 2, "expected 1 to"),
+        ("train --transitions 1.5", 2, "expected 1 to"),
+        ("train --transitions 30k", 2, "in digits"),
+        ("train --transitions 9 --timesteps 9", 2, "not allowed with"),
+        ("train --seed -1", 2, "expected 0 to"),
+        ("train --device abacus", 2, "cannot compute on 'abacus'"),
+        ("train --cell transformer", 2, "invalid choice"),
+        ("eval run --episodes 0", 2, "expected 1 to"),
+        ("train --transitions 3", 1, "a step of each environment"),
+        ("train --env Absent-v0", 1, "cannot make the environment 'Absent-v0'"),
+        ("train --env absent:Task-v0", 1, "No module named 'absent'"),
+        ("train --env CartPole-v1 --agent sac", 1, "Box actions for SAC, found Discrete(2)"),
+        ("train --env BriefMultiBinary-v0", 1, "TransformAction"),
+        ("train --env BriefOffset-v0", 1, "starts at 0"),
+        ("train --env BriefText-v0", 1, "observations of a fixed size"),
+        ("train --config absent.yaml", 1, "absent.yaml"),
+        ("train --config mine.yaml --agent sac", 1, "mine.yaml is for PPO"),
+        ("train --out mine.yaml", 1, "expected a folder"),
+        ("train --resume absent", 1, "expected a run's folder"),
+        ("eval .", 1, "found no config.yaml"),
+        ("export absent policy.pt", 1, "expected a run's folder"),
     ],
 )
-def test_a_task_that_cannot_be_trained_leaves_no_folder(tmp_path, flags, message):
-    with pytest.raises(SystemExit, match=message):
-        main(["train", *flags.split(), "--out", str(tmp_path / "run")])
-    assert not list(tmp_path.iterdir())
+def test_bad_input_gets_one_line_and_leaves_nothing(fastrnn, line, status, message):
+    shortened("ppo")
+    (error,) = fastrnn(line, status).splitlines()
+    assert message in error
+    assert os.listdir() == ["mine.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("class: PPO", "class: [", "mine.yaml, line"),
+        ("class: PPO", "class: DQN", "agent.class"),
+        ("rollouts: 4", "rollout: 4", "did you mean 'rollouts'"),
+        ("num_envs: 2", "num_envs: 0", "x-fastrnn.num_envs"),
+        ("previous_action", "last_action", "x-fastrnn: expected keys among"),
+        ("timesteps:", "# timesteps:", "trainer.timesteps"),
+        ("write_interval: 4", "write_interval: often", "agent.experiment.write_interval"),
+        ("- lstm:", "- lstn:", "layers[1]"),
+    ],
+)
+def test_a_bad_configuration_gets_one_line(fastrnn, old, new, message):
+    flags = shortened("ppo")
+    Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace(old, new))
+    (error,) = fastrnn(f"train {flags}", status=1).splitlines()
+    assert message in error
+    assert os.listdir() == ["mine.yaml"]
+
+
+def test_a_configuration_written_for_isaac_lab_trains(fastrnn, monkeypatch):
+    monkeypatch.setattr(tasks, "_LONGEST_EPISODE", 3)
+    Path("ant.yaml").write_text((ROOT / "examples/isaac_lab/ant.yaml").read_text())
+    assert "nothing was learnt" not in fastrnn("train --config ant.yaml --timesteps 16 --cell none")
+    assert os.listdir("runs") == ["ppo-none-seed42-1"]
+
+
+def test_a_module_in_the_working_directory_can_register_the_task(fastrnn, monkeypatch):
+    monkeypatch.setattr("sys.path", [path for path in sys.path if path])
+    Path("my_tasks.py").write_text(
+        "import gymnasium\n"
+        "gymnasium.register('Mine-v0', 'tests.cli.conftest:Brief', kwargs={'kind': 'Discrete'})"
+    )
+    assert tasks.action_space("my_tasks:Mine-v0") == spaces.Discrete(4)
 
 
 def test_the_seed_reaches_the_environment():
@@ -62,39 +305,36 @@ def test_the_seed_reaches_the_environment():
     assert not torch.isin(first, other).any()
 
 
-def test_train_keeps_what_it_learnt_when_interrupted(tmp_path, monkeypatch):
-    def interrupt(trainer):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(tasks.SequentialTrainer, "train", interrupt)
-    assert main(["train", "--out", str(tmp_path), "--device", "cpu"]) == 130
-    assert "policy" in torch.load(tmp_path / "agent.pt", weights_only=True)
-
-
-def test_train_never_overwrites_a_run(tmp_path, capsys):
-    (tmp_path / "agent.pt").write_text("earlier")
-    with pytest.raises(SystemExit, match="1"):
-        main(["train", "--out", str(tmp_path)])
-    assert "agent.pt exists" in capsys.readouterr().err
-    assert (tmp_path / "agent.pt").read_text() == "earlier"
+def test_each_row_plays_its_share_of_the_episodes_from_a_fresh_state(fastrnn):
+    fastrnn(f"train {shortened('ppo')} --env BriefBox-v0 --timesteps 1")
+    settings, agent, _ = load(RUN, CPU)
+    together = tasks.evaluate(agent, settings.environments(2, CPU, seed=0), episodes=5)
+    apart = []
+    for row, count in enumerate((3, 2)):
+        env = settings.environments(1, CPU, seed=0)
+        env.envs[0].reset(seed=row)
+        apart += [tasks.evaluate(agent, env) for _ in range(count)]
+    torch.testing.assert_close(together.sort()[0], torch.cat(apart).sort()[0], rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("flag", "value", "message"),
-    [
-        ("--timesteps", "0", "expected 1 to"),
-        ("--seed", "-1", "expected 0 to"),
-        ("--device", "abacus", "cannot compute on 'abacus'"),
-        ("--cell", "rnn", "invalid choice"),
-    ],
-)
-def test_wrong_flags(capsys, flag, value, message):
-    with pytest.raises(SystemExit, match="2"):
-        main(["train", flag, value])
-    assert message in capsys.readouterr().err
+def test_the_curve_averages_stretches_and_survives_a_line_cut_short(tmp_path):
+    (tmp_path / "episodes.csv").write_text("transitions,return,length\n2,1,2\n4,3,4\n8,-5,4\n1")
+    assert folder.curve(tmp_path, points=2) == [(4, 2), (8, -5)]
 
 
-def test_train_without_skrl_names_the_extra():
+def test_the_pages_commands_parse():
+    lines = re.findall(r"^fastrnn (.*)", (ROOT / "docs/command.md").read_text(), re.M)
+    found = {_parser().parse_args(shlex.split(line, comments=True)).command for line in lines}
+    assert found == {"train", "eval", "export"}
+
+
+def test_train_without_skrl_names_the_extra(fastrnn, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastrnn._cli.train", None)
+    assert "[skrl] extra" in fastrnn("train", status=1)
+
+
+@pytest.mark.slow
+def test_no_command_imports_skrl_before_it_is_needed():
     code = "import sys; sys.modules['skrl'] = None; import fastrnn._cli as c; c.main(['train'])"
     assert "[skrl] extra" in python("-c", code, status=1).stderr
 
@@ -104,5 +344,5 @@ def test_train_without_skrl_names_the_extra():
 @pytest.mark.parametrize("seed", range(5))
 def test_the_demo_learns(tmp_path, seed):
     output = python("-m", "fastrnn", "train", "--seed", seed, "--out", tmp_path).stdout
-    print(output.splitlines()[-3:])
+    print(output.splitlines()[-4:])
     assert final_return(output) >= -250

@@ -4,18 +4,16 @@ import pytest
 import torch
 
 from fastrnn._cli.pendulum import EPISODE_STEPS, Pendulum
-from fastrnn._cli.tasks import Episodes
 
 CPU = torch.device("cpu")
 
 
 def test_each_step_is_gymnasiums():
     """Both start every step from our state, since a pendulum magnifies any rounding."""
-    ours = Episodes(Pendulum(3, CPU, seed=0))
+    ours = Pendulum(3, CPU, seed=0)
     theirs = [gymnasium.make("Pendulum-v1") for _ in range(3)]
     for env in theirs:
         env.reset(seed=0)
-    total = 0
     for _ in range(EPISODE_STEPS):
         for row, env in enumerate(theirs):
             env.unwrapped.state = np.array([ours.angle[row, 0], ours.speed[row, 0]])
@@ -23,13 +21,11 @@ def test_each_step_is_gymnasiums():
         observations, rewards, terminated, truncated, _ = ours.step(actions)
         for row, env in enumerate(theirs):
             observation, reward, *ended, _ = env.step(actions[row].numpy())
-            total += reward / 3
             assert rewards[row, 0] == pytest.approx(reward, abs=1e-3)
             assert [terminated[row, 0], truncated[row, 0]] == ended
             if not any(ended):
                 found = [*observations[row], ours.speed[row, 0]]
                 np.testing.assert_allclose(found, observation, atol=1e-4)
-    assert ours.curve() == [(3 * EPISODE_STEPS, pytest.approx(total, rel=1e-4))]
     assert ours.action_space == theirs[0].action_space
 
 

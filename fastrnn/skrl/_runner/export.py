@@ -85,7 +85,7 @@ class _Step(nn.Module):
         if "mean_actions" in outputs:
             actions = _clipped(outputs["mean_actions"], self.policy)
         elif "net_output" in outputs:
-            actions = _likeliest(outputs["net_output"], self.policy.action_space)
+            actions = likeliest(outputs["net_output"], self.policy.action_space)
         return actions, *outputs.get("rnn", ())
 
     def example(self, rows: int) -> tuple[Tensor, ...]:
@@ -134,7 +134,7 @@ def _clipped(mean: Tensor, policy: Any) -> Tensor:
     return mean
 
 
-def _likeliest(scores: Tensor, space: Any) -> Tensor:
+def likeliest(scores: Tensor, space: Any) -> Tensor:
     parts = scores.split(space.nvec.tolist(), dim=1) if hasattr(space, "nvec") else [scores]
     return torch.stack([part.argmax(dim=1) for part in parts], dim=1)
 

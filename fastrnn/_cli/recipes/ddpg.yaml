@@ -1,0 +1,58 @@
+# `fastrnn train --agent ddpg`. Edit a copy, and give it to --config.
+x-fastrnn:
+  num_envs: 10
+  previous_action: True
+  previous_reward: True
+  decay_learning_rate: True
+  relative_noise: True
+
+models:
+  separate: True
+  policy: &policy
+    class: SquashedDeterministicMixin
+    network:
+      - &history
+        name: history
+        input: OBSERVATIONS
+        layers: [32, lstm: 32]
+        activations: relu
+      - name: net
+        input: history
+        layers: [64, 64]
+        activations: relu
+    output: ACTIONS
+  target_policy: *policy
+  critic: &critic
+    class: DeterministicMixin
+    network:
+      - *history
+      - name: net
+        input: concatenate([history, ACTIONS])
+        layers: [64, 64]
+        activations: relu
+    output: ONE
+  target_critic: *critic
+
+memory:
+  class: RandomMemory
+  memory_size: 100000  # steps of each environment
+
+agent:
+  class: DDPG
+  sequence_length: 16
+  batch_size: 24  # sequences
+  gradient_steps: 1
+  random_timesteps: 100
+  learning_starts: 100
+  discount_factor: 0.96
+  time_limit_bootstrap: True
+  polyak: 0.03
+  learning_rate: 4.0e-03
+  exploration_noise: GaussianNoise
+  exploration_noise_kwargs: {mean: 0, std: 0.2}
+  rewards_shaper_scale: 0.1
+  observation_preprocessor: RunningStandardScaler
+
+trainer:
+  class: SequentialTrainer
+  timesteps: 4000

@@ -1,0 +1,181 @@
+"""A run's settings: a Runner's configuration, with a section of the command's own."""
+
+import copy
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import skrl
+import torch
+import yaml
+from gymnasium import spaces
+
+from fastrnn._backends.files import write_whole
+from fastrnn._cli import CELLS, tasks
+from fastrnn.skrl import Runner
+from fastrnn.skrl._runner import agents, networks, values
+
+SECTION = "x-fastrnn"  # the Runner passes over a key that begins with x-
+_DEFAULTS: dict[str, Any] = {
+    "env": None,
+    "num_envs": "auto",
+    "previous_action": False,
+    "previous_reward": False,
+    "decay_learning_rate": False,
+    "relative_noise": False,
+}
+_NUM_ENVS = values.Range(1, 65_536, whole=True)
+# "auto" gives a larger budget more environments, and so larger batches and cheaper transitions.
+_FEWEST_ENVS, _USUAL_ENVS, _MOST_ENVS, _USUAL_TIMESTEPS = 16, 32, 128, 6400
+_SMALLEST_MEMORY = 1024  # steps; it leaves room for any usual window
+
+
+class Settings:
+    def __init__(self, path: Path) -> None:
+        """Checks what the command itself reads. The Runner checks the rest."""
+        self.cfg = cfg = values.parsed(Runner.load_cfg_from_yaml(path))
+        own = values.mapping(SECTION, cfg.get(SECTION, {}), _DEFAULTS)
+        if own.get("num_envs", "auto") != "auto":
+            own["num_envs"] = values.number(f"{SECTION}.num_envs", own["num_envs"], _NUM_ENVS)
+        if not isinstance(own.get("env"), (str, type(None))):
+            raise values.invalid(f"{SECTION}.env", "a gymnasium id, or null", own["env"])
+        self.own = cfg[SECTION] = _DEFAULTS | values.section(SECTION, own, _DEFAULTS)
+        for key in ("models", "agent", "trainer"):
+            values.mapping(key, cfg.get(key))
+        names = [name + suffix for name in agents.AGENTS for suffix in ("", "_RNN")]
+        self.agent = values.choice("agent.class", cfg["agent"].get("class"), names)
+        self.agent = self.agent.removesuffix("_RNN")
+        cfg["agent"]["class"] = f"{self.agent}_RNN"  # ours, even with no recurrent layer
+        self.experiment = values.mapping("agent.experiment", cfg["agent"].get("experiment", {}))
+        cfg["seed"] = values.read("seed", cfg.get("seed") or 0, None)
+
+    @property
+    def transitions(self) -> int:
+        return int(self.cfg["trainer"]["timesteps"] * self.own["num_envs"])
+
+    def set_budget(self, transitions: int | None, timesteps: int | None) -> None:
+        """With neither, it is the configuration's. A part of a timestep is left out."""
+        if transitions is None:
+            timesteps = timesteps or self.cfg["trainer"].get("timesteps")
+            timesteps = values.number("trainer.timesteps", timesteps, values.Range(1, whole=True))
+        if self.own["num_envs"] == "auto":
+            count = (
+                2 ** round(math.log2(transitions / _USUAL_TIMESTEPS))
+                if transitions
+                else _USUAL_ENVS
+            )
+            self.own["num_envs"] = min(max(count, _FEWEST_ENVS), _MOST_ENVS)
+        count = self.own["num_envs"]
+        if transitions and transitions < count:
+            expected = f"at least {count}, a step of each environment"
+            raise values.invalid("--transitions", expected, transitions)
+        self.cfg["trainer"]["timesteps"] = transitions // count if transitions else timesteps
+
+    def set_cell(self, cell: str) -> None:
+        """In place of every recurrent layer. For "none", that is a dense layer of its size."""
+        replaced = False
+        for role, model in self.cfg["models"].items():
+            if isinstance(model, dict):
+                network = networks.read(f"models.{role}.network", model.get("network"))
+                for container in network:
+                    replaced |= _replace_cells(container, cell)
+                model["network"] = network
+        if not replaced and cell != "none":
+            raise ValueError(
+                f"--cell {cell} replaces recurrent layers, and the configuration has none: add "
+                f"one such as `{cell}: 64` to its layers"
+            )
+        if replaced and cell == "none" and self.agent != "PPO":
+            # Its sequences become single steps: keep the number of transitions in a batch.
+            agent = self.cfg["agent"]
+            length = agents.read(agent).sequence_length
+            agent["batch_size"] = agent.get("batch_size", 64) * length
+            agent |= {"sequence_length": 1, "burn_in": 0}
+
+    @property
+    def cell(self) -> str:
+        found = (cell for cell in CELLS[:-1] if networks.mentions(self.cfg["models"], cell))
+        return next(found, "none")
+
+    def fit_to(self, actions: Any) -> None:
+        """What depends on the action space."""
+        policy = self.cfg["models"].get("policy")
+        if isinstance(actions, (spaces.Discrete, spaces.MultiDiscrete)):
+            if self.agent != "PPO":
+                raise ValueError(
+                    f"expected Box actions for {self.agent}, found {actions}: use --agent ppo"
+                )
+            if _is_gaussian(policy):
+                kind = "MultiCategoricalMixin" if actions.shape else "CategoricalMixin"
+                kept = {key: policy.get(key) for key in ("network", "output")}
+                self.cfg["models"]["policy"] = {"class": kind, **kept}
+        if self.own.pop("relative_noise") and isinstance(actions, spaces.Box):
+            ranges = (actions.high - actions.low)[actions.bounded_above & actions.bounded_below]
+            radius, agent = float(ranges.mean()) / 2 if ranges.size else 1, self.cfg["agent"]
+            agents.read(agent)  # so that these are numbers
+            for section, key in (
+                (agent.get("exploration_noise_kwargs") or {}, "std"),
+                (agent.get("smooth_regularization_noise_kwargs") or {}, "std"),
+                (agent, "smooth_regularization_clip"),
+            ):
+                if key in section:
+                    section[key] *= radius
+
+    def environments(self, count: int, device: torch.device, seed: int) -> Any:
+        previous = self.own["previous_action"], self.own["previous_reward"]
+        return tasks.make(self.own["env"], count, device, seed, *previous)
+
+    def runner(self, env: Any, timesteps: int = 0, **agent: Any) -> Runner:
+        """It writes nothing. With no timesteps, it is for playing."""
+        cfg = copy.deepcopy(self.cfg)
+        silent = {"write_interval": 0, "checkpoint_interval": 0, "wandb": False}
+        cfg["agent"] |= agent | {"experiment": self.experiment | silent}
+        cfg["trainer"] |= {"timesteps": timesteps, "headless": True, "disable_progressbar": True}
+        cfg["trainer"] |= {"close_environment_at_exit": False}
+        policy, memory = cfg["models"].get("policy"), cfg.get("memory")
+        if not timesteps and _is_gaussian(policy) and tasks.has_bounds(env.action_space):
+            policy["clip_actions"] = True  # as the environments do, so that an export does too
+        if self.agent != "PPO" and isinstance(memory, dict):
+            size = values.number("memory.memory_size", memory.get("memory_size"), values.Range(1))
+            memory["memory_size"] = min(size, max(timesteps, _SMALLEST_MEMORY))
+        skrl.logger.setLevel(
+            logging.ERROR
+        )  # it would tell of the seed, and of keys that it renames
+        # The networks are small, and this way a seed repeats whatever the number of cores.
+        torch.set_num_threads(1)
+        return Runner(env, cfg)
+
+    def interval(self, name: str, parts: int) -> int:
+        """In timesteps. "auto" cuts the run into `parts`."""
+        key = f"{name}_interval"
+        given = values.read(f"agent.experiment.{key}", self.experiment.get(key, "auto"), "auto")
+        return max(self.cfg["trainer"]["timesteps"] // parts, 1) if given == "auto" else int(given)
+
+    def save(self, path: Path) -> None:
+        text = yaml.safe_dump(
+            self.cfg, sort_keys=False, default_flow_style=None, allow_unicode=True
+        )
+        write_whole(path, text.encode())
+
+
+def _is_gaussian(model: Any) -> bool:
+    return isinstance(model, dict) and str(model.get("class")).lower() == "gaussianmixin"
+
+
+def _replace_cells(container: dict[str, Any], cell: str) -> bool:
+    found = False
+    for i, layer in enumerate(container["layers"]):
+        ((kind, keywords),) = layer.items()
+        if kind not in networks.RECURRENT_LAYERS:
+            continue
+        found = True
+        if cell == "none":
+            container["layers"][i] = keywords["hidden_size"]
+            container["activations"][i] = container["activations"][i] or "tanh"
+        elif cell != kind:
+            particular = ("proj_size", "nonlinearity")
+            container["layers"][i] = {
+                cell: {k: keywords[k] for k in keywords if k not in particular}
+            }
+    return found

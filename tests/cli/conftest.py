@@ -1,0 +1,67 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from fastrnn._cli import main
+
+SPACES = {
+    "Box": (
+        spaces.Box(-9, 9, (2,), np.float64),
+        spaces.Box(np.float32([0, -30]), np.float32([1, 9])),
+    ),
+    "Discrete": (spaces.Discrete(3), spaces.Discrete(4)),
+    "MultiDiscrete": (
+        spaces.Dict(b=spaces.MultiBinary(2), a=spaces.Discrete(2)),
+        spaces.MultiDiscrete([2, 3]),
+    ),
+    "MultiBinary": (spaces.Discrete(2), spaces.MultiBinary(2)),
+    "Offset": (spaces.Discrete(2), spaces.Discrete(3, start=-1)),
+    "Text": (spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2)),
+}
+
+
+class Brief(gymnasium.Env):
+    """Episodes of two to four steps, whose rewards depend on the actions."""
+
+    def __init__(self, kind):
+        self.observation_space, self.action_space = SPACES[kind]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.np_random.integers(2, 5)
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.left -= 1
+        return self.observe(), float(np.sum(action)) + self.left, self.left == 0, False, {}
+
+    def observe(self):
+        if isinstance(self.observation_space, spaces.Dict):
+            return {"a": self.left % 2, "b": self.np_random.integers(0, 2, 2)}
+        shape = self.observation_space.shape
+        return self.np_random.normal(size=shape) if shape else self.left % 2
+
+
+for kind in SPACES:
+    gymnasium.register(f"Brief{kind}-v0", Brief, kwargs={"kind": kind})
+
+
+@pytest.fixture
+def fastrnn(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, with short evaluations. Gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    for module in ("", ".train", ".eval"):
+        monkeypatch.setattr(f"fastrnn._cli{module}.EPISODES", 4)
+
+    def run(line, status=0):
+        try:
+            found = main(line.split())
+        except SystemExit as exit:
+            found = exit.code
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed.err if status in (1, 2) else printed.out
+
+    return run
