@@ -133,7 +133,7 @@ def test_exploration_is_skrls_and_ends_with_training(make):
 
 
 @each_agent
-@pytest.mark.parametrize("options", [{}, {"length": 1}, {"base": ByHand, "length": 1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"base": ByHand}, {"base": ByHand, "length": 1}], ids=str)
 def test_every_network_sees_what_living_through_the_episode_would(make, options):
     env = Logged(Noise())
     models = actors(env, **options) | critics(env, CRITICS[make], **options)
