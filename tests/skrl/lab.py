@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import pytest
 import torch
 import yaml
 from gymnasium import spaces
@@ -104,6 +105,11 @@ def trains_every_weight(runner):
         for role, model in runner.agent.models.items()
         for name, weight in model.named_parameters()
     )
+
+
+def slow_but(names, *quick):
+    """Parameters of a costly test, of which only these run by default."""
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
 
 
 def network(layers, source="OBSERVATIONS", activations="elu", name="net"):

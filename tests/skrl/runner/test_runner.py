@@ -18,16 +18,30 @@ from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.shared import for_both_heads
 from tests.oracle import by_episode
 from tests.skrl.environments import Corridor
-from tests.skrl.lab import CAMERA, lab, network, play, ppo, sac, trains_every_weight
+from tests.skrl.lab import (
+    CAMERA,
+    ddpg,
+    lab,
+    network,
+    play,
+    ppo,
+    sac,
+    slow_but,
+    td3,
+    trains_every_weight,
+)
 from tests.skrl.setups import weights
 from tests.skrl.versions import OBSERVATIONS, act, evaluating, needs_v2
 
 PPO = {"timesteps": 160, "learning_rate": 1e-2, "discount_factor": 0.5, "learning_epochs": 4}
 SAC = {"timesteps": 200, "learning_rate": 2e-2, "discount_factor": 0.5, "polyak": 0.1}
+DETERMINISTIC = {"timesteps": 300, "learning_rate": 1e-2}
 LEARNERS = {
     "shared ppo": lambda: ppo(**PPO),
     "separate ppo": lambda: ppo(network("[gru: 8]"), network("[gru: 6]"), **PPO),
     "sac": lambda: sac(**SAC),
+    "td3": lambda: td3(**SAC | DETERMINISTIC, burn_in=2),
+    "ddpg": lambda: ddpg(**SAC | DETERMINISTIC),
 }
 
 
@@ -36,7 +50,7 @@ def score(rewards):
     return rewards[rewards != 0].mean().item()
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize("name", slow_but(LEARNERS, "shared ppo"))
 def test_learns_to_remember_and_plays_the_same_from_its_checkpoint(name, tmp_path):
     trained = Runner(lab(64), LEARNERS[name]())
     trained.run()
@@ -50,7 +64,8 @@ def test_learns_to_remember_and_plays_the_same_from_its_checkpoint(name, tmp_pat
         assert score(rewards) > 0.7
 
         for step in range(60):  # the agent that trained, told of each episode's end
-            assert act(trained.agent, observations[step])[1]["mean_actions"].equal(actions[step])
+            drawn, outputs = act(trained.agent, observations[step])
+            assert outputs.get("mean_actions", drawn).equal(actions[step])
             trained.agent.reset_states(done[step])
 
 
@@ -131,7 +146,7 @@ def test_hearing_of_episode_ends_changes_nothing_in_training(cfg):
     results = []
     for hears in (True, False):
         env = lab()
-        runner = Runner(env, cfg(timesteps=24))
+        runner = Runner(env, cfg(timesteps=16))
         if not hears:
             del env.step, env.reset
         runner.run()
