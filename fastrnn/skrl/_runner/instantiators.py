@@ -12,9 +12,9 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
+from gymnasium import spaces
 from skrl.models.torch import GaussianMixin
 from skrl.utils.model_instantiators import torch as skrl_instantiators
 from skrl.utils.spaces.torch import compute_space_size
@@ -42,6 +42,7 @@ CLASSES: dict[str, Callable[..., Any]] = {
     "DeterministicMixin": skrl_instantiators.deterministic_model,
     SQUASHED_DETERMINISTIC: skrl_instantiators.deterministic_model,
 }
+SKRL_INSTANTIATORS = (*CLASSES.values(), skrl_instantiators.shared_model)
 # The keys that our classes add to those of skrl's instantiator, with their defaults.
 OWN_KEYS: dict[str, dict[str, Any]] = {
     SQUASHED_GAUSSIAN: {"action_limit": 1.0, "state_dependent_std": False},
@@ -93,6 +94,21 @@ def instantiate(kind: str, num_envs: int, sequence_length: int, **arguments: Any
     return model
 
 
+def with_float32_spaces(instantiator: Callable[..., Any], **arguments: Any) -> Any:
+    """skrl's wrappers turn float64 into float32, but its models size their layers on a sample."""
+    return instantiator(**{key: _in_float32(value) for key, value in arguments.items()})
+
+
+def _in_float32(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _in_float32(part)) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(_in_float32, space))
+    if isinstance(space, spaces.Box) and space.dtype == np.float64:
+        return spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32))
+    return space
+
+
 def _from_skrl(kind: str, arguments: dict[str, Any]) -> Any:
     return (skrl_instantiators.shared_model if kind == SHARED else CLASSES[kind])(**arguments)
 
@@ -110,7 +126,8 @@ def _cut(network: Network) -> tuple[Network, _Layers]:
     """The containers for skrl to build, and the layers that are left to us."""
     containers, own_layers = [], {}
     for container in network:
-        name, source, pending = container["name"], container["input"], []
+        name, source = container["name"], container["input"]
+        pending: list[tuple[Any, str | None]] = []  # skrl's layers since the last cut
         steps = zip(container["layers"], container["activations"], strict=True)
         for i, (layer, activation) in enumerate(steps):
             ((kind, keywords),) = layer.items()
@@ -163,11 +180,11 @@ def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> in
 
 def _bounded(space: Any, limit: float) -> Any:
     """Isaac Lab leaves most action spaces unbounded."""
-    if not isinstance(space, gymnasium.spaces.Box):
+    if not isinstance(space, spaces.Box):
         return space
     low = np.where(space.bounded_below, space.low, -limit).astype(np.float32)
     high = np.where(space.bounded_above, space.high, limit).astype(np.float32)
-    return gymnasium.spaces.Box(low, high)
+    return spaces.Box(low, high)
 
 
 class _Generated(RecurrentMixin):

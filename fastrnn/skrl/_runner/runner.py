@@ -43,7 +43,10 @@ class Runner(stock.Runner):
         ):
             sizes = self._env.num_envs, agent.sequence_length if agent else 1
             return functools.partial(instantiators.instantiate, name, *sizes)
-        return super()._component(name)
+        component = super()._component(name)
+        if component in instantiators.SKRL_INSTANTIATORS:
+            return functools.partial(instantiators.with_float32_spaces, component)
+        return component
 
     def _make_agent(self, **arguments: Any) -> Any:
         agent = self._configuration.agent

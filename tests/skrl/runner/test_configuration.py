@@ -7,7 +7,7 @@ from gymnasium import spaces
 from skrl.resources.preprocessors.torch import RunningStandardScaler
 from skrl.utils.runner.torch import Runner as StockRunner
 
-from fastrnn.skrl import Runner
+from fastrnn.skrl import Runner, wrap_env
 from tests.skrl.lab import CAMERA, example, lab, network, ppo, quiet, sac, td3, trains_every_weight
 from tests.skrl.setups import weights
 from tests.skrl.versions import needs_v2
@@ -282,6 +282,13 @@ def test_a_policy_must_suit_the_actions(cfg, actions, message):
 def test_a_missing_input_is_named_with_no_recurrent_layer_too(source, advice):
     with pytest.raises(ValueError, match=rf"models\.policy\.network\[0\]\.input: .*{advice}"):
         Runner(lab(), ppo(network("[4]", source)))
+
+
+def test_the_previous_action_reaches_a_policy_as_the_error_advises():
+    cfg = ppo(network("[gru: 4]"), timesteps=8, value_clip=0)
+    runner = Runner(wrap_env(lab(), previous_action=True), cfg)
+    assert runner.agent.policy.net_gru_0.input_size == 3 + 1
+    assert trains_every_weight(runner)
 
 
 def test_an_unknown_key_at_the_top_is_not_ignored_in_silence():

@@ -165,6 +165,19 @@ def test_spaces_need_not_be_float32(cfg, dtype):
     assert act(Runner(env, cfg()).agent, torch.ones(4, 3))[0].dtype == torch.float32
 
 
+DOUBLES = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+
+
+@pytest.mark.parametrize("layers", ["[4]", "[gru: 4]"])
+@pytest.mark.parametrize(
+    ("space", "source"),
+    [(DOUBLES, "OBSERVATIONS"), (spaces.Dict(joints=DOUBLES), "OBSERVATIONS['joints']")],
+)
+def test_a_float64_space_trains_with_either_agent(space, source, layers):
+    cfg = ppo(network(layers, source), timesteps=8, value_clip=0)
+    assert trains_every_weight(Runner(lab(observations=space), cfg))
+
+
 SEPARATE = {"value": network("[4]"), "timesteps": 8}
 KINDS = {
     "shared": (lambda: ppo(network("[4, layer_norm, lstm: 4]"), timesteps=8), None),
