@@ -36,5 +36,5 @@ def convert(model: _Model) -> _Model:
         if kind is not type(layer):  # torch keeps parametrisations on a subclass of their own
             ours = type(type(layer).__name__, (ours,), dict(vars(type(layer))))
         layer.__class__ = ours
-        layer.backend = "auto"  # type: ignore[assignment]
+        layer.backend = "auto"
     return model

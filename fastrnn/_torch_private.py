@@ -8,12 +8,16 @@ Not here: the protected members of `nn.RNNBase`, which our layers inherit.
 
 import functools
 import operator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function")
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: _Function, /) -> _Function: ...
 
 
 def _find(path: str, stand_in: Any = None) -> Any:
@@ -49,7 +53,7 @@ is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", _no)
 forward_mode_level = functools.partial(getattr, forward_ad, "_current_level", -1)
 
 # `torch.jit.script` of a model that holds a layer.
-overload_method = _find("_jit_internal._overload_method", lambda method: method)
+overload_method: _Decorator = _find("_jit_internal._overload_method", lambda method: method)
 
 # Keeping Dynamo out of a layer at which it has broken its graph. Without this it compiles longer.
 set_eval_frame = _find("_C._dynamo.eval_frame.set_eval_frame", lambda callback: None)

@@ -13,7 +13,7 @@ from tests.oracle import Problem
 from tests.processes import ROOT, python
 
 SOURCE = Path(_torch_private.__file__)
-PATHS = re.findall(r'^\w+ = _find\(\s*"([\w.]+)"', SOURCE.read_text(), re.M)
+PATHS = re.findall(r'^\w.* = _find\(\s*"([\w.]+)"', SOURCE.read_text(), re.M)
 
 
 def test_no_other_module_names_them():

@@ -36,13 +36,14 @@ def run(backend: str, call: Call) -> _Results:
 
 def attempt(backend: str, call: Call) -> _Results | None:
     """As `run`, but None in place of calling torch's own layer, which can take a whole stack."""
-    eager = call.weight_hr is None and tracers.absent(tuple(call)[2:])
+    tensors: Any = tuple(call)[2:]
+    eager = call.weight_hr is None and tracers.absent(tensors)
     if not eager or _torch_private.in_autocast():
         if dtype := autocast_dtype(call):
             with torch.autocast(call.x.device.type, enabled=False):
                 return run(backend, _cast(call, dtype))
         check_name(backend)
-        tracer = tracers.needing_plain_torch(tuple(call)[2:])
+        tracer = tracers.needing_plain_torch(tensors)
         if reason := tracer or (None if call.weight_hr is None else "proj_size"):
             if backend not in ("auto", "reference"):
                 raise registry.refused(backend, f"{reason} needs backend='reference'")
@@ -58,10 +59,10 @@ def attempt(backend: str, call: Call) -> _Results | None:
         if not eager:
             return autograd.call_ops(chosen.candidate.name, chosen.plan.job.precision, call)
         if job.gradients:
-            out, *state = autograd.apply(chosen, call, *tuple(call)[2:-1])
+            out, *state = autograd.apply(chosen, call, *tensors[:-1])
             return out, state
         (out, h, c), _, _ = chosen.plan.forward(call)
-        return out, [h] if c is None else [h, c]
+        return out, [h] if c is None else [h, c]  # type: ignore[list-item, return-value]
     except KernelFailure as failure:
         if backend != "auto" or not choice.ban(chosen.candidate, failure):
             raise
