@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from skrl.utils.spaces.torch import flatten_tensorized_space, sample_space
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from fastrnn.modules import LSTM, RecurrentLayer
 from fastrnn.skrl._compat import api
@@ -131,6 +132,11 @@ class RecurrentMixin:
         states[where] = final if isinstance(layer, LSTM) else [final]
         return y.reshape(*x.shape[:-1], y.shape[-1]), {**(outputs or {}), "rnn": states}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For `pickle` and `deepcopy`, which leave out what the last call has left."""
+        state = nn.Module.__getstate__(self)  # type: ignore[arg-type]
+        return {name: None if _is_from_a_call(x) else x for name, x in state.items()}
+
     def _uses(self) -> list[_Use]:
         if not hasattr(self, "_recurrent_names"):
             raise RuntimeError(
@@ -196,6 +202,13 @@ def check_states_advanced(model: object, before: list[Tensor], after: list[Tenso
             f"expected a new state for layer {name!r}, found none: run it through `recur`, and "
             "pass the outputs of each `recur` to the next; or leave it out of the mixin's `layers`"
         )
+
+
+def _is_from_a_call(value: Any) -> bool:
+    """Mixins keep their last distribution and features, whose history torch will not copy."""
+    if isinstance(value, (list, tuple)):
+        return any(map(_is_from_a_call, value))
+    return isinstance(value, Distribution) or (isinstance(value, Tensor) and not value.is_leaf)
 
 
 def _next_use(

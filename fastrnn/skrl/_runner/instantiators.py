@@ -19,7 +19,6 @@ from skrl.models.torch import GaussianMixin
 from skrl.utils.model_instantiators import torch as skrl_instantiators
 from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Inputs
@@ -208,8 +207,7 @@ class _Generated(RecurrentMixin):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """For `pickle` and `deepcopy`. The class has no name to be imported by."""
-        state = {name: None if _is_from_a_call(x) else x for name, x in vars(self).items()}
-        return _empty_model, self._definition, state
+        return _empty_model, self._definition, self.__getstate__()
 
 
 def _empty_model(kind: str, arguments: dict[str, Any]) -> Any:
@@ -217,13 +215,6 @@ def _empty_model(kind: str, arguments: dict[str, Any]) -> Any:
     with torch.random.fork_rng(devices=[]):
         generated = type(_from_skrl(kind, arguments | {"device": "cpu"}))
     return object.__new__(_with_mixins(kind, generated))
-
-
-def _is_from_a_call(value: Any) -> bool:
-    """Mixins keep their last distribution and features, whose history torch will not copy."""
-    if isinstance(value, (list, tuple)):
-        return any(map(_is_from_a_call, value))
-    return isinstance(value, Distribution) or (isinstance(value, Tensor) and not value.is_leaf)
 
 
 class _SquashedGaussian(SquashedGaussianMixin):

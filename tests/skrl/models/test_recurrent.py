@@ -10,7 +10,7 @@ import fastrnn
 from fastrnn.skrl import RecurrentMixin
 from tests.oracle import CELLS, as_hx, assert_close, by_episode, parts
 from tests.skrl.environments import Noise
-from tests.skrl.sample_models import critics, policy, value
+from tests.skrl.sample_models import critics, policy, shared, value
 from tests.skrl.setups import ppo, sac, train_and_expect_change
 from tests.skrl.versions import OBSERVATIONS, spaces, stock
 
@@ -159,3 +159,11 @@ def test_trains_under_each_stock_agent_with_one_warning(name):
         warnings.simplefilter("always")
         train_and_expect_change(env, agent, 16)
     assert sum("trains on the wrong state" in str(w.message) for w in caught) == 1
+
+
+def test_a_trained_model_can_be_copied():
+    env = Noise()
+    agent = ppo(env, shared(env), learning_epochs=1)
+    train_and_expect_change(env, agent, 8)
+    agent.policy.calls.clear()
+    torch.testing.assert_close(copy.deepcopy(agent.policy).state_dict(), agent.policy.state_dict())
