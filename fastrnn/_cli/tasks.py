@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastrnn._cli.pendulum import Pendulum
 from fastrnn.skrl import wrap_env
-from fastrnn.skrl._agents.exploration import ActionBounds
+from fastrnn.skrl._agents.common.exploration import ActionBounds
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._previous_step import PreviousStep
 from fastrnn.skrl._runner.export import likeliest
