@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 from pathlib import Path
@@ -7,10 +8,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fastrnn._backends import choice, preferences, registry, verify
-from tests.oracle import GPU
+from tests.oracle import ALL_CELLS, GPU
 
 if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
+    from tests import interpreter
+
+    interpreter.patch_the_language_once_a_launch()
 # Never the user's own folder, whose saved routes would change what "auto" takes.
 os.environ["FASTRNN_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "cache")
 
@@ -29,8 +33,35 @@ def parameter(item, name):
     return item.callspec.params.get(name) if hasattr(item, "callspec") else None
 
 
+# Each pair of a cell and a precision costs the emulator a dozen compilations.
+CELL_IN_16_BITS = {"float16": "lstm", "bfloat16": "gru"}
+
+
+def take_cells_in_turn(items):
+    """Leaves one cell to each case of a marked test, and makes the others slow."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        marker, cell = item.get_closest_marker("cells_in_turn"), parameter(item, "cell")
+        if (
+            not marker
+            or not cell
+            or (marker.args and parameter(item, "backend") not in marker.args)
+        ):
+            continue
+        met, case = (
+            cases[item.path, parameter(item, "backend")],
+            (item.originalname, item.callspec.params | {"cell": None}),
+        )
+        met += [] if case in met else [case]
+        in_turn = ALL_CELLS[met.index(case) % len(ALL_CELLS)]
+        if cell != CELL_IN_16_BITS.get(parameter(item, "precision"), in_turn):
+            item.add_marker("slow")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if not GPU:
+        take_cells_in_turn(items)
     for item in items:
         backend, cell = parameter(item, "backend"), parameter(item, "cell")
         if item.get_closest_marker("slow_for_gru") and cell not in (None, "lstm"):

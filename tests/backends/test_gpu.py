@@ -16,6 +16,7 @@ from tests.rounding import assert_error_of_rounded_operands
 
 pytestmark = [
     pytest.mark.device,
+    pytest.mark.cells_in_turn,
     pytest.mark.parametrize("backend", ["triton", "cuda"]),
     pytest.mark.parametrize("cell", ALL_CELLS),
 ]

@@ -23,6 +23,7 @@ from tests.oracle import (
 
 pytestmark = [
     pytest.mark.device,
+    pytest.mark.cells_in_turn("triton"),
     pytest.mark.parametrize("backend", ["reference", "cpu", "triton", "cuda", "segments"]),
     pytest.mark.parametrize("cell", ALL_CELLS),
 ]

@@ -322,6 +322,7 @@ def test_a_relu_that_is_never_on_is_found(routes):
 @pytest.mark.device
 @pytest.mark.parametrize("backend", ["cuda"])
 @pytest.mark.parametrize("cell", ALL_CELLS)
+@pytest.mark.cells_in_turn
 @pytest.mark.parametrize("precision", verify.TOLERANCES)
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize(("inputs", "hidden"), [(1, 1), (3, 2), (60, 64), (17, 265)])

@@ -29,6 +29,7 @@ def recorded_launches():
         yield launches
 
 
+@pytest.mark.cells_in_turn
 @pytest.mark.parametrize(
     "changes",
     [
@@ -52,6 +53,7 @@ def test_resident_loops_in_true_float32(cell, changes):
     assert {"resident_forward", "resident_backward"} <= {name for name, _ in launches}
 
 
+@pytest.mark.cells_in_turn
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
 @pytest.mark.parametrize("hidden", [20, 128])
 def test_one_launch_each_way_whatever_the_mask(cell, precision, hidden):

@@ -24,7 +24,7 @@ RAGGED_SPILL_BYTES = 32
 def cases():
     for arch, cell, ragged in itertools.product(SHARED_KIB, ALL_CELLS, (False, True)):
         yield pytest.param(arch, cell, ragged, " ".join(PRECISIONS), marks=pytest.mark.slow)
-    yield from [(86, "lstm", False, "tf32"), (90, "gru", False, "bfloat16")]
+    yield 86, "lstm", False, "tf32"
 
 
 @pytest.mark.parametrize(("arch", "cell", "ragged", "precisions"), list(cases()))
@@ -41,6 +41,7 @@ def test_fits_the_card(arch, cell, ragged, precisions):
         assert kernel["mma"] == (kernel["precision"] != "float32" and kernel["kernel"] != "pack")
 
 
+@pytest.mark.cells_in_turn
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("large", [False, True])
 @pytest.mark.parametrize("cell", ALL_CELLS)

@@ -19,6 +19,9 @@ from tests.rounding import assert_error_of_rounded_operands
 DEVICE = "cuda" if GPU else "cpu"
 on_a_card = pytest.mark.device if GPU else pytest.mark.emulated
 each_cell = pytest.mark.parametrize("cell", ALL_CELLS)
+IN_16_BITS = [
+    pytest.param(each, marks=pytest.mark.cells_in_turn) for each in ("bfloat16", "float16")
+]
 each_route = pytest.mark.parametrize("route", [f"cuda/{route.name}" for route in ROUTES])
 
 
@@ -61,9 +64,7 @@ def test_equals_the_oracle_at_its_own_limits(route, cell, steps, rows, inputs, h
 
 @on_a_card
 @each_cell
-@pytest.mark.parametrize(
-    "precision", ["tf32", "bfloat16", pytest.param("float16", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("precision", ["tf32", *IN_16_BITS])
 @pytest.mark.parametrize(
     ("route", "hidden"),
     [
@@ -81,7 +82,10 @@ def test_error_is_that_of_rounded_operands(route, hidden, cell, precision):
 
 @on_a_card
 @each_cell
-@pytest.mark.parametrize(("precision", "hidden"), [("tf32", 61), ("tf32", 127), ("bfloat16", 61)])
+@pytest.mark.parametrize(
+    ("precision", "hidden"),
+    [("tf32", 61), ("tf32", 127), pytest.param("bfloat16", 61, marks=pytest.mark.cells_in_turn)],
+)
 def test_all_routes_round_alike(cell, precision, hidden):
     """They differ by the order of sums, which now and then tips a rounding."""
     dtype = getattr(torch, precision, torch.float32)
