@@ -41,17 +41,12 @@ def take_cells_in_turn(items):
     """Leaves one cell to each case of a marked test, and makes the others slow."""
     cases = collections.defaultdict(list)
     for item in items:
-        marker, cell = item.get_closest_marker("cells_in_turn"), parameter(item, "cell")
-        if (
-            not marker
-            or not cell
-            or (marker.args and parameter(item, "backend") not in marker.args)
-        ):
+        marker = item.get_closest_marker("cells_in_turn")
+        cell, backend = parameter(item, "cell"), parameter(item, "backend")
+        if not (marker and cell) or (marker.args and backend not in marker.args):
             continue
-        met, case = (
-            cases[item.path, parameter(item, "backend")],
-            (item.originalname, item.callspec.params | {"cell": None}),
-        )
+        case = item.originalname, item.callspec.params | {"cell": None}
+        met = cases[item.path, backend]
         met += [] if case in met else [case]
         in_turn = ALL_CELLS[met.index(case) % len(ALL_CELLS)]
         if cell != CELL_IN_16_BITS.get(parameter(item, "precision"), in_turn):

@@ -1,6 +1,6 @@
 """Compiles what the Triton backend would launch on a GPU that is not here.
 
-    python -m tests.backends.compile_triton ARCH CELL [--ragged]
+    python -m tests.backends.compile_triton ARCH CELL [--shapes ragged]
 
 The real launcher runs on CPU tensors, with each launch turned into a compilation, so Triton sees
 the constants and alignments of a real call. Prints one JSON line for each distinct kernel.
@@ -29,6 +29,7 @@ ALIGNED = [(2, 2, 32, 32), (2, 2, 64, 64), (2, 2, 32, 128), (2, 2, 32, 256)]
 ALIGNED += [(2, 2, 512, 512), (2, 40, 512, 512)]
 RAGGED = [(2, 2, 1, 1), (2, 2, 3, 63), (2, 2, 60, 101), (2, 2, 3, 201)]
 RAGGED += [(2, 2, 3, 200), (2, 2, 131, 257), (2, 40, 131, 264)]
+SHAPES = {"aligned": ALIGNED, "ragged": RAGGED, "sample": [(2, 2, 32, 32), (2, 2, 32, 128)]}
 
 
 def describe(launch):
@@ -51,11 +52,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arch", type=int)
     parser.add_argument("cell")
-    parser.add_argument("--ragged", action="store_true")
+    parser.add_argument("--shapes", choices=SHAPES, default="aligned")
     parser.add_argument("--precisions", nargs="+", default=list(PRECISIONS))
     args = parser.parse_args()
     seen = set()
-    for precision, shape in itertools.product(args.precisions, RAGGED if args.ragged else ALIGNED):
+    for precision, shape in itertools.product(args.precisions, SHAPES[args.shapes]):
         for kernel in compiled_kernels(args.arch, args.cell, precision, shape):
             if kernel.cubin not in seen:
                 seen.add(kernel.cubin)

@@ -39,6 +39,7 @@ def exact(cell, sizes):
     return Problem(cell, *sizes, done=0.1).solve(None)
 
 
+@pytest.mark.cells_in_turn
 @pytest.mark.usefixtures("_each_instruction_set")
 @given(
     sizes=st.tuples(st.integers(1, 9), st.integers(1, 20), st.integers(1, 70), st.integers(1, 140)),
@@ -54,6 +55,7 @@ def test_any_size(cell, sizes, threads, batch_first, strided):
     assert_close(problem.solve("cpu"), expected)
 
 
+@pytest.mark.cells_in_turn
 @pytest.mark.usefixtures("_each_instruction_set")
 @pytest.mark.parametrize(
     "sizes",

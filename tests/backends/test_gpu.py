@@ -36,7 +36,7 @@ DEVICE = "cuda" if GPU else "cpu"
         (3, 100, True),
         (3, 128, False),
         pytest.param(67, 136, False, marks=pytest.mark.slow_if_interpreted),
-        (3, 260, False),
+        pytest.param(3, 260, False, marks=pytest.mark.slow_if_interpreted),
         pytest.param(33, 264, False, marks=pytest.mark.slow_if_interpreted),
     ],
 )

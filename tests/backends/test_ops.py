@@ -75,6 +75,7 @@ def test_backward_checks_what_it_is_given(backend, call):
             ops.backward(backend, "float32", True, True, True, *arguments, *call[:-1])
 
 
+@pytest.mark.slow_for_gru
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("full", [False, True])
 def test_opcheck(backend, call, cell, full):

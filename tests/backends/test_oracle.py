@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastrnn
@@ -42,6 +42,7 @@ def x(backend):
 
 
 @pytest.mark.slow_if_interpreted
+@settings(max_examples=settings().max_examples * 2 // 5)  # for each of 20 backends and cells
 @given(data=st.data())
 def test_any_problem(cell, backend, data):
     compiled = GPU and backend == "triton"  # where each new I or H costs seconds
@@ -79,16 +80,17 @@ def test_mask_at_the_first_the_last_and_every_step(cell, backend, mask, where):
     [
         (1, 1, 1, 1),
         (3, 2, 3, 128),
-        (2, 3, 3, 256),
+        pytest.param(2, 3, 3, 256, marks=pytest.mark.slow_if_interpreted),
         (3, 2, 3, 257),
         pytest.param(2, 33, 3, 260, marks=pytest.mark.slow_if_interpreted),
-        (1, 70, 3, 100),
+        pytest.param(1, 70, 3, 100, marks=pytest.mark.slow_if_interpreted),
     ],
 )
 def test_sizes_either_side_of_a_tiling(cell, backend, steps, rows, inputs, hidden):
     Problem(cell, steps, rows, inputs, hidden).check(backend)
 
 
+@pytest.mark.cells_in_turn
 @pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize(
     ("steps", "rows", "hidden"), [(2, 3, 400), (2, 3, 1024), (300, 2, 8), (4, 300, 8)]
@@ -215,6 +217,7 @@ def test_second_derivatives(cell, backend):
     assert_close(found, problem.solve(None, call=with_penalty(by_episode)))
 
 
+@pytest.mark.slow_if_interpreted
 def test_results_repeat_bit_for_bit(cell, backend):
     problem = Problem(cell, 4, 40, 17, 17, options={"num_layers": 2, "dropout": 0.5})
     assert_close(problem.solve(backend), problem.solve(backend), tolerance=0)

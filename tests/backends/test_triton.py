@@ -55,7 +55,7 @@ def test_resident_loops_in_true_float32(cell, changes):
 
 @pytest.mark.cells_in_turn
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
-@pytest.mark.parametrize("hidden", [20, 128])
+@pytest.mark.parametrize("hidden", [20, pytest.param(128, marks=pytest.mark.slow)])
 def test_one_launch_each_way_whatever_the_mask(cell, precision, hidden):
     seen = []
     for steps, done in ((2, None), (2, 1.0), (3, 0.5)):

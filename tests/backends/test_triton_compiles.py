@@ -22,22 +22,22 @@ RAGGED_SPILL_BYTES = 32
 
 
 def cases():
-    for arch, cell, ragged in itertools.product(SHARED_KIB, ALL_CELLS, (False, True)):
-        yield pytest.param(arch, cell, ragged, " ".join(PRECISIONS), marks=pytest.mark.slow)
-    yield 86, "lstm", False, "tf32"
+    for arch, cell, shapes in itertools.product(SHARED_KIB, ALL_CELLS, ("aligned", "ragged")):
+        yield pytest.param(arch, cell, shapes, " ".join(PRECISIONS), marks=pytest.mark.slow)
+    yield 86, "lstm", "sample", "tf32"
 
 
-@pytest.mark.parametrize(("arch", "cell", "ragged", "precisions"), list(cases()))
-def test_fits_the_card(arch, cell, ragged, precisions):
+@pytest.mark.parametrize(("arch", "cell", "shapes", "precisions"), list(cases()))
+def test_fits_the_card(arch, cell, shapes, precisions):
     if arch == 120 and Version(triton.__version__) < Version("3.3"):
         pytest.skip(f"this Triton is older than sm_{arch}")
-    options = [*["--ragged"][:ragged], "--precisions", *precisions.split()]
+    options = ["--shapes", shapes, "--precisions", *precisions.split()]
     output = python("-m", "tests.backends.compile_triton", arch, cell, *options)
     kernels = [json.loads(line) for line in output.stdout.splitlines()]
     assert len({kernel["kernel"] for kernel in kernels}) == 7
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[arch] * 1024, kernel
-        assert kernel["spilled"] <= (RAGGED_SPILL_BYTES if ragged else 0), kernel
+        assert kernel["spilled"] <= (RAGGED_SPILL_BYTES if shapes == "ragged" else 0), kernel
         assert kernel["mma"] == (kernel["precision"] != "float32" and kernel["kernel"] != "pack")
 
 

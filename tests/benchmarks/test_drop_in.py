@@ -4,11 +4,17 @@ from tests.processes import ROOT
 
 def test_prints_the_rows_that_the_docs_give(monkeypatch, capsys):
     monkeypatch.setattr(drop_in, "TURNS", 1)
-    monkeypatch.setattr(drop_in, "ROWS", 2)
+    ratio = drop_in.ratio
+
+    def small(workload, *rest, **options):
+        return ratio(workload._replace(rows=2, steps=16), *rest, **options)
+
+    monkeypatch.setattr(drop_in, "ratio", small)
     drop_in.main()
-    rows = capsys.readouterr().out.splitlines()[2:]
+    tables = capsys.readouterr().out.split("\n\n")
+    rows = [row for table in tables for row in table.splitlines()[2:]]
     page = (ROOT / "docs" / "backends.md").read_text()
-    assert len(rows) == len(drop_in.CASES)
+    assert len(rows) == len(drop_in.CASES) + len(drop_in.RNN_SHAPES)
     for row in rows:
         name, figure = row.split(" | ")[:2]
         assert f"\n{name} | " in page

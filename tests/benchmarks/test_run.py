@@ -140,7 +140,7 @@ def test_a_backend_that_failed_its_parity_is_timed_apart_from_the_others():
 
 def test_the_tests_that_jobs_name_exist():
     files = dict.fromkeys((*jobs.GPU_TESTS, jobs.SANITIZED), jobs.GPU_FILE)
-    for name, pattern in (files | {jobs.LEARNS: "tests/skrl/*.py"}).items():
+    for name, pattern in (files | {jobs.LEARNS: "tests/skrl/**/*.py"}).items():
         text = "".join(path.read_text() for path in jobs.ROOT.glob(pattern))
         assert re.search(rf"def (?=test_)\w*{name}", text), name
 

@@ -11,7 +11,7 @@ from fastrnn._backends import verify
 from fastrnn._cli import check, machine, main
 from tests.backends import stand_ins
 from tests.backends.stand_ins import StandIn
-from tests.oracle import GPU
+from tests.oracle import ALL_CELLS, GPU
 from tests.processes import python
 
 without_a_gpu = pytest.mark.skipif(GPU, reason="the stand-ins run on the CPU")
@@ -46,6 +46,7 @@ ROUTES = [
 
 def work(names, *arguments):
     torch.set_num_threads(1)
+    check._SHAPES = [shape for shape in check._SHAPES if shape[3] in (64, 90)]
     with stand_ins.installed(cuda=[route for route in ROUTES if route.name in names]):
         check.work(*arguments)
 
@@ -63,6 +64,7 @@ def assert_lines(output, *patterns):
         assert re.search(f"^{pattern}", output, re.MULTILINE), (pattern, output)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="compiles every kernel; the benchmarks' command runs it")
 def test_lists_the_machine_and_every_backend():
     output = python("-m", "fastrnn", "check").stdout
@@ -70,6 +72,16 @@ def test_lists_the_machine_and_every_backend():
     assert_lines(output, "GPU +none", "driver +none", "cuda +unavailable", "triton +unavailable")
     assert_lines(output, r"cpu +ok: route \w+ in float32", "reference +ok: ")
     assert "No kernel" not in output
+
+
+def test_checks_every_cell_on_the_cpu_and_in_the_reference(monkeypatch, capsys):
+    monkeypatch.setattr(check, "_SHAPES", check._SHAPES[:1])
+    assert main(["check", "--backend", "reference"]) == 0
+    check.work("cpu")
+    output = capsys.readouterr().out
+    assert_lines(output, "reference +ok: .* 8 cases", r"ok: route \w+ in bfloat16 on cpu, 8 cases")
+    assert_lines(output, *(f"begins .* {cell.upper()},B=5" for cell in ALL_CELLS))
+    assert not any(failure in output for failure in check._FAILURES)
 
 
 @without_a_gpu

@@ -26,8 +26,8 @@ def kernels(route, job):
     return {launch.kernel for launch in launches if isinstance(launch, Launch)}
 
 
-def every_kernel(cell, precision):
-    jobs = [job(cell, 2, 2, 1, hidden, precision) for hidden in range(1, 300)]
+def every_kernel(cell, precision, least_hidden=1):
+    jobs = [job(cell, 2, 2, 1, hidden, precision) for hidden in range(least_hidden, 300)]
     pairs = itertools.product(ROUTES, jobs)
     served = [(route, each) for route, each in pairs if route.serves(arguments.Problem(each))]
     return sorted({kernel for pair in served for kernel in kernels(*pair)})

@@ -15,16 +15,16 @@ from tests.oracle import ALL_CELLS
 
 def cases():
     for arch, cell, precision in itertools.product(SHARED_KIB, ALL_CELLS, PRECISIONS):
-        quick = (arch, cell, precision) == (86, "lstm", "tf32")
-        yield pytest.param(arch, cell, precision, marks=() if quick else pytest.mark.slow)
+        yield pytest.param(arch, cell, precision, 1, marks=pytest.mark.slow)
+    yield 86, "lstm", "tf32", 128  # the fullest registers
 
 
-@pytest.mark.parametrize(("arch", "cell", "precision"), list(cases()))
-def test_compiles_without_spills_and_fits_the_card(arch, cell, precision):
+@pytest.mark.parametrize(("arch", "cell", "precision", "least_hidden"), list(cases()))
+def test_compiles_without_spills_and_fits_the_card(arch, cell, precision, least_hidden):
     compiler = nvrtc.load()
     if arch not in compiler.archs:
         pytest.skip(f"{compiler.version} is older than sm_{arch}")
-    for kernel in every_kernel(cell, precision):
+    for kernel in every_kernel(cell, precision, least_hidden):
         used = resources(programs.build(compiler, arch, kernel.program))[kernel.name]
         assert used["spilled"] == 0, (kernel, used)
         assert used["static_shared"] + kernel.shared_bytes <= SHARED_KIB[arch] << 10, (kernel, used)

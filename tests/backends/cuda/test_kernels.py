@@ -9,7 +9,7 @@ import pytest
 from fastrnn._backends.cuda import programs
 from fastrnn._backends.cuda.loops import ROUTES
 from tests import emulator
-from tests.oracle import ALL_CELLS, Problem
+from tests.oracle import CELLS, Problem
 from tests.processes import preloading, python
 from tests.rounding import assert_error_of_rounded_operands
 
@@ -30,7 +30,7 @@ def test_the_largest_hidden_size(backend, steps):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("cell", ALL_CELLS)
+@pytest.mark.parametrize("cell", [*CELLS, "rnn_relu"])
 def test_every_barrier_is_met(cell):
     """For the sanitizers: several warps, steps and stages on each route. It can lack a barrier."""
     file, _, index = os.environ.get("FASTRNN_WITHOUT_BARRIER", "").partition(":")

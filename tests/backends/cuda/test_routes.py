@@ -19,9 +19,10 @@ from tests.rounding import assert_error_of_rounded_operands
 DEVICE = "cuda" if GPU else "cpu"
 on_a_card = pytest.mark.device if GPU else pytest.mark.emulated
 each_cell = pytest.mark.parametrize("cell", ALL_CELLS)
-IN_16_BITS = [
-    pytest.param(each, marks=pytest.mark.cells_in_turn) for each in ("bfloat16", "float16")
-]
+# In tf32 each cell costs the emulator a dozen more compilations.
+each_cell_in_tf32 = pytest.mark.parametrize(
+    "cell", [*CELLS, pytest.param("rnn_tanh", marks=pytest.mark.slow), "rnn_relu"]
+)
 each_route = pytest.mark.parametrize("route", [f"cuda/{route.name}" for route in ROUTES])
 
 
@@ -63,8 +64,15 @@ def test_equals_the_oracle_at_its_own_limits(route, cell, steps, rows, inputs, h
 
 
 @on_a_card
-@each_cell
-@pytest.mark.parametrize("precision", ["tf32", *IN_16_BITS])
+@each_cell_in_tf32
+@pytest.mark.parametrize(
+    "precision",
+    [
+        "tf32",
+        pytest.param("bfloat16", marks=pytest.mark.cells_in_turn),
+        pytest.param("float16", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize(
     ("route", "hidden"),
     [
@@ -81,7 +89,7 @@ def test_error_is_that_of_rounded_operands(route, hidden, cell, precision):
 
 
 @on_a_card
-@each_cell
+@each_cell_in_tf32
 @pytest.mark.parametrize(
     ("precision", "hidden"),
     [("tf32", 61), ("tf32", 127), pytest.param("bfloat16", 61, marks=pytest.mark.cells_in_turn)],
@@ -108,7 +116,7 @@ def test_all_routes_round_alike(cell, precision, hidden):
 
 
 @on_a_card
-@each_cell
+@each_cell_in_tf32
 @each_route
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 def test_poison_stays_in_its_episode(route, cell, poison):
