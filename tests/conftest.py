@@ -83,7 +83,7 @@ def _repeatable():
 @pytest.fixture(autouse=True)
 def _kernels(request, monkeypatch):
     """Kernels meet the oracle without their first-use check, which would only hide the details."""
-    monkeypatch.setattr(choice, "_verdicts", {})
+    monkeypatch.setattr(choice, "_check_results", {})
     monkeypatch.setattr(choice, "_warned", set())
     choice.forget()
     if not request.node.get_closest_marker("first_use"):

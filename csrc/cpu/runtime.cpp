@@ -36,7 +36,7 @@ struct Job {
   void* context;
   bool ran = false;
 
-  void run(int thread) {
+  void work_as(int thread) {
     [[maybe_unused]] FlushDenormals scope;
     work(context, thread);
     if (thread == 0) ran = true;
@@ -50,12 +50,12 @@ void use_openmp(const OpenMp& openmp) { omp = openmp; }
 bool run_parallel(int threads, void (*work)(void*, int), void* context) {
   Job job{threads, work, context};
   if (threads == 1) {
-    job.run(0);
+    job.work_as(0);
   } else if (omp.parallel) {
     // OpenMP may grant fewer threads: inside another parallel region, or under a thread limit.
     auto enter = [](void* pointer) {
       Job& job = *static_cast<Job*>(pointer);
-      if (omp.num_threads() == job.threads) job.run(omp.thread_num());
+      if (omp.num_threads() == job.threads) job.work_as(omp.thread_num());
     };
     omp.parallel(enter, &job, threads, 0);
   }

@@ -64,7 +64,7 @@ def attempt(backend: str, call: Call) -> _Results | None:
         (out, h, c), _, _ = chosen.plan.forward(call)
         return out, [h] if c is None else [h, c]  # type: ignore[list-item, return-value]
     except KernelFailure as failure:
-        if backend != "auto" or not choice.ban(chosen.candidate, failure):
+        if backend != "auto" or not choice.disable(chosen.candidate, failure):
             raise
     return attempt(backend, call)
 

@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 
 _choices: dict[tuple[str, Job], Choice | None] = {}
 # Why a route must not be used, or None if it agrees with the reference. By its name and check job.
-_verdicts: dict[tuple[str, Job], str | None] = {}
+_check_results: dict[tuple[str, Job], str | None] = {}
 _checking = threading.Lock()
 _warned: set[object] = set()
 
@@ -72,16 +72,16 @@ def choose(name: str, job: Job, call: Call | None = None) -> Choice | None:
 
 
 def forget() -> None:
-    """Makes every job choose and prepare its route again. Verdicts stay."""
+    """Makes every job choose and prepare its route again. The results of checks stay."""
     _choices.clear()
 
 
-def ban(candidate: Candidate, failure: KernelFailure) -> bool:
+def disable(candidate: Candidate, failure: KernelFailure) -> bool:
     """Keeps later calls from a route that has failed, unless it is not the route's own fault."""
     small = candidate.route.check_job(candidate.job)
     if small is None or gpu.is_capturing(small.device):  # in a broken capture, any launch fails
         return False
-    _verdicts[candidate.name, small] = str(failure)
+    _check_results[candidate.name, small] = str(failure)
     forget()
     return True
 
@@ -101,7 +101,7 @@ def _choose(name: str, job: Job) -> Choice | None:
     named, choice = name != "auto", None
     passed_over: dict[object, str] = {}
     for candidate in _in_order(name, job):
-        reason = _verdict(candidate)
+        reason = _check_result(candidate)
         if reason is None or (named and reason == _UNCHECKED):
             try:
                 choice = Choice(candidate, _prepare(candidate, job))
@@ -119,7 +119,7 @@ def _choose(name: str, job: Job) -> Choice | None:
     if choice is not None and job.gradients:
         # A warm-up often keeps the gradients that the captured call then goes without.
         for candidate in _in_order(name, job._replace(gradients=False)):
-            if _verdict(candidate) is None:
+            if _check_result(candidate) is None:
                 break
     return choice
 
@@ -152,19 +152,19 @@ def _prepare(candidate: Candidate, job: Job) -> Plan:
     return Plan(empty, registry.get(candidate.backend).saved_layout(empty), None)
 
 
-def _verdict(candidate: Candidate) -> str | None:
+def _check_result(candidate: Candidate) -> str | None:
     """Why a route must not serve its job, or None if it may."""
     small = candidate.route.check_job(candidate.job)
     if small is None:
         return None
     key = candidate.name, small
-    if key not in _verdicts:
+    if key not in _check_results:
         if gpu.is_capturing(small.device):
             return _UNCHECKED
         with _checking:
-            if key not in _verdicts:
-                _verdicts[key] = verify.fault(candidate._replace(job=small))
-    return _verdicts[key]
+            if key not in _check_results:
+                _check_results[key] = verify.fault(candidate._replace(job=small))
+    return _check_results[key]
 
 
 def _warn_once(key: object, message: str) -> None:

@@ -126,7 +126,7 @@ class Route(Protocol):
 
         It keeps I and H. Before `job` first runs, this one is prepared on the route, whether or not
         `routes` would offer it, and compared with the reference. Jobs with equal answers share that
-        verdict. None says that no comparison is needed, as for code compiled ahead of time.
+        result. None says that no comparison is needed, as for code compiled ahead of time.
         """
 
     def prepare(self, job: Job) -> Launcher:

@@ -25,7 +25,7 @@ _SHAPES = [  # T, B, I, H
     *((steps, rows, 48, 264) for steps in (1, 3) for rows in (5, 70)),
     (1, 5, 24, 64),
 ]
-_PATIENCE = 300.0  # seconds for one job, compilation included
+_TIMEOUT = 300.0  # seconds for one job, compilation included
 _WORKER = "from fastrnn._cli import check; check.work(*sys.argv[1:])"
 _BEGINS = "begins "  # a worker says so before each job, in case it is its last word
 _FAILURES = ("FAILED", "MISMATCH")
@@ -93,7 +93,7 @@ def _supervise(backend: str) -> Iterator[str]:
         if not worker.returncode:
             return
         end = f"ended with status {worker.returncode}"
-        end = f"gave no answer in {_PATIENCE:.0f} s" if hung.is_set() else end
+        end = f"gave no answer in {_TIMEOUT:.0f} s" if hung.is_set() else end
         if route is None:
             yield f"FAILED: its process {end}"
             return
@@ -107,7 +107,7 @@ def _lines(worker: "subprocess.Popen[str]", hung: threading.Event) -> Iterator[s
 
     assert worker.stdout is not None
     while True:
-        timer = threading.Timer(_PATIENCE, give_up)
+        timer = threading.Timer(_TIMEOUT, give_up)
         timer.start()
         try:
             line = worker.stdout.readline()

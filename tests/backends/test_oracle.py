@@ -131,7 +131,7 @@ def test_two_calls_chained_equal_one(layer, x):
 
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # NumPy, in the interpreter
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
-def test_poison_stays_in_its_episode(layer, x, poison):
+def test_nan_or_inf_stays_in_its_episode(layer, x, poison):
     done = torch.zeros(6, 3, dtype=torch.bool, device=x.device)
     done[1, 1] = done[3, 1] = True
     elsewhere = torch.ones_like(done)
@@ -150,7 +150,7 @@ def test_poison_stays_in_its_episode(layer, x, poison):
     torch.testing.assert_close(found, clean, rtol=0, atol=0)
 
 
-def test_reset_drops_a_poisoned_state(cell, layer, x):
+def test_reset_drops_a_state_of_nan(cell, layer, x):
     hx = as_hx([x.new_full((1, 3, 6), float("nan"))] * (1 + (cell == "lstm")))
     reset = x.new_zeros(6, 3)
     reset[0] = 1

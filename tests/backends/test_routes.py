@@ -128,7 +128,7 @@ def test_a_launch_that_fails_after_its_check(routes, mode):
         RuntimeError("Triton Error [CUDA]: out of memory"),
     ],
 )
-def test_running_out_of_memory_bans_no_route(routes, error, at, rows):
+def test_running_out_of_memory_disables_no_route(routes, error, at, rows):
     routes[0].fault = raising(error, at, rows)
     with pytest.raises(torch.OutOfMemoryError):
         Problem("gru").solve("auto")
@@ -137,7 +137,7 @@ def test_running_out_of_memory_bans_no_route(routes, error, at, rows):
     assert [route.passes for route in routes] == [BOTH, [], []]
 
 
-def test_a_launch_into_a_broken_capture_bans_no_route(routes):
+def test_a_launch_into_a_broken_capture_disables_no_route(routes):
     Problem("gru").check("auto")
     routes[0].fault = raising(RuntimeError("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"))
     with capturing(), pytest.raises(RuntimeError, match="CAPTURE_INVALIDATED"):

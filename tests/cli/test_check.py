@@ -103,7 +103,7 @@ def test_covers_each_route_and_precision_and_outlives_a_crash(monkeypatch, capsy
 @without_a_gpu
 @pytest.mark.slow
 def test_outlives_a_device_fault_and_a_hang(monkeypatch, capfd):
-    monkeypatch.setattr(check, "_PATIENCE", 30)
+    monkeypatch.setattr(check, "_TIMEOUT", 30)
     output = report(monkeypatch, capfd, "faults", "hangs", "last", status=1)
     assert_lines(
         output,

@@ -7,7 +7,7 @@ namespace fastrnn::cuda {
 constexpr int kThreads = 256, kStateRows = 4;
 
 // Hands each thread one item of several tables, which lie end to end.
-class Items {
+class ItemOfThread {
  public:
   // Whether this thread's item is in the next table. If so, it is at `line` and `column`.
   FASTRNN_INLINE bool in_table(Index lines, int columns) {
@@ -47,7 +47,7 @@ FASTRNN_INLINE void pack_boundary(const Forward& p, int boundary, int row) {
 }
 
 // Threads take units side by side, as they lie in w_hh.
-FASTRNN_INLINE void pack_transposed(const Layer& p, Items item) {
+FASTRNN_INLINE void pack_transposed(const Layer& p, ItemOfThread item) {
   const int width = kGates * p.padded_hidden;
   if (!item.in_table(width / kPerPiece, p.padded_hidden)) return;
   const int unit = item.column, k = item.line * kPerPiece, first = k % p.padded_hidden;
@@ -59,7 +59,7 @@ FASTRNN_INLINE void pack_transposed(const Layer& p, Items item) {
 // Rounds, pads and aligns what the other kernels multiply, so that none meets a ragged operand, and
 // merges the masks.
 extern "C" __global__ void __launch_bounds__(kThreads) pack(const Forward p, int) {
-  Items item;
+  ItemOfThread item;
   // The state comes first, where whole warps fall to it.
   const bool h_is_packed = p.operand_width > p.padded_inputs;
   if (h_is_packed && item.in_table(ceil_div(p.rows, kStateRows), p.padded_hidden)) {
@@ -82,26 +82,27 @@ extern "C" __global__ void __launch_bounds__(kThreads) pack(const Forward p, int
 
 // For a backward pass whose forward has not left them.
 extern "C" __global__ void __launch_bounds__(kThreads) transpose(const Backward p, int) {
-  pack_transposed(p, Items());
+  pack_transposed(p, ItemOfThread());
 }
 
 // Fills `slots` with the biases and the input's products, at every position.
 extern "C" __global__ void __launch_bounds__(tile::kThreads, 2) project(const Forward p, int) {
   const int positions = p.steps * p.rows;
-  const tile::Corner corner(p);
+  const tile::Origin origin(p);
   tile::Product<kGates> product(
-      p, corner, p.weights, p.padded_inputs + p.padded_hidden, p.padded_inputs, positions,
+      p, origin, p.weights, p.padded_inputs + p.padded_hidden, p.padded_inputs, positions,
       [&](int position) { return p.operands + Index{position} * p.operand_width; });
-  tile::Sums<kSlots> sums = tile::biased_sums(p, corner);
+  tile::Sums<kSlots> sums = tile::biased_sums(p, origin);
   product.add_to(sums, p.padded_inputs, [](int gate) { return gate; });
   FASTRNN_UNROLL for (int i = 0; i < tile::kCells; ++i) {
-    const int position = corner.warp_row + corner.row(i / 2), further = i % 2 * 8;
-    store_if((position < positions) & (corner.unit + further < p.hidden),
-             p.slots + Index{position} * p.hidden + corner.unit + further, tile::slots_of(sums, i));
+    const int position = origin.warp_row + origin.row(i / 2), offset = i % 2 * 8;
+    store_if((position < positions) & (origin.unit + offset < p.hidden),
+             p.slots + Index{position} * p.hidden + origin.unit + offset, tile::slots_of(sums, i));
   }
 }
 
-// Adds up `bias_shares` in a fixed order. A block takes 8 units, whose shares fill whole sectors.
+// Adds up `bias_partials` in a fixed order. A block takes 8 units, whose partials fill whole
+// sectors.
 extern "C" __global__ void __launch_bounds__(kThreads) sum_biases(const Backward p, int) {
   constexpr int kUnits = 8, kParts = kThreads / kUnits;
   const int unit = blockIdx.x * kUnits + thread() % kUnits;
@@ -109,8 +110,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) sum_biases(const Backward
   auto add = [&](Slots part) {
     FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) total.values[s] += part.values[s];
   };
-  for (int share = thread() / kUnits; share < p.share_count && unit < p.hidden; share += kParts) {
-    add(p.bias_shares[Index{share} * p.hidden + unit]);
+  for (int partial = thread() / kUnits; partial < p.partial_count && unit < p.hidden;
+       partial += kParts) {
+    add(p.bias_partials[Index{partial} * p.hidden + unit]);
   }
   auto& parts = shared_memory<Slots[kThreads]>();
   parts[thread()] = total;

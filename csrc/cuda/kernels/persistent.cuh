@@ -139,7 +139,7 @@ FASTRNN_INLINE void backward(const Backward& p, Product& product) {
     const Place place = cells.place(i);
     store_initial_gradient(p, place, grads[i]);
     if (i % kRows) continue;
-    store_if(place.inside(), bias_share(p, place.row / kRows, place), totals[i / kRows]);
+    store_if(place.inside(), bias_partial(p, place.row / kRows, place), totals[i / kRows]);
   }
 }
 

@@ -23,7 +23,7 @@ struct Layer {
   int step_stride, row_stride;  // in positions, which serves either `batch_first`
   int padded_inputs, padded_hidden;
   int operand_width;   // of `operands`: I' + H', or I' where h stays on chip
-  int share_count;     // of `bias_shares`
+  int partial_count;   // of `bias_partials`
   const Stored* x;     // [positions, I]
   const Stored* w_ih;  // [G * H, I]
   const Stored* w_hh;  // [G * H, H]
@@ -59,13 +59,13 @@ struct Backward : Layer {
   Stored *grad_h0, *grad_c0;          // [B, H]
   Stored* grad_weights;               // w_ih, w_hh, b_ih and b_hh, end to end
   // Scratch. The first is rounded for the products, and padded with zeros.
-  Stored* operands;     // [2, B, G * H']: a step of `grad_from_h`, even and odd steps apart
-  Stored* grad_from_x;  // [positions, G * H]: of the input's products
-  Stored* grad_from_h;  // likewise of the hidden state's, if `kSplitsProducts`
-  Slots* bias_shares;   // [share_count, H]: each is the sums' gradients over some rows
-  float* carries;       // [B, H]: the carry's gradient, from one launch to the next
-  float* products;      // [B, H] from cuBLAS
-  float* weight_sums;   // in 16 bits, the gradients of w_ih and w_hh before they are rounded
+  Stored* operands;      // [2, B, G * H']: a step of `grad_from_h`, even and odd steps apart
+  Stored* grad_from_x;   // [positions, G * H]: of the input's products
+  Stored* grad_from_h;   // likewise of the hidden state's, if `kSplitsProducts`
+  Slots* bias_partials;  // [partial_count, H]: each line sums the gradients of some rows
+  float* carries;        // [B, H]: the carry's gradient, from one launch to the next
+  float* products;       // [B, H] from cuBLAS
+  float* weight_sums;    // in 16 bits, the gradients of w_ih and w_hh before they are rounded
 };
 
 }  // namespace fastrnn::cuda

@@ -104,10 +104,10 @@ struct Scale {
 // fill the register file. A warp scales each gate's weights once, and the block scales each row at
 // each step. So gradients, and a state of any size, lose nothing to float16's range.
 template <int kOperands>
-class NarrowedProduct : public MmaCells {
+class ScaledHalfProduct : public MmaCells {
  public:
   template <class Problem>
-  explicit FASTRNN_INLINE NarrowedProduct(const Problem& p) {
+  explicit FASTRNN_INLINE ScaledHalfProduct(const Problem& p) {
     // Unrolled, every gate's loads would start at once, and spill. Registers take no index at run
     // time, so the gates enter at the end and move up.
     FASTRNN_KEEP_LOOP for (int gate = 0; gate < kGates; ++gate) {
@@ -206,8 +206,8 @@ struct ResidentProduct : PlainProduct<kOperands> {
   using PlainProduct<kOperands>::PlainProduct;
 };
 template <int kOperands>
-struct ResidentProduct<kOperands, false> : NarrowedProduct<kOperands> {
-  using NarrowedProduct<kOperands>::NarrowedProduct;
+struct ResidentProduct<kOperands, false> : ScaledHalfProduct<kOperands> {
+  using ScaledHalfProduct<kOperands>::ScaledHalfProduct;
 };
 
 }  // namespace fastrnn::cuda::persistent

@@ -11,11 +11,11 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 
 // Where this block and thread lie: a `Layout` of step.cuh. The first half of the warps have a cell
 // to a thread, and the others lie outside the problem. Blocks that share weights run side by side.
-struct Corner {
+struct Origin {
   static constexpr int kRows = 1, kUnits = 1, kWarpRows = kWarp / kBlockUnits;
   int block_row, block_unit, warp_row, unit;
 
-  explicit FASTRNN_INLINE Corner(const Layer& p)
+  explicit FASTRNN_INLINE Origin(const Layer& p)
       : block_row(blockIdx.x % ceil_div(p.rows, kBlockRows) * kBlockRows),
         block_unit(blockIdx.x / ceil_div(p.rows, kBlockRows) * kBlockUnits),
         warp_row(thread() < kCells ? block_row + warp() * kWarpRows : p.rows),
@@ -26,14 +26,14 @@ struct Corner {
 
 // Gives each cell its product with each group of `weights`, which is [groups * H', stride].
 template <int kGroups, class RowAt>
-FASTRNN_INLINE void multiply(float (&products)[kGroups], const Layer& p, Corner corner,
+FASTRNN_INLINE void multiply(float (&products)[kGroups], const Layer& p, Origin origin,
                              Stored* weights, int stride, int depth, RowAt row_at) {
   constexpr int kLines = kGroups + 2, kBatch = 24 / kLines;  // 24 loads are in flight together
   const Piece* lines[kLines];
   FASTRNN_UNROLL for (int i = 0; i < kLines; ++i) {
     // A row past the last repeats it, and its sums are dropped.
-    const int row = corner.block_row + (i - kGroups) * 8 + lane_g();
-    const Index unit = i * p.padded_hidden + corner.block_unit + lane_g();
+    const int row = origin.block_row + (i - kGroups) * 8 + lane_g();
+    const Index unit = i * p.padded_hidden + origin.block_unit + lane_g();
     Stored* line = i < kGroups ? weights + unit * stride : row_at(row < p.rows ? row : p.rows - 1);
     lines[i] = pieces(line) + warp() * 4 + lane_t();
   }
@@ -70,30 +70,30 @@ FASTRNN_INLINE void multiply(float (&products)[kGroups], const Layer& p, Corner 
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     skinny_forward(const Forward p, const int step) {
-  const Corner corner(p);
-  const ForwardStep rest(p, corner, step);
+  const Origin origin(p);
+  const ForwardStep rest(p, origin, step);
   Slots sums[1] = {};
-  fetch_projected(p, Place{p, corner.warp_row + corner.row(0), corner.unit}.at(step), sums[0]);
+  fetch_projected(p, Place{p, origin.warp_row + origin.row(0), origin.unit}.at(step), sums[0]);
 
   float products[kGates];
-  multiply(products, p, corner, p.weights + p.padded_inputs, p.operand_width, p.padded_hidden,
+  multiply(products, p, origin, p.weights + p.padded_inputs, p.operand_width, p.padded_hidden,
            [&](int row) { return h_operand(p, step, row); });
   FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
     sums[0].values[Cell::hidden_slot(gate)] += products[gate];
   }
-  if (corner.warp_row < p.rows) rest.finish(sums);
+  if (origin.warp_row < p.rows) rest.finish(sums);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     skinny_backward(const Backward p, const int boundary) {
-  const Corner corner(p);
-  BackwardStep rest(p, corner, boundary, corner.warp_row + corner.row(0));
+  const Origin origin(p);
+  BackwardStep rest(p, origin, boundary, origin.warp_row + origin.row(0));
 
   float products[1];
   const int width = kGates * p.padded_hidden;
-  multiply(products, p, corner, p.transposed, width, boundary < p.steps ? width : 0,
+  multiply(products, p, origin, p.transposed, width, boundary < p.steps ? width : 0,
            [&](int row) { return gradient_operand(p, boundary, row); });
-  if (corner.warp_row < p.rows) rest.finish(products);
+  if (origin.warp_row < p.rows) rest.finish(products);
 }
 
 }  // namespace fastrnn::cuda::skinny

@@ -75,7 +75,7 @@ class ForwardCells : public StepCells<Layout, Forward> {
     FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
       const Place at = place(i);
       // Padding is an operand too, so it is written.
-      store_if(at.row < p_.rows, opaque(h_operand(p_, boundary, at.row) + at.unit) + at.further,
+      store_if(at.row < p_.rows, opaque(h_operand(p_, boundary, at.row) + at.unit) + at.offset,
                Precision::round(at.inside() ? states[i].h : 0.0f));
       if (kCarries) store_if(at.inside(), at.in(p_.carries), states[i].carry);
     }
@@ -131,16 +131,16 @@ class ForwardStep : ForwardCells<Layout> {
   float carries_[kCells] = {};
 };
 
-// Back over a boundary, then through the step before it, if there is one. A thread adds to the bias
-// share `share` of each of its units.
+// Back over a boundary, then through the step before it, if there is one. A thread adds to line
+// `partial` of `bias_partials`.
 template <class Layout>
 class BackwardStep : StepCells<Layout, Backward> {
   using Base = StepCells<Layout, Backward>;
   using Base::kCells, Base::kUnits, Base::place, Base::p_;
 
  public:
-  FASTRNN_INLINE BackwardStep(const Backward& p, Layout layout, int boundary, int share)
-      : Base(p, layout), step_(boundary - 1), share_(share) {
+  FASTRNN_INLINE BackwardStep(const Backward& p, Layout layout, int boundary, int partial)
+      : Base(p, layout), step_(boundary - 1), partial_(partial) {
     Base::boundary_.fetch(boundary);
     if (boundary == p.steps) {
       FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
@@ -149,7 +149,7 @@ class BackwardStep : StepCells<Layout, Backward> {
     } else {
       FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
         if (kCarries) load_if(place(i).inside(), grads_[i].carry, place(i).in(p.carries));
-        if (i < kUnits) load_if(has_share(i), totals_[i], bias_share(p, share, place(i)));
+        if (i < kUnits) load_if(has_partial(i), totals_[i], bias_partial(p, partial, place(i)));
       }
     }
     if (step_ < 0) return;
@@ -175,21 +175,21 @@ class BackwardStep : StepCells<Layout, Backward> {
       if (kCarries) store_if(at.inside(), at.in(p_.carries), grads_[i].carry);
       FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
         Stored* operand = gradient_operand(p_, step_, at.row) + gate * p_.padded_hidden + at.unit;
-        store_if((p_.operands != nullptr) & (at.row < p_.rows), opaque(operand) + at.further,
+        store_if((p_.operands != nullptr) & (at.row < p_.rows), opaque(operand) + at.offset,
                  Precision::round(grads.values[Cell::hidden_slot(gate)]));
       }
     }
     FASTRNN_UNROLL for (int i = 0; i < kUnits; ++i) {
-      store_if(has_share(i), bias_share(p_, share_, place(i)), totals_[i]);
+      store_if(has_partial(i), bias_partial(p_, partial_, place(i)), totals_[i]);
     }
   }
 
  private:
-  FASTRNN_INLINE bool has_share(int i) const {
-    return (share_ < p_.share_count) & (place(i).unit + place(i).further < p_.hidden);
+  FASTRNN_INLINE bool has_partial(int i) const {
+    return (partial_ < p_.partial_count) & (place(i).unit + place(i).offset < p_.hidden);
   }
 
-  int step_, share_;
+  int step_, partial_;
   Slots totals_[kUnits] = {};
   State grads_[kCells] = {};
   Saved saved_[kCells];

@@ -16,11 +16,11 @@ static_assert(kThreads == 4 * kBlockUnits, "the block copies a slab of 32 lines 
 
 // Where this block and thread lie: a `Layout` of step.cuh. Blocks that share their rows run side by
 // side.
-struct Corner {
+struct Origin {
   static constexpr int kRows = 2 * kRowTiles, kUnits = 2, kWarpRows = kBlockRows / 2;
   int block_row, block_unit, warp_row, unit;
 
-  explicit FASTRNN_INLINE Corner(const Layer& p)
+  explicit FASTRNN_INLINE Origin(const Layer& p)
       : block_row(blockIdx.x / (p.padded_hidden / kBlockUnits) * kBlockRows),
         block_unit(blockIdx.x % (p.padded_hidden / kBlockUnits) * kBlockUnits),
         warp_row(block_row + warp() / 2 * kWarpRows),
@@ -32,7 +32,7 @@ struct Corner {
   FASTRNN_INLINE int row_set() const { return warp_row / kRows + lane_t(); }
 };
 
-constexpr int kCells = Corner::kRows * Corner::kUnits;
+constexpr int kCells = Origin::kRows * Origin::kUnits;
 
 template <int kCount>
 struct Sums {
@@ -44,10 +44,10 @@ struct Sums {
 };
 
 // Sums that start from the biases.
-FASTRNN_INLINE Sums<kSlots> biased_sums(const Forward& p, Corner corner) {
+FASTRNN_INLINE Sums<kSlots> biased_sums(const Forward& p, Origin origin) {
   Sums<kSlots> sums;
   FASTRNN_UNROLL for (int cell = 0; cell < kCells; ++cell) {
-    const Slots biases = p.biases[corner.unit + cell % 2 * 8];
+    const Slots biases = p.biases[origin.unit + cell % 2 * 8];
     FASTRNN_UNROLL for (int slot = 0; slot < kSlots; ++slot) sums(slot, cell) = biases.values[slot];
   }
   return sums;
@@ -65,14 +65,14 @@ class Product {
  public:
   // `weights` is [groups * H', stride], and `row_at(row)` is one of the `rows`.
   template <class RowAt>
-  FASTRNN_INLINE Product(const Layer& p, Corner corner, Stored* weights, int stride, int depth,
+  FASTRNN_INLINE Product(const Layer& p, Origin origin, Stored* weights, int stride, int depth,
                          int rows, RowAt row_at)
       : chunks_(depth / kDepth) {
     const int line = thread() / 4;
     FASTRNN_UNROLL for (int i = 0; i < kParts; ++i) {
       // A row past the last repeats it, and its sums are dropped.
-      const int row = corner.block_row + (i - kGroups) * kBlockUnits + line;
-      const Index unit = i * p.padded_hidden + corner.block_unit + line;
+      const int row = origin.block_row + (i - kGroups) * kBlockUnits + line;
+      const Index unit = i * p.padded_hidden + origin.block_unit + line;
       Stored* first = i < kGroups ? weights + unit * stride : row_at(row < rows ? row : rows - 1);
       sources_[i] = pieces(first) + lane_t();
     }

@@ -53,30 +53,30 @@ struct Element {
   bool inside;
   Index index;       // into arrays of [positions, H]
   Index gate_index;  // of the first gate, into arrays of [positions, G * H]
-  int further;
+  int offset;
 
   template <class T>
   FASTRNN_INLINE T* in(T* array) const {
-    return opaque(array + index) + further;
+    return opaque(array + index) + offset;
   }
 };
 
 struct Place {
   const Layer& p;
   int row, unit;
-  int further = 0;  // a constant to add to `unit`: kept apart, it goes into the address for free
+  int offset = 0;  // a constant to add to `unit`: kept apart, it goes into the address for free
 
-  FASTRNN_INLINE bool inside() const { return (row < p.rows) & (unit + further < p.hidden); }
+  FASTRNN_INLINE bool inside() const { return (row < p.rows) & (unit + offset < p.hidden); }
 
   // In an array of [B, H].
   template <class T>
   FASTRNN_INLINE T* in(T* array) const {
-    return opaque(array + (Index{row} * p.hidden + unit)) + further;
+    return opaque(array + (Index{row} * p.hidden + unit)) + offset;
   }
 
   FASTRNN_INLINE Element at(int step) const {
     const Index at = position(p, step, row);
-    return {inside(), at * p.hidden + unit, at * (kGates * p.hidden) + unit, further};
+    return {inside(), at * p.hidden + unit, at * (kGates * p.hidden) + unit, offset};
   }
 
   // A null array reads as zeros, and takes no store.
@@ -147,9 +147,9 @@ FASTRNN_INLINE Slots cell_backward(Saved saved, State& grad, Slots& total) {
 FASTRNN_INLINE void store_gradients(const Backward& p, Element at, const Slots& grads) {
   FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
     const Index i = at.gate_index + gate * p.hidden;
-    store_if<Stored>(at.inside, opaque(p.grad_from_x + i) + at.further, grads.values[gate]);
+    store_if<Stored>(at.inside, opaque(p.grad_from_x + i) + at.offset, grads.values[gate]);
     if (!kSplitsProducts) continue;
-    store_if<Stored>(at.inside, opaque(p.grad_from_h + i) + at.further,
+    store_if<Stored>(at.inside, opaque(p.grad_from_h + i) + at.offset,
                      grads.values[Cell::hidden_slot(gate)]);
   }
 }
@@ -158,9 +158,9 @@ FASTRNN_INLINE void store_initial_gradient(const Backward& p, Place place, State
   place.put(p.grad_h0, p.grad_c0, kHasC ? grad : State{grad.h + grad.carry, 0.0f});
 }
 
-// One of a unit's `bias_shares`. Each belongs to one thread.
-FASTRNN_INLINE Slots* bias_share(const Backward& p, int share, Place place) {
-  return Place{p, share, place.unit, place.further}.in(p.bias_shares);
+// One of a unit's `bias_partials`. Each belongs to one thread.
+FASTRNN_INLINE Slots* bias_partial(const Backward& p, int partial, Place place) {
+  return Place{p, partial, place.unit, place.offset}.in(p.bias_partials);
 }
 
 }  // namespace fastrnn::cuda

@@ -23,7 +23,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 def routes(job: Job) -> list[Route]:
     problem, its_card = Problem(job), cast(card.Card, card.find(job.device))
     able = [route for route in ROUTES if route.serves(problem)]
-    return sorted(able, key=lambda route: not route.suits(problem, its_card))
+    return sorted(able, key=lambda route: not route.is_preferred(problem, its_card))
 
 
 def saved_layout(job: Job) -> Layout:

@@ -5,7 +5,7 @@ from fastrnn._cells import CELLS
 
 SIZES = (
     *("steps", "rows", "inputs", "hidden", "step_stride", "row_stride"),
-    *("padded_inputs", "padded_hidden", "operand_width", "share_count"),
+    *("padded_inputs", "padded_hidden", "operand_width", "partial_count"),
 )
 _LAYER = ("x", "w_ih", "w_hh", "saved_h", "saved_c", "slots", "transposed", "closed")
 FORWARD = (
@@ -16,7 +16,7 @@ FORWARD = (
 BACKWARD = (
     *_LAYER,
     *("grad_out", "grad_h_n", "grad_c_n", "grad_x", "grad_h0", "grad_c0", "grad_weights"),
-    *("operands", "grad_from_x", "grad_from_h", "bias_shares", "carries", "products"),
+    *("operands", "grad_from_x", "grad_from_h", "bias_partials", "carries", "products"),
     "weight_sums",
 )
 

@@ -1,7 +1,7 @@
-"""The five routes: what each serves and suits, its scratch memory and its launches.
+"""The five routes: what each serves, when it is preferred, its scratch memory and its launches.
 
-The geometry of each is that of its `.cu` file. The limits in `suits` come from counting cycles and
-bytes, and not from timing: see docs/kernels.md.
+The geometry of each is that of its `.cu` file. The limits in `is_preferred` come from counting
+cycles and bytes, and not from timing: see docs/kernels.md.
 """
 
 import abc
@@ -21,7 +21,7 @@ class _Persistent(Route):
 
     projects = True
     block_rows: int
-    share_rows: int
+    partial_rows: int
 
     def serves(self, p: Problem) -> bool:
         return p.fits_on_chip
@@ -30,8 +30,8 @@ class _Persistent(Route):
         return Schedule([self._launch(p, "forward")], {}, operand_width=p.padded_inputs)
 
     def backward_loop(self, p: Problem, needs: Needs) -> Schedule:
-        shares = ceil_div(p.rows, self.share_rows)
-        return Schedule([self._launch(p, "backward")], {}, share_count=shares)
+        partials = ceil_div(p.rows, self.partial_rows)
+        return Schedule([self._launch(p, "backward")], {}, partial_count=partials)
 
     def kernel(self, p: Problem, direction: str, **constants: int) -> Kernel:
         program = route.program(p, self.name, HIDDEN=p.padded_hidden, **constants)
@@ -42,9 +42,9 @@ class _Persistent(Route):
 
 
 class Row(_Persistent):
-    name, block_rows, share_rows, check_rows = "row", 1, 1, 7
+    name, block_rows, partial_rows, check_rows = "row", 1, 1, 7
 
-    def suits(self, p: Problem, its_card: Card) -> bool:
+    def is_preferred(self, p: Problem, its_card: Card) -> bool:
         """While a multiprocessor's rows, one by one, take less time than 8 on its tensor cores."""
         if its_card.has_fast_tensor_cores:
             rows = 4 if p.job.precision == "float32" else 1  # which takes three `mma`s for one
@@ -60,7 +60,7 @@ class Row(_Persistent):
 
 
 class Resident(_Persistent):
-    name, block_rows, share_rows = "resident", 8, 2
+    name, block_rows, partial_rows = "resident", 8, 2
 
     def serves(self, p: Problem) -> bool:
         """True float32 takes two registers for each weight."""
@@ -71,7 +71,7 @@ class _Stepwise(Route):
     """One launch for each step, whose blocks share out the units as well as the rows."""
 
     threads: int
-    share_rows: int
+    partial_rows: int
 
     @abc.abstractmethod
     def blocks(self, p: Problem) -> int: ...
@@ -83,7 +83,7 @@ class _Stepwise(Route):
     def backward_loop(self, p: Problem, needs: Needs) -> Schedule:
         boundaries = range(p.steps, -1 if needs.state else 0, -1)
         launches = [each for boundary in boundaries for each in self.backward_step(p, boundary)]
-        return Schedule(launches, self._carries(p), share_count=self.shares(p))
+        return Schedule(launches, self._carries(p), partial_count=self.partials(p))
 
     def forward_step(self, p: Problem, step: int) -> list[Launch | Gemm]:
         return [self._launch(p, "forward", step)]
@@ -91,8 +91,8 @@ class _Stepwise(Route):
     def backward_step(self, p: Problem, boundary: int) -> list[Launch | Gemm]:
         return [self._launch(p, "backward", boundary)]
 
-    def shares(self, p: Problem) -> int:
-        return ceil_div(p.rows, self.share_rows)
+    def partials(self, p: Problem) -> int:
+        return ceil_div(p.rows, self.partial_rows)
 
     def _launch(self, p: Problem, direction: str, step: int) -> Launch:
         kernel = Kernel(route.program(p, self.name), f"{self.name}_{direction}", self.threads)
@@ -115,10 +115,10 @@ class _Fused(_Stepwise):
 
 
 class Skinny(_Fused):
-    name, threads, share_rows, check_rows, projects = "skinny", 256, 1, 19, True
+    name, threads, partial_rows, check_rows, projects = "skinny", 256, 1, 19, True
     _UNITS, _ROWS = 8, 16
 
-    def suits(self, p: Problem, its_card: Card) -> bool:
+    def is_preferred(self, p: Problem, its_card: Card) -> bool:
         """Each 16 rows read all weights again. That beats the few blocks of a larger tile while a
         multiprocessor has no more to do than six blocks of H=256."""
         blocks = self.blocks(p) / its_card.multiprocessors
@@ -132,7 +132,7 @@ class Skinny(_Fused):
 class Tile(_Fused):
     name, threads = "tile", route.TILE_THREADS
 
-    def suits(self, p: Problem, its_card: Card) -> bool:
+    def is_preferred(self, p: Problem, its_card: Card) -> bool:
         """While keeping the sums on chip, and one launch a step, outweigh cuBLAS's faster product.
 
         In a data centre `mma.sync` reaches some 60% of the peak. On an RTX card it can reach all of
@@ -146,7 +146,7 @@ class Tile(_Fused):
     def blocks(self, p: Problem) -> int:
         return route.tiles(p, p.rows)
 
-    def shares(self, p: Problem) -> int:
+    def partials(self, p: Problem) -> int:
         """A thread has 8 rows, which alternate with its neighbours'."""
         return ceil_div(p.rows, route.TILE_ROWS) * route.TILE_ROWS // 8
 
@@ -154,10 +154,10 @@ class Tile(_Fused):
 class Library(_Stepwise):
     """cuBLAS may use tf32 or not, as it likes. On packed operands, either gives the same."""
 
-    name, threads, share_rows = "library", 128, 4
+    name, threads, partial_rows = "library", 128, 4
 
     def blocks(self, p: Problem) -> int:
-        return ceil_div(p.rows, self.share_rows) * ceil_div(p.padded_hidden, self.threads)
+        return ceil_div(p.rows, self.partial_rows) * ceil_div(p.padded_hidden, self.threads)
 
     def forward_loop(self, p: Problem) -> Schedule:
         loop = super().forward_loop(p)

@@ -27,7 +27,7 @@ class Route(abc.ABC):
     def serves(self, p: Problem) -> bool:
         return True
 
-    def suits(self, p: Problem, its_card: card.Card) -> bool:
+    def is_preferred(self, p: Problem, its_card: card.Card) -> bool:
         """Whether it should be faster than the routes after it."""
         return True
 
@@ -73,7 +73,7 @@ class Route(abc.ABC):
         loop = self.backward_loop(p, needs)
         launches, width = list(loop.launches), p.gates * p.hidden
         from_x, from_h = Matrix("grad_from_x", width), Matrix(grad_from_h(p), width)
-        scratch = loop.scratch | {"bias_shares": loop.share_count * p.hidden * p.slots_bytes}
+        scratch = loop.scratch | {"bias_partials": loop.partial_count * p.hidden * p.slots_bytes}
         scratch |= {m.array: p.positions * width * p.element_bytes for m in (from_x, from_h)}
         if needs.x:
             grad_x, w_ih = Matrix("grad_x", p.inputs), Matrix("w_ih", p.inputs)

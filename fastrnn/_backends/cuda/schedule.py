@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
     launches: list[Launch | Gemm]
     scratch: dict[str, int]  # in bytes
     operand_width: int = 0
-    share_count: int = 0
+    partial_count: int = 0
 
 
 class Needs(NamedTuple):

@@ -19,7 +19,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def routes(job: Job) -> list[Route]:
     able = [route for route in ROUTES if route.serves(job)]
-    return sorted(able, key=lambda route: not route.suits(job))
+    return sorted(able, key=lambda route: not route.is_preferred(job))
 
 
 def saved_layout(job: Job) -> Layout:

@@ -1,6 +1,6 @@
-"""The three routes: what each serves and suits, its launches and the job that it is checked on.
+"""The three routes: what each serves, when it is preferred, its launches and its check job.
 
-The limits in `suits` come from counting instructions and bytes, and not from timing.
+The limits in `is_preferred` come from counting instructions and bytes, and not from timing.
 """
 
 import abc
@@ -23,7 +23,7 @@ class Route(abc.ABC):
     def serves(self, job: Job) -> bool:
         return True
 
-    def suits(self, job: Job) -> bool:
+    def is_preferred(self, job: Job) -> bool:
         """Whether it should be faster than the routes after it."""
         return True
 
@@ -51,8 +51,8 @@ class Resident(Route):
     name = "resident"
 
     def serves(self, job: Job) -> bool:
-        roomy = job.dtype in HALVES and plan.has_large_shared_memory(job.device)
-        return plan.uses_tensor_cores(job) and job.sizes.hidden <= (128 if roomy else 64)
+        has_room = job.dtype in HALVES and plan.has_large_shared_memory(job.device)
+        return plan.uses_tensor_cores(job) and job.sizes.hidden <= (128 if has_room else 64)
 
     def loop(self, job: Job, visits: range) -> Loop:
         kernel = resident.resident_backward if visits.step < 0 else resident.resident_forward
@@ -66,7 +66,7 @@ class Streamed(Route):
 
     name, streams = "streamed", True
 
-    def suits(self, job: Job) -> bool:
+    def is_preferred(self, job: Job) -> bool:
         """While a program's step takes less than the 20 µs or so of Python that launch one.
 
         Without tensor cores that ends sooner, but splitting the units helps only a card with
@@ -85,10 +85,10 @@ class Streamed(Route):
         settings |= {"num_warps": warps} | _OPTIONS
         # With a third stage these forwards spill: in 16 bits on Triton 3.6, and in tf32 on 3.1.
         if job.dtype in HALVES:
-            is_crowded = rows == 32 and job.sizes.gates == 3
+            would_spill = rows == 32 and job.sizes.gates == 3
         else:
-            is_crowded = job.precision == "tf32" and not _is_aligned(job)
-        if is_crowded and not backward:
+            would_spill = job.precision == "tf32" and not _is_aligned(job)
+        if would_spill and not backward:
             settings["num_stages"] = 2
         span = min(visits[0], visits[-1]), max(visits[0], visits[-1]) + 1
         whole_depth = job.sizes.hidden * (job.sizes.gates if backward else 1)
@@ -113,7 +113,7 @@ class Stepwise(Streamed):
     name = "stepwise"
     _FEW_ROWS = 32  # up to here a step takes the smallest tile
 
-    def suits(self, job: Job) -> bool:
+    def is_preferred(self, job: Job) -> bool:
         return True
 
     def check_rows(self, job: Job) -> int:

@@ -119,7 +119,7 @@ def test_all_routes_round_alike(cell, precision, hidden):
 @each_cell_in_tf32
 @each_route
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
-def test_poison_stays_in_its_episode(route, cell, poison):
+def test_nan_or_inf_stays_in_its_episode(route, cell, poison):
     """In tf32, where rounding and scaling could lose it or spread it."""
     layer = build(fastrnn, cell, 4, 127, backend=route, device=DEVICE)
     x, done = torch.randn(3, 2, 4, device=DEVICE), torch.zeros(3, 2, device=DEVICE).bool()
@@ -153,7 +153,7 @@ def test_no_block_depends_on_another_of_its_launch(route):
 @on_a_card
 @pytest.mark.parametrize("cell", CELLS)  # one gate's weights fit the registers as they are
 @pytest.mark.parametrize("scale", [0.0, 1e-9, 1e7])
-def test_narrowed_operands_keep_float32s_range(cell, scale):
+def test_scaled_float16_operands_keep_float32s_range(cell, scale):
     """float16 holds neither 1e-9 nor 1e7. The state shrinks as the weights grow."""
 
     def call(layer, x, hx, *masks):
@@ -171,7 +171,7 @@ def test_narrowed_operands_keep_float32s_range(cell, scale):
 
 
 @on_a_card
-def test_narrowed_gradients_keep_each_rows_range():
+def test_scaled_float16_gradients_keep_each_rows_range():
     def call(layer, x, hx, *masks):
         out, state = layer(x, hx)
         return out * out.new_tensor([1e-20, 1, 1e20])[:, None], state
