@@ -79,6 +79,7 @@ def learn(name: str, arm: str, seed: int) -> dict[str, Any]:
     task, agent, transitions, _ = ROWS[name]
     flags = f"--agent {agent} --transitions {transitions} --seed {seed} --device cpu".split()
     flags += ["--env", ENVS[task]] * bool(ENVS[task]) + ["--cell", "none"] * (arm == NO_CELL)
+    run = {"row": name, "arm": arm, "seed": seed, "settings": settings_digest(name)}
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()) as printed:
         start = time.process_time()
         with _stock_agent() if arm == STOCK else contextlib.nullcontext():
@@ -89,7 +90,6 @@ def learn(name: str, arm: str, seed: int) -> dict[str, Any]:
         seconds = round(time.process_time() - start)
         curve = [(at, round(value, 3)) for at, value in folder.curve(Path(out), points=20)]
     score = float(re.findall(r"mean: (\S+),", printed.getvalue())[-1])
-    run = {"row": name, "arm": arm, "seed": seed, "settings": settings_digest(name)}
     return run | {"return": score, "cpu_seconds": seconds, "curve": curve}
 
 
@@ -161,7 +161,7 @@ def main(arguments: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--tasks", nargs="+", choices=ROWS, default=list(ROWS))
     add("--arms", nargs="+", choices=ARMS, default=ARMS[:2])
-    add("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    add("--seeds", nargs="+", type=int, default=[2, 3, 4])
     add("--out", type=Path, default=Path("runs", "learning"), help="processes may share one")
     options = parser.parse_args(arguments)
     path, described = options.out / "learning.json", machine.describe("cpu", sys.path)

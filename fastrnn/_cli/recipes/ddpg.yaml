@@ -1,6 +1,6 @@
 # `fastrnn train --agent ddpg`. Edit a copy, and give it to --config.
 x-fastrnn:
-  num_envs: 10
+  num_envs: 8
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
@@ -47,12 +47,12 @@ agent:
   discount_factor: 0.96
   time_limit_bootstrap: True
   polyak: 0.03
-  learning_rate: 4.0e-03
+  learning_rate: [2.0e-03, 4.0e-03]  # the policy's, then the critic's
   exploration_noise: GaussianNoise
-  exploration_noise_kwargs: {mean: 0, std: 0.2}
+  exploration_noise_kwargs: {mean: 0, std: 0.4}
   rewards_shaper_scale: 0.1
   observation_preprocessor: RunningStandardScaler
 
 trainer:
   class: SequentialTrainer
-  timesteps: 4000
+  timesteps: 5000

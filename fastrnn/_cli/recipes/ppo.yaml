@@ -28,15 +28,16 @@ agent:
   class: PPO
   rollouts: 64
   sequence_length: 16
-  learning_epochs: 8
+  learning_epochs: 6
   mini_batches: 4
   discount_factor: 0.96
   gae_lambda: 0.8
   time_limit_bootstrap: True
-  learning_rate: 4.0e-03
+  learning_rate: 3.0e-03
+  ratio_clip: 0.1
   value_clip: 0
   value_loss_scale: 1.0
-  entropy_loss_scale: 0.01
+  entropy_loss_scale: 0.005
   observation_preprocessor: RunningStandardScaler
   value_preprocessor: RunningStandardScaler
 

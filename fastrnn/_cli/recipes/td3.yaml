@@ -1,6 +1,6 @@
 # `fastrnn train --agent td3`. Edit a copy, and give it to --config.
 x-fastrnn:
-  num_envs: 10
+  num_envs: 8
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
@@ -48,10 +48,10 @@ agent:
   learning_starts: 100
   discount_factor: 0.96
   time_limit_bootstrap: True
-  polyak: 0.03
-  learning_rate: 4.0e-03
+  polyak: 0.06  # at every other step
+  learning_rate: [2.0e-03, 4.0e-03]  # the policy's, then the critics'
   exploration_noise: GaussianNoise
-  exploration_noise_kwargs: {mean: 0, std: 0.2}
+  exploration_noise_kwargs: {mean: 0, std: 0.4}
   smooth_regularization_noise: GaussianNoise
   smooth_regularization_noise_kwargs: {mean: 0, std: 0.2}
   smooth_regularization_clip: 0.5
@@ -61,4 +61,4 @@ agent:
 
 trainer:
   class: SequentialTrainer
-  timesteps: 4000
+  timesteps: 5000
