@@ -17,6 +17,8 @@ OLD_SKRL := $(VENV)/skrl-1.4.3
 RSL_RL := 5.5.1
 OTHER_RSL_RL := $(addprefix $(VENV)/rsl-rl-lib-,5.0.1 6.1.0)
 RLLIB := $(VENV)/rllib
+# Later releases want torch 2.8 or 2.11, and pip gives up before it finds these.
+FOR_OLD_TORCH := 'sb3-contrib<2.9' 'tensordict<0.15'
 # Workers share the cores, so an idle thread must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
@@ -45,11 +47,11 @@ frameworks: $(VENV)/dev.installed $(OTHER_RSL_RL) $(RLLIB)
 
 # Triton 3.1, which comes with this torch, has an interpreter that needs NumPy 1.
 oldest:
-	$(MAKE) suite slow VENV=.venv-2.5 PYTHON=$(OLDEST_PYTHON) PINS="torch==2.5.1 'numpy<2'"
+	$(MAKE) suite slow VENV=.venv-2.5 PYTHON=$(OLDEST_PYTHON) PINS="torch==2.5.1 'numpy<2' $(FOR_OLD_TORCH)"
 
 # Isaac Sim's torch.
 isaac:
-	$(MAKE) suite slow VENV=.venv-2.7 PINS=torch==2.7.1
+	$(MAKE) suite slow VENV=.venv-2.7 PINS="torch==2.7.1 $(FOR_OLD_TORCH)"
 
 middle:
 	$(MAKE) suite slow VENV=.venv-2.11 PINS=torch==2.11.0

@@ -44,9 +44,9 @@ def test_the_example_learns_the_weights_that_it_would_with_torchs_layers(monkeyp
     assert_learns_as_stock(train)
 
 
-def test_the_example_balances_the_pole_longer_than_a_policy_without_memory(monkeypatch, capsys):
+def test_the_example_balances_the_pole_far_longer_than_chance(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example"])
     runpy.run_path(EXAMPLE, run_name="__main__")
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("return:")]
     print(lines)
-    assert float(lines[-1].split()[1]) > 60  # without memory it stays below 45
+    assert float(lines[-1].split()[1]) > 60  # acting at random lasts about 22 steps
