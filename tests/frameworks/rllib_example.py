@@ -48,5 +48,5 @@ def test_the_example_balances_the_pole_far_longer_than_chance(monkeypatch, capsy
     monkeypatch.setattr(sys, "argv", ["example"])
     runpy.run_path(EXAMPLE, run_name="__main__")
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("return:")]
-    print(lines)
-    assert float(lines[-1].split()[1]) > 60  # acting at random lasts about 22 steps
+    returns = [float(line.split()[1]) for line in lines]
+    assert sum(returns[-10:]) / 10 > 60  # acting at random lasts about 22 steps
