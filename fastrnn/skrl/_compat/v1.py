@@ -8,7 +8,7 @@ from torch import Tensor
 from fastrnn.skrl._compat.hooks import Hooks, Inputs, Result, Transition
 
 OBSERVATIONS = "states"
-SEEN = {"states": ("observation_space", "state_preprocessor")}
+OBSERVED = {"states": ("observation_space", "state_preprocessor")}
 BOOTSTRAPS_AT_TIME_LIMITS = False
 UPDATE = "_update"
 

@@ -9,7 +9,7 @@ from fastrnn.skrl._compat.hooks import Hooks, Inputs, Observed, Result, Transiti
 
 OBSERVATIONS = "observations"
 # For each thing that an environment shows: its space's attribute, and its scaler's name.
-SEEN = {
+OBSERVED = {
     "observations": ("observation_space", "observation_preprocessor"),
     "states": ("state_space", "state_preprocessor"),
 }

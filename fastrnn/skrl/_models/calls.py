@@ -13,7 +13,7 @@ from fastrnn.skrl._compat.hooks import Inputs, Result
 
 def act(model: Any, inputs: Inputs, role: str) -> Result:
     # skrl gives a model every key, with None for what the environment does not show.
-    return api.unpack(model.act(dict.fromkeys(api.SEEN) | inputs, role=role))
+    return api.unpack(model.act(dict.fromkeys(api.OBSERVED) | inputs, role=role))
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def in_training(model: Any) -> Iterator[Any]:
 
 def input_spaces(model: Any) -> dict[str, Any]:
     """By the names of the model's inputs, with None for one that it lacks."""
-    seen = {name: getattr(model, space) for name, (space, _) in api.SEEN.items()}
+    seen = {name: getattr(model, space) for name, (space, _) in api.OBSERVED.items()}
     return seen | {"taken_actions": model.action_space}
 
 

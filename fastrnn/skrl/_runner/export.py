@@ -66,7 +66,7 @@ class _Step(nn.Module):
 
     def __init__(self, agent: Any) -> None:
         super().__init__()
-        scaler = agent.checkpoint_modules.get(api.SEEN[api.OBSERVATIONS][1]) or nn.Identity()
+        scaler = agent.checkpoint_modules.get(api.OBSERVED[api.OBSERVATIONS][1]) or nn.Identity()
         with _CopyToCpu():
             self.policy, self.scaler = copy.deepcopy((agent.policy, scaler))
         self.cpu().eval().requires_grad_(False)

@@ -52,7 +52,10 @@ def test_every_network_sees_what_living_through_the_episode_would(kind, setup):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize(("length", "memory_size"), [(1, 2), (2, 5), (4, 8), (16, 35)])
+@pytest.mark.parametrize(
+    ("length", "memory_size"),
+    [(1, 2), (2, 5), (4, 8), pytest.param(16, 35, marks=pytest.mark.slow)],
+)
 def test_the_same_for_any_models_and_length(setup, length, memory_size):
     env = Logged(Noise(reuse=True))
     models = SETUPS[setup](env, length=length)
@@ -118,7 +121,7 @@ def test_a_window_never_crosses_the_write_position(kind):
     assert (windows.diff() == env.num_envs).all()
 
 
-@pytest.mark.parametrize("length", [1, 2, 16])
+@pytest.mark.parametrize("length", [pytest.param(1, marks=pytest.mark.slow), 2, 16])
 def test_every_transition_reaches_the_critics_loss(length):
     env = Logged(Noise(num_envs=2))
     agent = sac(

@@ -88,18 +88,18 @@ class AgentBase(Checkpoints, Statistics, api.Adapter):
         return flat[positions] if isinstance(positions, slice) else flat.index_select(0, positions)
 
     def _stored_observed(self, positions: Tensor | slice) -> Observed:
-        names = [name for name in api.SEEN if name in self.memory.tensors]
+        names = [name for name in api.OBSERVED if name in self.memory.tensors]
         return {name: self._stored(name, positions) for name in names}
 
     def _scaled(self, observed: Observed, train: bool = False) -> Inputs:
         """With `train`, the scalers first take these rows into account."""
-        own = {name: getattr(self, f"_{api.SEEN[name][1]}") for name in observed}
+        own = {name: getattr(self, f"_{api.OBSERVED[name][1]}") for name in observed}
         if train:
             return {name: scalers.learn(own[name], x) for name, x in observed.items()}
         return {name: own[name](x) for name, x in observed.items()}
 
     def _scalers(self) -> list[Any]:
-        names = (*(scaler for _, scaler in api.SEEN.values()), "value_preprocessor")
+        names = (*(scaler for _, scaler in api.OBSERVED.values()), "value_preprocessor")
         return [getattr(self, f"_{name}", None) for name in names]
 
     def _autocast(self) -> torch.autocast:

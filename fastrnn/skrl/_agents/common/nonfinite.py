@@ -49,7 +49,7 @@ class Warnings:
             self._flags = Flags(found.shape, found.device)
         self._flags.set(found)
         if (flags := self._flags.peek()).any():
-            names = ["observations", "privileged states"][: sum(n in sample for n in api.SEEN)]
+            names = ["observations", "privileged states"][: sum(n in sample for n in api.OBSERVED)]
             for source, rows in zip([*names, "rewards"], flags.T, strict=True):
                 if rows.any() and self.is_new(source):
                     warnings.warn(

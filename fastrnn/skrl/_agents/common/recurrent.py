@@ -107,7 +107,7 @@ class RecurrentAgent(AgentBase):
         self._last_stored: int | None = None
         self._timestep, self._resumed = 0, False
         if self.memory is not None:
-            spaces = {name: getattr(self, space) for name, (space, _) in api.SEEN.items()}
+            spaces = {name: getattr(self, space) for name, (space, _) in api.OBSERVED.items()}
             self._allocate(**spaces, actions=self.action_space, rewards=1)
             self._allocate(torch.bool, terminated=1, truncated=1)
 

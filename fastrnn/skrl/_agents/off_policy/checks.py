@@ -21,7 +21,7 @@ _SEQUENCES = 2
 
 def check_demonstration(memory: Any, steps: int) -> None:
     """The memory's newest `steps`."""
-    names = [n for n in (*api.SEEN, "actions", "rewards") if n in memory.tensors]
+    names = [n for n in (*api.OBSERVED, "actions", "rewards") if n in memory.tensors]
     newest = torch.arange(memory.memory_index - steps, memory.memory_index, device=memory.device)
     if memory.env_index:
         found = f"a step of only {memory.env_index}"
