@@ -99,6 +99,7 @@ def _stock_agent() -> Iterator[None]:
     with (
         mock.patch.dict(AGENTS, PPO=AGENTS["PPO"]._replace(implementation=ppo.PPO_RNN)),
         mock.patch("fastrnn.skrl._runner.runner.report_episode_ends"),
+        mock.patch.object(ppo.PPO_RNN, "_why_untrainable", return_value=None, create=True),
         mock.patch("fastrnn._cli.train.report"),
         mock.patch("fastrnn._cli.train._Training._write_events_to"),  # it would init() again
         warnings.catch_warnings(),
@@ -126,8 +127,11 @@ def table(runs: list[dict[str, Any]], names: list[str], arms: tuple[str, ...] = 
         times = [run["cpu_seconds"] for run in own if run["arm"] == OURS]
         seconds = f"{statistics.median(times):.0f} s" if times else "-"
         goal = f"above {NO_CELL}" if target is None else str(target)
-        lines.append([task, agent.upper(), f"{transitions:,}", goal, *cells, seconds])
-    return tables.markdown(["task", "agent", "transitions", "target", *arms, "CPU time"], lines)
+        seeds = ", ".join(str(run["seed"]) for run in own if run["arm"] == OURS) or "-"
+        lines.append([task, agent.upper(), f"{transitions:,}", goal, seeds, *cells, seconds])
+    return tables.markdown(
+        ["task", "agent", "transitions", "target", "seeds", *arms, "CPU time"], lines
+    )
 
 
 def _scores(scores: list[float], digits: int) -> str:

@@ -28,8 +28,9 @@ def check_unused(path: Path) -> None:
         raise ValueError(f"expected a folder for --out, found the file {path}: give another")
     for name in (LATEST, CONFIGURATION, EPISODES, CURVE, CHECKPOINTS):
         if (path / name).exists():
-            advice = f"give another --out, or go on with that run by --resume {path}"
-            raise ValueError(f"{path / name} exists: {advice}")
+            is_a_run = (path / LATEST).exists() and (path / CONFIGURATION).exists()
+            advice = ", or --resume in its place to go on with that run" if is_a_run else ""
+            raise ValueError(f"{path / name} exists: give another --out{advice}")
 
 
 def check_holds_a_run(path: Path) -> None:

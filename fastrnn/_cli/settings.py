@@ -1,6 +1,8 @@
 """A run's settings: a Runner's configuration, with a section of the command's own."""
 
+import contextlib
 import copy
+import io
 import logging
 import math
 from pathlib import Path
@@ -144,7 +146,8 @@ class Settings:
         )  # it would tell of the seed, and of keys that it renames
         # The networks are small, and this way a seed repeats whatever the number of cores.
         torch.set_num_threads(1)
-        return Runner(env, cfg)
+        with contextlib.redirect_stdout(io.StringIO()):  # skrl 1.4 prints each model's source
+            return Runner(env, cfg)
 
     def interval(self, name: str, parts: int) -> int:
         """In timesteps. "auto" cuts the run into `parts`."""

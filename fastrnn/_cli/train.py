@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import shlex
 import signal
 import time
 from pathlib import Path
@@ -104,6 +105,8 @@ class _Training:
         changes = {"random_timesteps": 0} if done else {}
         self._runner = settings.runner(self._env, timesteps, **changes)
         self.agent = self._runner.agent
+        if reason := self.agent._why_untrainable(count):
+            raise ValueError(reason)
         self._monitor = Monitor(self.agent, self._env, settings.own["decay_learning_rate"])
 
     def run(self, path: Path) -> int:
@@ -121,7 +124,7 @@ class _Training:
             with self._monitor.following(path, settings.transitions, self._intervals[1]):
                 self._runner.run()
         except (Stopped, KeyboardInterrupt) as stop:
-            print(f"interrupted: go on with `fastrnn train --resume {path}`")
+            print(f"interrupted: go on with `fastrnn train --resume {shlex.quote(str(path))}`")
             status = 128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT)
         finally:
             if self.agent.write_interval:

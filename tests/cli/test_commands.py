@@ -77,11 +77,11 @@ def mean_return_of_the_file(path, kind):
     ("recipe", "cell", "kind"),
     [
         ("ppo", "gru", "Box"),
-        ("ppo", "none", "Discrete"),
+        pytest.param("ppo", "none", "Discrete", marks=pytest.mark.slow),
         ("ppo", "lstm", "MultiDiscrete"),
         ("sac", "none", "Box"),
         ("td3", "lstm", "Box"),
-        ("ddpg", "rnn", "Box"),
+        pytest.param("ddpg", "rnn", "Box", marks=pytest.mark.slow),
     ],
 )
 def test_train_resume_eval_and_export_in_a_row(fastrnn, recipe, cell, kind):
@@ -135,7 +135,13 @@ def test_a_runs_folder(fastrnn):
 
 @pytest.mark.parametrize(
     "flags",
-    ["", "--agent SAC --cell gru", "--agent td3", "--env tests.cli.conftest:BriefDiscrete-v0"],
+    [
+        "",
+        "--agent SAC --cell gru",
+        "--agent td3 --cell none",
+        "--agent ddpg --cell rnn",
+        "--env tests.cli.conftest:BriefDiscrete-v0",
+    ],
 )
 def test_the_recipes_as_they_ship(fastrnn, monkeypatch, flags):
     monkeypatch.setattr(tasks, "_LONGEST_EPISODE", 3)
@@ -280,6 +286,15 @@ def test_a_bad_configuration_gets_one_line(fastrnn, old, new, message):
     Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace(old, new))
     (error,) = fastrnn(f"train {flags}", status=1).splitlines()
     assert message in error
+    assert os.listdir() == ["mine.yaml"]
+
+
+def test_a_configuration_that_can_only_play_gets_one_line(fastrnn):
+    flags = shortened("ddpg")
+    cfg = yaml.safe_load(Path("mine.yaml").read_text())
+    cfg["models"] = {"policy": cfg["models"]["policy"]}
+    Path("mine.yaml").write_text(yaml.safe_dump(cfg))
+    assert "found no ['critic'" in fastrnn(f"train {flags}", status=1)
     assert os.listdir() == ["mine.yaml"]
 
 
