@@ -120,7 +120,8 @@ def python_time(name: str, options: argparse.Namespace, folder: str) -> dict[str
     workload, times = WORKLOADS[name], []
     workload = workload._replace(rows=min(workload.rows, _PYTHON_ROWS))
     count = WRITE_INTERVAL + -WRITE_INTERVAL % workload.period  # each round writes statistics
-    with stand_in.installed():
+    with stand_in.installed(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the policy acts otherwise")  # as no replay does anything
         session = Session(workload, "fastrnn", torch.device("cpu"), folder)
         session.warm_up()
         for _ in range(options.rounds):

@@ -1,7 +1,7 @@
 """The job of a call, and the checks that its tensors agree with that job."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,8 @@ def describe(call: Call) -> Job:
 
 def needs_gradients(call: Call) -> bool:
     if torch.is_grad_enabled():
-        for tensor in tuple(call)[2:]:
+        tensors: Any = tuple(call)[2:]
+        for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
@@ -58,7 +59,8 @@ def measure(call: Call) -> Sizes:
         raise ValueError(f"expected a floating-point input, found {x.dtype}")
     sizes = Sizes(steps, rows, inputs, hidden, cell_named(call.cell).gates)
     expected = of_inputs(call.cell, call.batch_first, sizes, x.dtype, call.h.dim() == 3, width)
-    check(tuple(call)[2:], expected, x.device)
+    tensors: Any = tuple(call)[2:]
+    check(tensors, expected, x.device)
     return sizes
 
 
