@@ -308,6 +308,14 @@ def test_a_relu_whose_gradient_passes_at_zero_is_found():
         assert "differ from the reference" in verify.fault(candidate)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize(("inputs", "hidden", "bias"), [(5, 1, False), (1, 2, True)])
+def test_a_tiny_layer_passes_its_check(inputs, hidden, bias):
+    tiny = job(CPU, "tf32", "rnn_relu", 3, inputs, hidden)._replace(bias=bias)
+    (candidate,) = choice.candidates(tiny, "cuda/row")
+    assert verify.fault(candidate._replace(job=candidate.route.check_job(tiny))) is None
+
+
 def test_a_relu_that_is_never_on_is_found(routes):
     def fault(stage, job, filled):
         for tensor in filled or ():
@@ -325,7 +333,9 @@ def test_a_relu_that_is_never_on_is_found(routes):
 @pytest.mark.cells_in_turn
 @pytest.mark.parametrize("precision", verify.TOLERANCES)
 @pytest.mark.parametrize("steps", [1, 3])
-@pytest.mark.parametrize(("inputs", "hidden"), [(1, 1), (3, 2), (60, 64), (17, 265)])
+@pytest.mark.parametrize(
+    ("inputs", "hidden"), [(1, 1), (3, 2), (60, 64), pytest.param(17, 265, marks=pytest.mark.slow)]
+)
 def test_right_kernels_pass_with_room_to_spare(backend, cell, precision, steps, inputs, hidden):
     candidates = choice.candidates(job(DEVICE, precision, cell, steps, inputs, hidden), backend)
     errors = {candidate.name: verify.error(candidate) for candidate in candidates}

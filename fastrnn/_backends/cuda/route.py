@@ -39,7 +39,9 @@ class Route(abc.ABC):
 
     def check_job(self, job: Job) -> Job:
         """No kernel's code or settings depend on T, B or the layout. A middle step needs three."""
-        sizes = job.sizes._replace(steps=1 if job.sizes.steps == 1 else 3, rows=self.check_rows)
+        # With few units and few rows, a whole result may cancel, and have a large relative error.
+        rows = self.check_rows if job.sizes.hidden >= 8 else MANY_ROWS
+        sizes = job.sizes._replace(steps=1 if job.sizes.steps == 1 else 3, rows=rows)
         return job._replace(sizes=sizes, batch_first=False)
 
     def prepare(self, job: Job) -> Launcher:
