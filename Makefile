@@ -79,16 +79,16 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(OLD_SKRL): | $(BIN)/python
-	$(BIN)/pip install --no-deps --target $@ skrl==1.4.3
+	$(BIN)/pip install --no-compile --no-deps --target $@ skrl==1.4.3
 
 $(OTHER_RSL_RL): $(VENV)/rsl-rl-lib-%: | $(BIN)/python
-	$(BIN)/pip install --no-deps --target $@ rsl-rl-lib==$*
+	$(BIN)/pip install --no-compile --no-deps --target $@ rsl-rl-lib==$*
 
 # With its own dependencies, since it pins gymnasium.
 $(RLLIB): | $(BIN)/python
-	$(BIN)/pip install --target $@ 'ray[rllib]~=2.61.0'
+	$(BIN)/pip install --no-compile --target $@ 'ray[rllib]~=2.61.0'
 
 $(VENV)/%.installed: pyproject.toml setup.py $(CSRC) | $(BIN)/python
-	$(BIN)/pip install -e '.[$*]' $(PINS)
-	$(if $(filter dev,$*),$(BIN)/pip install --no-deps rsl-rl-lib==$(RSL_RL))
+	$(BIN)/pip install --no-compile -e '.[$*]' $(PINS)
+	$(if $(filter dev,$*),$(BIN)/pip install --no-compile --no-deps rsl-rl-lib==$(RSL_RL))
 	touch $@
