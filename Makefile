@@ -8,11 +8,16 @@ ARGS ?=
 
 # The installs build into one checkout.
 .NOTPARALLEL:
+# Compiling all of torch's bytecode takes minutes, so pip skips it and Python keeps what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]*)
 OLD_SKRL := $(VENV)/skrl-1.4.3
+# Costly, and little in them depends on skrl's version: on the old one, `make slow` runs them.
+ALIKE_ON_OLD_SKRL := tests/cli/test_bench.py tests/cli/test_check.py \
+    $(patsubst %,tests/skrl/agents/test_%.py,cases emulated graph_safety graphs ranks)
 # The environment holds the rsl_rl that Isaac Lab pins. The others, and RLlib, lie beside it.
 RSL_RL := 5.5.1
 OTHER_RSL_RL := $(addprefix $(VENV)/rsl-rl-lib-,5.0.1 6.1.0)
@@ -32,11 +37,12 @@ test: lint suite
 test-full: test slow frameworks oldest isaac middle
 
 suite: $(VENV)/dev.installed $(OLD_SKRL)
-	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) tests/skrl tests/cli
+	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) tests/skrl tests/cli $(ALIKE_ON_OLD_SKRL:%=--ignore %)
 	$(PYTEST) $(ARGS)
 
 # In one process: these tests start their own, and a training run takes every core.
-slow: $(VENV)/dev.installed
+slow: $(VENV)/dev.installed $(OLD_SKRL)
+	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) $(ALIKE_ON_OLD_SKRL)
 	$(BIN)/pytest -m slow $(ARGS)
 
 frameworks: $(VENV)/dev.installed $(OTHER_RSL_RL) $(RLLIB)
