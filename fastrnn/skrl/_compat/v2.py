@@ -3,8 +3,10 @@
 from typing import Any
 
 from skrl.agents.torch import Agent
-from torch import Tensor
+from skrl.models.torch import Model
+from torch import Tensor, nn
 
+from fastrnn._rl.graphs.conditions import modules_in
 from fastrnn.skrl._compat.hooks import Hooks, Inputs, Observed, Result, Transition
 
 OBSERVATIONS = "observations"
@@ -71,6 +73,18 @@ class Adapter(Hooks, Agent):
         super().enable_training_mode(enabled, apply_to_models=apply_to_models)
         if changed:
             self._switch_mode()
+
+    def enable_models_training_mode(self, enabled: bool = True) -> None:
+        """skrl calls it around each update, where `train()` would cost more than the graphs do."""
+        models = [model for model in self.models.values() if model is not None]
+        modules = modules_in(models)
+        if all(type(m).enable_training_mode is Model.enable_training_mode for m in models) and all(
+            type(m).train is nn.Module.train and "training" in vars(m) for m in modules
+        ):
+            for module in modules:
+                vars(module)["training"] = enabled
+        else:
+            super().enable_models_training_mode(enabled)
 
     def pre_interaction(self, *, timestep: int, timesteps: int) -> None:
         self._before_step(timestep)

@@ -170,3 +170,18 @@ def test_statistics_follow_a_new_number_of_environments(tmp_path, make):
     trainer(env, agent, 3).train()
     trainer(Noise(termination=1, num_envs=8), agent, 1).eval()
     assert agent.tracking_data["Episode / Total timesteps (max)"] == [1]
+
+
+@pytest.mark.parametrize("overridden", [False, True])
+def test_models_are_in_training_mode_for_the_update_alone(overridden):
+    class Frozen(torch.nn.Identity):
+        def train(self, mode=True):
+            return super().train(False)
+
+    env, modes = Noise(), set()
+    agent = ppo(env, learning_epochs=1)
+    layer = Frozen() if overridden else torch.nn.Identity()
+    agent.policy.head = torch.nn.Sequential(layer, agent.policy.head)
+    layer.register_forward_hook(lambda *_: modes.add((torch.is_grad_enabled(), layer.training)))
+    trainer(env, agent, 9).train()
+    assert modes == {(False, False), (True, not overridden)}
