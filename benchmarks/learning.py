@@ -58,7 +58,7 @@ ROWS = {
     "pendulum-p-td3": Row("Pendulum P", "td3", 30_000, -200),
     "pendulum-p-ddpg": Row("Pendulum P", "ddpg", 30_000, -200),
     "pendulum-p-ppo": Row("Pendulum P", "ppo", 100_000, -200),
-    "pendulum-ppo": Row("built-in pendulum", "ppo", 500_000, -220),
+    "pendulum-ppo": Row("built-in pendulum", "ppo", 262_144, -220),  # `make demo`
     "bandit-ppo": Row("MultiarmedBandit", "ppo", 500_000, 0.5),
     "count-ppo": Row("CountRecall", "ppo", 2_000_000, 0),
     "mines-ppo": Row("MineSweeper", "ppo", 500_000, None),
