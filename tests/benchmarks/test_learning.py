@@ -3,6 +3,7 @@ import json
 import pytest
 
 from benchmarks import learning
+from tests.processes import ROOT
 
 
 @pytest.fixture
@@ -25,3 +26,11 @@ def test_every_arm_runs_once_for_the_settings_that_it_has(brief, monkeypatch, tm
     learning.main(flags)
     monkeypatch.setitem(learning.ROWS, "cartpole-ppo", learning.Row("CartPole P", "ppo", 2048, 475))
     assert not learning.current_runs(tmp_path / "learning.json")
+
+
+def test_the_published_figures_are_those_of_the_recipes_that_ship():
+    path = ROOT / "benchmarks/results/learning.json"
+    runs, page = learning.current_runs(path), (ROOT / "docs/learning.md").read_text()
+    assert runs == json.loads(path.read_text())["runs"]
+    for line in learning.table(runs, list(learning.ROWS)).splitlines():
+        assert line in page
