@@ -12,12 +12,6 @@ OBSERVED = {"states": ("observation_space", "state_preprocessor")}
 BOOTSTRAPS_AT_TIME_LIMITS = False
 UPDATE = "_update"
 
-_OLD_KEYS = {
-    "gae_lambda": "lambda",
-    "observation_preprocessor": "state_preprocessor",
-    "observation_preprocessor_kwargs": "state_preprocessor_kwargs",
-}
-
 
 def unpack(returned: Any) -> Result:
     result, log_prob, outputs = returned
@@ -35,16 +29,6 @@ def pack_gaussian(mean: Tensor, log_std: Tensor, outputs: Inputs) -> Any:
 def read_configuration(cfg: Any) -> dict[str, Any]:
     clip = cfg["value_clip"] if cfg.get("clip_predicted_values") else None
     return {**cfg, "gae_lambda": cfg.get("lambda"), "value_clip": clip}
-
-
-def write_configuration(cfg: dict[str, Any]) -> dict[str, Any]:
-    """It ignores keys that it does not know, so one result serves PPO and SAC."""
-    old = {_OLD_KEYS.get(key, key): value for key, value in cfg.items()}
-    old["clip_predicted_values"] = cfg.get("value_clip", 0) > 0
-    if "learning_rate" in cfg:
-        parts = ("actor", "critic", "entropy")
-        old |= {f"{part}_learning_rate": cfg["learning_rate"] for part in parts}
-    return old
 
 
 def exploration_scale(cfg: Any, timestep: int, timesteps: int) -> float:

@@ -40,10 +40,6 @@ def read_configuration(cfg: Any) -> dict[str, Any]:
     return {"random_timesteps": 0, **vars(cfg), "value_clip": clip if clip > 0 else None}
 
 
-def write_configuration(cfg: dict[str, Any]) -> dict[str, Any]:
-    return cfg
-
-
 def exploration_scale(cfg: Any, timestep: int, timesteps: int) -> float:
     """Of the noise that TD3 and DDPG add to their actions."""
     return cfg.exploration_scheduler(timestep, timesteps) if cfg.exploration_scheduler else 1.0
