@@ -203,6 +203,7 @@ class GRU(RecurrentLayer, nn.GRU):
 class RNN(RecurrentLayer, nn.RNN):
     """`torch.nn.RNN`, whose state never crosses an episode boundary. See `LSTM`."""
 
+    # As the GRU's. TorchScript looks overloads up by the class's name, so none is inherited.
     @overload
     @overload_method
     def forward(

@@ -18,4 +18,10 @@ def write_whole(path: Path, contents: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.write_bytes(contents)
-        draft.replace(path)
+        publish(draft, path)
+
+
+def publish(draft: Path, target: Path) -> None:
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+    draft.replace(target)

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from fastrnn._backends.files import write_whole
 from fastrnn._cli import folder
 
 _RECENT_EPISODES = 100
+_STEPS_A_READ = 64  # of rewards from the device, which the host has to wait for
 
 
 class Progress:
@@ -49,7 +52,8 @@ class Monitor:
             for optimizer in agent.checkpoint_modules.values()
             if isinstance(optimizer, torch.optim.Optimizer)
         }
-        self._totals = torch.zeros(env.num_envs, 2, dtype=torch.float64, device=env.device)
+        self._unread: list[Tensor] = []  # each step's [rows, 2]: the reward, and whether it ended
+        self._totals = np.zeros((env.num_envs, 2))  # each row's return and length so far
         self._recent = collections.deque[float](maxlen=_RECENT_EPISODES)
         self._unsaved: list[float] = []  # returns since the last checkpoint
         self._signal = self._steps = 0
@@ -101,30 +105,40 @@ class Monitor:
         result = _, rewards, terminated, truncated, _ = self._step(actions)
         self._steps += 1
         self.progress.transitions += len(rewards)
-        self._totals += torch.constant_pad_nd(rewards, (0, 1), 1)
-        if (done := (terminated | truncated).view(-1)).any():
-            self._finish(self._totals[done].tolist())
-            self._totals[done] = 0
+        self._unread.append(torch.cat([rewards, terminated | truncated], dim=1))
+        if len(self._unread) == _STEPS_A_READ:
+            self._log_episodes()
         self._bar.update(len(rewards))
         return result
 
-    def _finish(self, episodes: list[list[float]]) -> None:
-        for total, length in episodes:
-            self._log.writerow([self.progress.transitions, f"{total:.7g}", int(length)])
-            self._recent.append(total)
-            self._unsaved.append(total)
-        self._bar.set_postfix_str(f"return {statistics.fmean(self._recent):.4g}", refresh=False)
+    def _log_episodes(self) -> None:
+        steps = torch.stack(self._unread).cpu().double().numpy() if self._unread else ()
+        self._unread.clear()
+        transitions = self.progress.transitions - len(steps) * len(self._totals)
+        for step in steps:
+            rewards, done = step[:, 0], step[:, 1] != 0
+            transitions += len(rewards)
+            self._totals[:, 0] += rewards
+            self._totals[:, 1] += 1
+            for total, length in self._totals[done].tolist():
+                self._log.writerow([transitions, f"{total:.7g}", int(length)])
+                self._recent.append(total)
+                self._unsaved.append(total)
+            self._totals[done] = 0
+        if self._recent:
+            self._bar.set_postfix_str(f"return {statistics.fmean(self._recent):.4g}", refresh=False)
 
     def _save(self) -> None:
-        progress, names = self.progress, [folder.LATEST]
+        self._log_episodes()
+        progress, copies = self.progress, []
         numbered = f"{folder.CHECKPOINTS}/agent_{progress.transitions}.pt"
         if not (self._path / numbered).exists():
-            names.append(numbered)
+            copies.append(numbered)
         if self._unsaved and (mean := statistics.fmean(self._unsaved)) > progress.best_return:
             progress.best_return = mean
-            names.append(folder.BEST)
+            copies.append(folder.BEST)
         self._unsaved.clear()
         self._file.flush()
-        (self._path / folder.CHECKPOINTS).mkdir(exist_ok=True)
-        for name in names:
-            self._agent.save(self._path / name)
+        self._agent.save(latest := self._path / folder.LATEST)
+        for name in copies:
+            write_whole(self._path / name, latest.read_bytes())

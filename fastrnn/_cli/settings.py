@@ -45,9 +45,7 @@ class Settings:
         self.own = cfg[SECTION] = _DEFAULTS | values.section(SECTION, own, _DEFAULTS)
         for key in ("models", "agent", "trainer"):
             values.mapping(key, cfg.get(key))
-        names = [name + suffix for name in agents.AGENTS for suffix in ("", "_RNN")]
-        self.agent = values.choice("agent.class", cfg["agent"].get("class"), names)
-        self.agent = self.agent.removesuffix("_RNN")
+        self.agent = agents.name_in(cfg["agent"])
         cfg["agent"]["class"] = f"{self.agent}_RNN"  # ours, even with no recurrent layer
         self.experiment = values.mapping("agent.experiment", cfg["agent"].get("experiment", {}))
         cfg["seed"] = values.read("seed", cfg.get("seed") or 0, None)

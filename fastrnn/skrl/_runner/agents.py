@@ -71,12 +71,16 @@ def keys(name: str) -> dict[str, Any]:
     return version.agent_defaults(name) | AGENTS[name].keywords | own
 
 
-def read(section: Any) -> AgentSection:
+def name_in(section: Any, advice: str = "") -> str:
+    """The key in `AGENTS` of a section's class."""
     given = values.mapping("agent", section).get("class")
     names = [name + suffix for name in AGENTS for suffix in ("", "_RNN")]
-    advice = "for any other of skrl's agents, remove the recurrent layers, which it cannot train"
-    name = values.choice("agent.class", given, names, advice).removesuffix("_RNN")
+    return values.choice("agent.class", given, names, advice).removesuffix("_RNN")
 
+
+def read(section: Any) -> AgentSection:
+    advice = "for any other of skrl's agents, remove the recurrent layers, which it cannot train"
+    name = name_in(section, advice)
     defaults, optional = keys(name), ("rewards_shaper_scale", "exploration_scheduler")
     found = {key: item for key, item in section.items() if item is not None or key not in optional}
     found = values.section("agent", found, defaults) | {"class": name}

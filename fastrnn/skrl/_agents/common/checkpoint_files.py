@@ -45,12 +45,6 @@ def read(file: File, device: torch.device) -> Any:
         ) from error
 
 
-def publish(draft: Path, target: Path) -> None:
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-    draft.replace(target)
-
-
 def set_aside(file: Path) -> None:
     """Moves another run's file to a folder beside its own."""
     folders = (file.parent.with_name(f"{file.parent.name}-earlier-{n}") for n in itertools.count(1))
