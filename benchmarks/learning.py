@@ -81,16 +81,16 @@ def learn(name: str, arm: str, seed: int) -> dict[str, Any]:
     flags += ["--env", ENVS[task]] * bool(ENVS[task]) + ["--cell", "none"] * (arm == NO_CELL)
     run = {"row": name, "arm": arm, "seed": seed, "settings": settings_digest(name)}
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()) as printed:
-        start = time.process_time()
+        start = time.perf_counter()
         with _stock_agent() if arm == STOCK else contextlib.nullcontext():
             if status := _cli.main(["train", *flags, "--out", out]):
                 sys.exit(status)  # it was interrupted
         if arm == STOCK:
             _cli.main(["eval", out, "--device", "cpu"])
-        seconds = round(time.process_time() - start)
+        seconds = round(time.perf_counter() - start)
         curve = [(at, round(value, 3)) for at, value in folder.curve(Path(out), points=20)]
     score = float(re.findall(r"mean: (\S+),", printed.getvalue())[-1])
-    return run | {"return": score, "cpu_seconds": seconds, "curve": curve}
+    return run | {"return": score, "seconds": seconds, "curve": curve}
 
 
 @contextlib.contextmanager
@@ -124,13 +124,13 @@ def table(runs: list[dict[str, Any]], names: list[str], arms: tuple[str, ...] = 
         cells = [
             _scores([run["return"] for run in own if run["arm"] == arm], digits) for arm in arms
         ]
-        times = [run["cpu_seconds"] for run in own if run["arm"] == OURS]
+        times = [run["seconds"] for run in own if run["arm"] == OURS]
         seconds = f"{statistics.median(times):.0f} s" if times else "-"
         goal = f"above {NO_CELL}" if target is None else str(target)
         seeds = ", ".join(str(run["seed"]) for run in own if run["arm"] == OURS) or "-"
         lines.append([task, agent.upper(), f"{transitions:,}", goal, seeds, *cells, seconds])
     return tables.markdown(
-        ["task", "agent", "transitions", "target", "seeds", *arms, "CPU time"], lines
+        ["task", "agent", "transitions", "target", "seeds", *arms, "wall time"], lines
     )
 
 
@@ -165,7 +165,7 @@ def main(arguments: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--tasks", nargs="+", choices=ROWS, default=list(ROWS))
     add("--arms", nargs="+", choices=ARMS, default=ARMS[:2])
-    add("--seeds", nargs="+", type=int, default=[2, 3, 4])
+    add("--seeds", nargs="+", type=int, default=[40, 41, 42])
     add("--out", type=Path, default=Path("runs", "learning"), help="processes may share one")
     options = parser.parse_args(arguments)
     path, described = options.out / "learning.json", machine.describe("cpu", sys.path)
@@ -175,7 +175,7 @@ def main(arguments: list[str] | None = None) -> None:
         done = {(run["row"], run["arm"], run["seed"]) for run in current_runs(path)}
         if job not in done and (job[1] != STOCK or ROWS[job[0]].agent == "ppo"):
             run = learn(*job)
-            print(*job, run["return"], f"{run['cpu_seconds']} s", flush=True)
+            print(*job, run["return"], f"{run['seconds']} s", flush=True)
             results = {"machine": described, "runs": [*current_runs(path), run]}
             write_whole(path, f"{json.dumps(results)}\n".encode())
     if runs := current_runs(path):

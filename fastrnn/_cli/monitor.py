@@ -6,7 +6,7 @@ import csv
 import signal
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,17 +41,11 @@ class Stopped(Exception):
 
 
 class Monitor:
-    """Logs episodes, saves checkpoints, lowers the rates, and stops between two updates."""
+    """Logs episodes, saves checkpoints, follows the schedule, and stops between two updates."""
 
-    def __init__(self, agent: Any, env: Any, decay: bool) -> None:
-        """Before a checkpoint is loaded, while the rates are those of the configuration."""
-        self._agent, self._decay, self.progress = agent, decay, Progress(agent)
+    def __init__(self, agent: Any, env: Any, schedule: Callable[[float], None]) -> None:
+        self._agent, self._schedule, self.progress = agent, schedule, Progress(agent)
         self._step, env.step = env.step, self.step
-        self._rates = {
-            optimizer: [float(group["lr"]) for group in optimizer.param_groups]
-            for optimizer in agent.checkpoint_modules.values()
-            if isinstance(optimizer, torch.optim.Optimizer)
-        }
         self._unread: list[Tensor] = []  # each step's [rows, 2]: the reward, and whether it ended
         self._totals = np.zeros((env.num_envs, 2))  # each row's return and length so far
         self._recent = collections.deque[float](maxlen=_RECENT_EPISODES)
@@ -84,9 +78,6 @@ class Monitor:
             finally:  # an environment that fails costs none of the training before it
                 self._save()
 
-    def has_updated(self) -> bool:
-        return any(optimizer.state for optimizer in self._rates)
-
     def _ask_to_stop(self, number: int, frame: Any) -> None:
         if self._signal and number == signal.SIGINT:
             raise KeyboardInterrupt  # for an environment that hangs
@@ -97,10 +88,7 @@ class Monitor:
             raise Stopped(self._signal)
         if self._steps and self._interval and self._steps % self._interval == 0:
             self._save()
-        share = 1 - self.progress.transitions / self._budget
-        for optimizer, rates in self._rates.items() if self._decay else ():
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["initial_lr"], group["lr"] = rate, rate * share  # as a scheduler would
+        self._schedule(self.progress.transitions / self._budget)
 
         result = _, rewards, terminated, truncated, _ = self._step(actions)
         self._steps += 1

@@ -25,6 +25,7 @@ _DEFAULTS: dict[str, Any] = {
     "previous_action": False,
     "previous_reward": False,
     "decay_learning_rate": False,
+    "final_gae_lambda": None,
     "relative_noise": False,
 }
 _NUM_ENVS = values.Range(1, 65_536, whole=True)
@@ -46,6 +47,11 @@ class Settings:
         for key in ("models", "agent", "trainer"):
             values.mapping(key, cfg.get(key))
         self.agent = agents.name_in(cfg["agent"])
+        if (final := self.own["final_gae_lambda"]) is not None:
+            where = f"{SECTION}.final_gae_lambda"
+            if self.agent != "PPO":
+                raise values.invalid(where, f"null for {self.agent}", final, "remove it")
+            values.number(where, final, values.Range(0, 1))
         cfg["agent"]["class"] = f"{self.agent}_RNN"  # ours, even with no recurrent layer
         self.experiment = values.mapping("agent.experiment", cfg["agent"].get("experiment", {}))
         cfg["seed"] = values.read("seed", cfg.get("seed") or 0, None)

@@ -17,6 +17,7 @@ from fastrnn._backends.files import write_whole
 from fastrnn._cli import EPISODES, RECIPES, folder, refusing, tasks
 from fastrnn._cli.eval import load, report
 from fastrnn._cli.monitor import Monitor, Stopped
+from fastrnn._cli.schedule import Schedule, optimizers
 from fastrnn._cli.settings import Settings
 
 _CHECKPOINTS, _TENSORBOARD_POINTS = 10, 100  # in a run, unless the configuration has intervals
@@ -107,7 +108,7 @@ class _Training:
         self.agent = self._runner.agent
         if reason := self.agent._why_untrainable(count):
             raise ValueError(reason)
-        self._monitor = Monitor(self.agent, self._env, settings.own["decay_learning_rate"])
+        self._monitor = Monitor(self.agent, self._env, Schedule(self.agent, settings.own))
 
     def run(self, path: Path) -> int:
         """Returns the command's exit status."""
@@ -132,7 +133,7 @@ class _Training:
             self._env.close()
         seconds = time.perf_counter() - start
         print(f"trained on {progress.transitions - before:,} transitions in {seconds:.0f} s")
-        if not status and not self._monitor.has_updated():
+        if not status and not any(optimizer.state for optimizer in optimizers(self.agent)):
             print("nothing was learnt: the first update needs more --transitions")
         _plot(folder.curve(path), title, path / folder.CURVE)
         print(f"saved {path / folder.LATEST} and {path / folder.CURVE}")

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastrnn._cli import RECIPES, _parser, folder, monitor, tasks
 from fastrnn._cli.eval import load
+from fastrnn._rl import returns
 from fastrnn.skrl import Runner, wrap_env
 from tests.cli.conftest import Brief
 from tests.processes import ROOT, python
@@ -28,10 +29,10 @@ def final_return(output):
     return float(re.fullmatch(r"return: (-?\d+\.\d)", output.splitlines()[-1])[1])
 
 
-def shortened(recipe, **agent):
+def shortened(recipe, own=None, **agent):
     """A user's copy of a recipe, which updates within eight steps of two environments."""
     cfg = yaml.safe_load((RECIPES / f"{recipe}.yaml").read_text())
-    cfg["x-fastrnn"]["num_envs"] = 2
+    cfg["x-fastrnn"] |= {"num_envs": 2} | (own or {})
     on_policy = {"rollouts": 4, "learning_epochs": 1, "mini_batches": 1}
     off_policy = {"learning_starts": 6, "random_timesteps": 2, "batch_size": 2}
     cfg["agent"] |= {"sequence_length": 2} | (on_policy if recipe == "ppo" else off_policy)
@@ -162,6 +163,27 @@ def test_the_rate_falls_along_the_budget_and_a_larger_budget_raises_it_again(fas
     assert [float(rate(end)) for end in (8, 16, 24)] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("final", [0.99, None])
+def test_lambda_rises_along_the_budget_and_goes_on_after_a_resume(fastrnn, monkeypatch, final):
+    estimate, found = returns.estimate_advantages, []
+
+    def recording(*arguments):
+        found.append(arguments[-1])
+        return estimate(*arguments)
+
+    monkeypatch.setattr(returns, "estimate_advantages", recording)
+    flags = shortened("ppo", {"final_gae_lambda": final}, gae_lambda=0.9)
+    fastrnn(f"train {flags} --env BriefBox-v0 --transitions 16")
+    fastrnn("train --resume run --transitions 32")
+    spent = [6 / 16, 14 / 16, 22 / 32, 30 / 32] if final else [0] * 4
+    assert [1 / (1 - each) for each in found] == pytest.approx([10 * 10**x for x in spent])
+
+
+def test_an_agent_with_no_lambda_is_refused_a_final_one(fastrnn):
+    flags = shortened("sac", {"final_gae_lambda": 0.99})
+    assert "final_gae_lambda: expected null for SAC" in fastrnn(f"train {flags}", status=1)
+
+
 def test_noise_is_relative_to_the_actions_range_and_scaled_once(fastrnn):
     fastrnn(f"train {shortened('td3')} --env BriefBox-v0 --timesteps 1")
     fastrnn("train --config run/config.yaml --out again")
@@ -275,10 +297,11 @@ def test_bad_input_gets_one_line_and_leaves_nothing(fastrnn, line, status, messa
         ("class: PPO", "class: DQN", "agent.class"),
         ("rollouts: 4", "rollout: 4", "did you mean 'rollouts'"),
         ("num_envs: 2", "num_envs: 0", "x-fastrnn.num_envs"),
+        ("final_gae_lambda: 0.98", "final_gae_lambda: 98", "at most 1"),
         ("previous_action", "last_action", "x-fastrnn: expected keys among"),
         ("timesteps:", "# timesteps:", "trainer.timesteps"),
         ("write_interval: 4", "write_interval: often", "agent.experiment.write_interval"),
-        ("- lstm:", "- lstn:", "layers[1]"),
+        ("- lstm:", "- lstn:", "layers[2]"),
     ],
 )
 def test_a_bad_configuration_gets_one_line(fastrnn, old, new, message):

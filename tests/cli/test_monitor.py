@@ -23,7 +23,7 @@ def environment(device):
 
 def test_episodes_are_logged_where_they_ended_whenever_the_device_is_read(tmp_path):
     env = environment("cpu")
-    with Monitor(SimpleNamespace(**AGENT), env, decay=False).following(tmp_path, 300, 110):
+    with Monitor(SimpleNamespace(**AGENT), env, lambda spent: None).following(tmp_path, 300, 110):
         for _ in range(150):
             env.step(None)
     _, *rows = csv.reader((tmp_path / "episodes.csv").read_text().splitlines())
@@ -39,7 +39,7 @@ def test_episodes_are_logged_where_they_ended_whenever_the_device_is_read(tmp_pa
 def test_most_steps_do_not_wait_for_the_device(tmp_path, monkeypatch):
     """A meta tensor has no values to read."""
     env = environment("meta")
-    monitor = Monitor(SimpleNamespace(**AGENT), env, decay=False)
+    monitor = Monitor(SimpleNamespace(**AGENT), env, lambda spent: None)
     monkeypatch.setattr(monitor, "_save", lambda: None)
     with monitor.following(tmp_path, 300, 0):
         for _ in range(60):

@@ -4,6 +4,7 @@ x-fastrnn:
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
+  final_gae_lambda: 0.98  # agent.gae_lambda rises to this; null keeps it constant
 
 models:
   separate: False  # the value's loss also teaches the recurrent layer what to remember
@@ -12,8 +13,8 @@ models:
     network: &network
       - name: net
         input: OBSERVATIONS
-        layers: [32, lstm: 64, 64]
-        activations: elu
+        layers: [64, layer_norm, lstm: 64, 64, layer_norm]
+        activations: [null, relu, null, null, relu]
     output: ACTIONS
   value:
     class: DeterministicMixin
@@ -26,18 +27,18 @@ memory:
 
 agent:
   class: PPO
-  rollouts: 64
-  sequence_length: 16
+  rollouts: 128
+  sequence_length: 32
   learning_epochs: 6
-  mini_batches: 4
-  discount_factor: 0.96
-  gae_lambda: 0.8
+  mini_batches: 8
+  discount_factor: 0.98
+  gae_lambda: 0.5
   time_limit_bootstrap: True
-  learning_rate: 3.0e-03
-  ratio_clip: 0.1
+  learning_rate: 2.0e-03
+  ratio_clip: 0.2
   value_clip: 0
   value_loss_scale: 1.0
-  entropy_loss_scale: 0.005
+  entropy_loss_scale: 0.04
   observation_preprocessor: RunningStandardScaler
   value_preprocessor: RunningStandardScaler
 

@@ -17,8 +17,8 @@ models:
         activations: relu
       - name: net
         input: history
-        layers: [64, 64]
-        activations: relu
+        layers: [64, layer_norm, 64, layer_norm]
+        activations: [null, relu, null, relu]
     output: ACTIONS
   critic_1: &critic
     class: DeterministicMixin
@@ -26,8 +26,8 @@ models:
       - *history
       - name: net
         input: concatenate([history, ACTIONS])
-        layers: [64, 64]
-        activations: relu
+        layers: [64, layer_norm, 64, layer_norm]
+        activations: [null, relu, null, relu]
     output: ONE
   critic_2: *critic
   target_critic_1: *critic

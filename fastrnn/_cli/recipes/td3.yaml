@@ -1,6 +1,6 @@
 # `fastrnn train --agent td3`. Edit a copy, and give it to --config.
 x-fastrnn:
-  num_envs: 8
+  num_envs: 6
   previous_action: True
   previous_reward: True
   decay_learning_rate: True

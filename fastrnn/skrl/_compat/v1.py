@@ -31,6 +31,10 @@ def read_configuration(cfg: Any) -> dict[str, Any]:
     return {**cfg, "gae_lambda": cfg.get("lambda"), "value_clip": clip}
 
 
+def set_gae_lambda(cfg: Any, value: float) -> None:
+    cfg["lambda"] = value
+
+
 def exploration_scale(cfg: Any, timestep: int, timesteps: int) -> float:
     noise = cfg["exploration"]
     progress = timestep / (noise["timesteps"] or timesteps)

@@ -40,6 +40,10 @@ def read_configuration(cfg: Any) -> dict[str, Any]:
     return {"random_timesteps": 0, **vars(cfg), "value_clip": clip if clip > 0 else None}
 
 
+def set_gae_lambda(cfg: Any, value: float) -> None:
+    cfg.gae_lambda = value
+
+
 def exploration_scale(cfg: Any, timestep: int, timesteps: int) -> float:
     """Of the noise that TD3 and DDPG add to their actions."""
     return cfg.exploration_scheduler(timestep, timesteps) if cfg.exploration_scheduler else 1.0

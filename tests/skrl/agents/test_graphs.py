@@ -17,6 +17,7 @@ from fastrnn._cli import main
 from fastrnn._cli.pendulum import Pendulum
 from fastrnn._rl.graphs import variant
 from fastrnn.skrl import PPO_RNN
+from fastrnn.skrl._compat import api
 from tests.oracle import GPU
 from tests.skrl.agents import small_agents
 from tests.skrl.environments import Logged, Noise
@@ -185,6 +186,23 @@ def test_a_kl_stop_and_an_adaptive_rate(tmp_path, replays):
     assert_graphed_equals_eager("ppo", tmp_path, story, kl_threshold=2e-3)
     assert 12 < steps[0] < 36
     assert 2 in replays
+
+
+def test_a_changing_lambda_reaches_the_replay_with_no_new_capture(tmp_path, replays):
+    def story(run):
+        step = run.env.env.step
+
+        def changing(actions):
+            api.set_gae_lambda(run.agent.cfg, 0.9 * run.agent._settings.gae_lambda)
+            return step(actions)
+
+        run.env.env.step = changing
+        run.train()
+
+    Run("ppo", tmp_path, True).train()
+    with_a_constant_one = len(replays)
+    assert_graphed_equals_eager("ppo", tmp_path, story)
+    assert len(replays) == 2 * with_a_constant_one
 
 
 def set_rate(run):

@@ -27,7 +27,7 @@ class OnPolicySettings(Settings):
     rollouts: int
     learning_epochs: int
     mini_batches: int
-    gae_lambda: float
+    gae_lambda: float = dataclasses.field(compare=False)  # no graph holds it, so it may vary
     kl_threshold: float  # off if 0
     time_limit_bootstrap: bool
 

@@ -1,0 +1,34 @@
+"""The agent's settings that change along a run's budget."""
+
+from typing import Any
+
+import torch
+
+from fastrnn.skrl._compat import api
+
+
+class Schedule:
+    def __init__(self, agent: Any, own: dict[str, Any]) -> None:
+        """Before a checkpoint is loaded, while the rates are those of the configuration."""
+        self._cfg = agent.cfg
+        self._rates = {
+            optimizer: [float(group["lr"]) for group in optimizer.param_groups]
+            for optimizer in (optimizers(agent) if own["decay_learning_rate"] else ())
+        }
+        self._first_lambda = api.read_configuration(agent.cfg).get("gae_lambda", 0)
+        self._final_lambda = own["final_gae_lambda"]
+
+    def __call__(self, spent: float) -> None:
+        """`spent` is a share of the budget."""
+        for optimizer, rates in self._rates.items():
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["initial_lr"], group["lr"] = rate, rate * (1 - spent)  # as a scheduler would
+        if self._final_lambda is not None:
+            # An advantage sums about 1 / (1 - lambda) steps, which grows by a constant factor.
+            gap = (1 - self._first_lambda) ** (1 - spent) * (1 - self._final_lambda) ** spent
+            api.set_gae_lambda(self._cfg, 1 - gap)
+
+
+def optimizers(agent: Any) -> list[torch.optim.Optimizer]:
+    parts = agent.checkpoint_modules.values()
+    return [part for part in parts if isinstance(part, torch.optim.Optimizer)]
