@@ -17,7 +17,9 @@ CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]*)
 OLD_SKRL := $(VENV)/skrl-1.4.3
 # Costly, and little in them depends on skrl's version: on the old one, `make slow` runs them.
 ALIKE_ON_OLD_SKRL := tests/cli/test_bench.py tests/cli/test_check.py \
+    tests/skrl/runner/test_export.py \
     $(patsubst %,tests/skrl/agents/test_%.py,cases emulated graph_safety graphs ranks)
+COMPILES := tests/backends/cuda/test_compiles.py tests/backends/test_triton_compiles.py
 # The environment holds the rsl_rl that Isaac Lab pins. The others, and RLlib, lie beside it.
 RSL_RL := 5.5.1
 OTHER_RSL_RL := $(addprefix $(VENV)/rsl-rl-lib-,5.0.1 6.1.0)
@@ -27,23 +29,27 @@ FOR_OLD_TORCH := 'sb3-contrib<2.9' 'tensordict<0.15'
 # Workers share the cores, so an idle thread must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full suite slow frameworks oldest isaac middle lint format benchmark wheels
+.PHONY: demo test test-full suite slow compiles frameworks oldest isaac middle \
+    lint format benchmark wheels
 
 demo: $(VENV)/skrl.installed
 	$(BIN)/fastrnn train $(ARGS)
 
 test: lint suite
 
-test-full: test slow frameworks oldest isaac middle
+test-full: test slow compiles frameworks oldest isaac middle
 
 suite: $(VENV)/dev.installed $(OLD_SKRL)
 	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) tests/skrl tests/cli $(ALIKE_ON_OLD_SKRL:%=--ignore %)
 	$(PYTEST) $(ARGS)
 
-# In one process: these tests start their own, and a training run takes every core.
+# The second is one process: some of its tests take gigabytes, and some build in the checkout.
 slow: $(VENV)/dev.installed $(OLD_SKRL)
 	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) $(ALIKE_ON_OLD_SKRL)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow $(COMPILES:%=--ignore %) $(ARGS)
+
+compiles: $(VENV)/dev.installed
+	$(PYTEST) -m slow $(COMPILES) $(ARGS)
 
 frameworks: $(VENV)/dev.installed $(OTHER_RSL_RL) $(RLLIB)
 	for folder in $(abspath $(OTHER_RSL_RL)); do \
@@ -53,19 +59,20 @@ frameworks: $(VENV)/dev.installed $(OTHER_RSL_RL) $(RLLIB)
 
 # Triton 3.1, which comes with this torch, has an interpreter that needs NumPy 1.
 oldest:
-	$(MAKE) suite slow VENV=.venv-2.5 PYTHON=$(OLDEST_PYTHON) PINS="torch==2.5.1 'numpy<2' $(FOR_OLD_TORCH)"
+	$(MAKE) suite slow compiles VENV=.venv-2.5 PYTHON=$(OLDEST_PYTHON) \
+	    PINS="torch==2.5.1 'numpy<2' $(FOR_OLD_TORCH)"
 
 # Isaac Sim's torch.
 isaac:
-	$(MAKE) suite slow VENV=.venv-2.7 PINS="torch==2.7.1 $(FOR_OLD_TORCH)"
+	$(MAKE) suite slow compiles VENV=.venv-2.7 PINS="torch==2.7.1 $(FOR_OLD_TORCH)"
 
 middle:
-	$(MAKE) suite slow VENV=.venv-2.11 PINS=torch==2.11.0
+	$(MAKE) suite slow compiles VENV=.venv-2.11 PINS=torch==2.11.0
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy -n auto
 	$(BIN)/clang-format --dry-run -Werror $(CPP)
 
 format: $(VENV)/dev.installed

@@ -260,7 +260,7 @@ def test_changes_reach_the_replay(tmp_path, monkeypatch, name):
 
 
 @each_agent
-@pytest.mark.parametrize("theirs", [False, True])
+@pytest.mark.parametrize("theirs", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore:.*lacks")
 def test_a_loaded_checkpoint_reaches_the_replay(tmp_path, name, theirs):
     cfg = {"random_timesteps": 0} if name == "sac" else {"mini_batches": 1}
