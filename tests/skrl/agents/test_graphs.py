@@ -29,6 +29,7 @@ from tests.skrl.versions import OBSERVATION_SCALER, V1, act, stock
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("replays")]
 BRIEFLY = {"ppo": {"mini_batches": 1, "learning_epochs": 2}, "sac": {"learning_starts": 42}}
 each_agent = pytest.mark.parametrize("name", ["ppo", "sac"])
+slow_on_the_tape = () if GPU else pytest.mark.slow
 
 
 class Run:
@@ -260,7 +261,7 @@ def test_changes_reach_the_replay(tmp_path, monkeypatch, name):
 
 
 @each_agent
-@pytest.mark.parametrize("theirs", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("theirs", [False, pytest.param(True, marks=slow_on_the_tape)])
 @pytest.mark.filterwarnings("ignore:.*lacks")
 def test_a_loaded_checkpoint_reaches_the_replay(tmp_path, name, theirs):
     cfg = {"random_timesteps": 0} if name == "sac" else {"mini_batches": 1}
