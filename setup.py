@@ -95,7 +95,7 @@ class WithCudaSources(build_py):
 
     def run(self) -> None:
         super().run()
-        target = Path(self.build_lib, "fastrnn", "_backends", "cuda", "csrc")
+        target = Path(self.build_lib, "fastrnn", "_kernels", "cuda", "csrc")
         shutil.rmtree(target, ignore_errors=True)  # an earlier build's
         shutil.copytree(CSRC / "cuda" / "kernels", target / "cuda" / "kernels")
         shutil.copy(CSRC / "cells.h", target)

@@ -27,8 +27,8 @@ from skrl.agents.torch import ppo
 
 from benchmarks import machine, tables
 from fastrnn import _cli
-from fastrnn._backends.files import write_whole
 from fastrnn._cli import folder
+from fastrnn._files import write_whole
 from fastrnn.skrl._runner.agents import AGENTS
 
 OURS, NO_CELL, STOCK = ARMS = ("fastrnn", "no memory", "stock skrl")

@@ -1,5 +1,5 @@
 // What the bindings share. They use Python's limited API and know nothing of torch. They take
-// arrays as addresses, and trust them: `fastrnn/_backends/launch.py` has checked every one.
+// arrays as addresses, and trust them: `fastrnn/_ops/launch.py` has checked every one.
 #pragma once
 
 #include <Python.h>

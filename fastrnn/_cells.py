@@ -1,6 +1,6 @@
 """One record for each cell: all that code around its arithmetic needs to know.
 
-The arithmetic is in `_backends/reference.py`, `csrc/cells.h` and `triton/kernels/cells.py`. Calls
+The arithmetic is in `_kernels/reference.py`, `csrc/cells.h` and `triton/kernels/cells.py`. Calls
 carry a cell's name and not its record, since registered ops and TorchScript take only the name.
 """
 

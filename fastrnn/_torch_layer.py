@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fastrnn._backends import segments, tracers
+from fastrnn._kernels import segments, tracers
 
 
 class TorchLayer(nn.RNNBase):

@@ -5,7 +5,7 @@
     Dynamo        is kept out, there too, of a layer at which it has broken its graph
 
 A tool that follows a call into the backends, as it does with the functions, turns off at the first
-branch of `_backends.attempt`. The methods that TorchScript compiles must keep to its Python.
+branch of `_ops.attempt`. The methods that TorchScript compiles must keep to its Python.
 """
 
 # Two methods lack the type of their result, which differs by cell, so that TorchScript infers it.

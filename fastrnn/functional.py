@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from fastrnn import _backends
-from fastrnn._backends.contract import Call
+from fastrnn import _ops
 from fastrnn._cells import CELLS
 from fastrnn._checks import as_mask, check_tensor, unpack_state
+from fastrnn._kernels.contract import Call
 
 __all__ = ["gru", "lstm", "rnn"]
 
@@ -109,4 +109,4 @@ def _layer(
     done = None if done is None else as_mask("done", done, x, False)
     reset = None if reset is None else as_mask("reset", reset, x, False)
     call = Call(cell, False, x, done, reset, h, c[0] if c else None, *weights)
-    return _backends.run(backend, call)
+    return _ops.run(backend, call)

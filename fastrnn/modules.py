@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fastrnn import _backends
-from fastrnn._backends.contract import Call
+from fastrnn import _ops
 from fastrnn._checks import as_mask
+from fastrnn._kernels.contract import Call
 from fastrnn._torch_private import overload_method
 from fastrnn._traceable import Results, Traceable
 
@@ -19,7 +19,7 @@ class RecurrentLayer(Traceable):
     """The base of all our layers, which is not public: what they add to torch's."""
 
     def __init__(self, *args: Any, backend: str = "auto", **kwargs: Any) -> None:
-        _backends.check_name(backend)
+        _ops.check_name(backend)
         super().__init__(*args, **kwargs)
         self.backend = backend
 
@@ -107,7 +107,7 @@ class RecurrentLayer(Traceable):
             self._check(x, state, None)
 
         own = state if count == 1 else [part[index : index + 1] for part in state]
-        return _backends.attempt(self.backend, self._call(weights, x, done, reset, own))
+        return _ops.attempt(self.backend, self._call(weights, x, done, reset, own))
 
     def _call(
         self,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fastrnn._backends import choice, preferences, registry, verify
+from fastrnn._ops import choice, preferences, registry, verify
 from tests.oracle import ALL_CELLS, GPU
 
 if not GPU:

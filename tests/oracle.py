@@ -115,7 +115,7 @@ def tf32(on=True):
     """Without a GPU there are no tensor cores, but operands are rounded and the plan is theirs."""
     if GPU:
         return torch.backends.cudnn.flags(enabled=True, allow_tf32=on)
-    return mock.patch("fastrnn._backends.gpu.allows_tf32", return_value=on)
+    return mock.patch("fastrnn._kernels.gpu.allows_tf32", return_value=on)
 
 
 def device_of(backend):

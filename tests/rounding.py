@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from fastrnn._backends import reference
+from fastrnn._kernels import reference
 from tests.oracle import relative_error, tf32, to_tf32
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests.processes import ROOT, python
 
 TRAIN = "train", "--timesteps", 8, "--device", "cpu"
-SOURCES = "-c", "from fastrnn._backends.cuda.programs import sources; print(sources())"
+SOURCES = "-c", "from fastrnn._kernels.cuda.programs import sources; print(sources())"
 
 
 @pytest.fixture(scope="module")

@@ -18,9 +18,10 @@ PACKAGE = [
     "_traceable",
     "_torch_layer functional",
     "_checks",
-    "_backends",
+    "_ops",
+    "_kernels",
     "_extension",
-    "_cells _native _torch_private _version",
+    "_cells _files _native _torch_private _version",
 ]
 SKRL = ["__init__", "_runner", "_agents _environments", "_models _previous_step", "_compat"]
 FRAMEWORKS = {

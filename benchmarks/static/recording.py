@@ -16,9 +16,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from fastrnn import _native
-from fastrnn._backends import choice, gpu, preferences, verify
-from fastrnn._backends.cuda import card, nvrtc, programs
-from fastrnn._backends.triton import plan, toolchain
+from fastrnn._kernels import gpu
+from fastrnn._kernels.cuda import card, nvrtc, programs
+from fastrnn._kernels.triton import plan, toolchain
+from fastrnn._ops import choice, preferences, verify
 
 
 class Gpu(NamedTuple):

@@ -6,9 +6,9 @@ import functools
 import torch
 from torch import Tensor
 
-from fastrnn._backends.verify import worst_error
 from fastrnn._bench.arms import Arm, ours
 from fastrnn._bench.workloads import Workload
+from fastrnn._ops.verify import worst_error
 
 # The largest relative error of an arm that is timed.
 PRECISIONS = {"tf32": 5e-3, "float32": 1e-4, "bfloat16": 5e-2}

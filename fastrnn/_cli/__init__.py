@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 import fastrnn
-from fastrnn._backends.registry import NAMES
+from fastrnn._ops.registry import NAMES
 
 CELLS = ("lstm", "gru", "rnn", "none")
 EPISODES = 200  # of an evaluation

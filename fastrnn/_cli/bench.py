@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from fastrnn._backends import choice, gpu, preferences
-from fastrnn._backends.contract import Job, Sizes
-from fastrnn._backends.shapes import check_limits
 from fastrnn._bench import timing
 from fastrnn._bench.arms import BASELINES, RESETTING, ours
 from fastrnn._bench.calls import Problem
 from fastrnn._bench.timing import Row
 from fastrnn._bench.workloads import WORKLOADS, Workload, named, quick
 from fastrnn._cli import machine
+from fastrnn._kernels import gpu
+from fastrnn._kernels.contract import Job, Sizes
+from fastrnn._ops import choice, preferences
+from fastrnn._ops.shapes import check_limits
 
 _SECONDS = 20  # of timing in all; checks, warm-ups and the slowest arms take the rest of a minute
 _MOST_SECONDS_AN_ARM = 1

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from fastrnn._backends import choice, registry, verify
-from fastrnn._backends.contract import Job, KernelFailure, Sizes
-from fastrnn._backends.launch import Candidate
 from fastrnn._cells import CELLS
 from fastrnn._cli import machine
+from fastrnn._kernels.contract import Job, KernelFailure, Sizes
+from fastrnn._ops import choice, registry, verify
+from fastrnn._ops.launch import Candidate
 
 # Compiled code may depend on H in steps of 32 up to 128, on whether sizes are aligned, on whether
 # T is 1, and on whether rows are few. Each route turns these into its own check jobs.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import fastrnn
-from fastrnn._backends import preferences, registry
+from fastrnn._ops import preferences, registry
 
 
 class Gpu(NamedTuple):
@@ -62,7 +62,7 @@ def _triton() -> str:
 def _nvrtc() -> str:
     if isinstance(registry.load("cuda"), str):
         return "unused, without the C++ extension"
-    from fastrnn._backends.cuda import nvrtc
+    from fastrnn._kernels.cuda import nvrtc
 
     compiler = nvrtc.load()
     return "none" if isinstance(compiler, str) else compiler.version.removeprefix("NVRTC ")

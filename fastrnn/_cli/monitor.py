@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fastrnn._backends.files import write_whole
 from fastrnn._cli import folder
+from fastrnn._files import write_whole
 
 _RECENT_EPISODES = 100
 _STEPS_A_READ = 64  # of rewards from the device, which the host has to wait for

@@ -13,8 +13,8 @@ import torch
 import yaml
 from gymnasium import spaces
 
-from fastrnn._backends.files import write_whole
 from fastrnn._cli import CELLS, tasks
+from fastrnn._files import write_whole
 from fastrnn.skrl import Runner
 from fastrnn.skrl._runner import agents, networks, values
 

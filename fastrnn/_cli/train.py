@@ -12,13 +12,13 @@ import torch
 from matplotlib.figure import Figure
 
 import fastrnn
-from fastrnn import _backends
-from fastrnn._backends.files import write_whole
+from fastrnn import _ops
 from fastrnn._cli import EPISODES, RECIPES, folder, refusing, tasks
 from fastrnn._cli.eval import load, report
 from fastrnn._cli.monitor import Monitor, Stopped
 from fastrnn._cli.schedule import Schedule, optimizers
 from fastrnn._cli.settings import Settings
+from fastrnn._files import write_whole
 
 _CHECKPOINTS, _TENSORBOARD_POINTS = 10, 100  # in a run, unless the configuration has intervals
 
@@ -156,7 +156,7 @@ def _backend(policy: torch.nn.Module, env: Any) -> str:
             steps = policy.get_specification()["rnn"]["sequence_length"]  # type: ignore[operator]
             x = torch.zeros(env.num_envs, steps, rnn.input_size, device=env.device)
             call = rnn._call(rnn.all_weights[0], x, None, None, rnn._zeros(x, env.num_envs))
-            return _backends.serving(rnn.backend, call)
+            return _ops.serving(rnn.backend, call)
     return "none"
 
 

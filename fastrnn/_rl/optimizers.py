@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fastrnn import _torch_private
-from fastrnn._backends import gpu
+from fastrnn._kernels import gpu
 from fastrnn._rl import ranks
 from fastrnn._rl.flags import Flags
 

@@ -8,8 +8,9 @@ from unittest import mock
 
 import torch
 
-from fastrnn._backends import choice, cpu, registry
-from fastrnn._backends.contract import Job, Sizes
+from fastrnn._kernels import cpu
+from fastrnn._kernels.contract import Job, Sizes
+from fastrnn._ops import choice, registry
 
 CHECKED_ROWS = 19
 

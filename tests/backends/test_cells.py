@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from fastrnn._backends import cpu, ops, reference, segments, shapes, triton
-from fastrnn._backends.contract import Call
-from fastrnn._backends.cuda import loops
 from fastrnn._cells import CELLS
+from fastrnn._kernels import cpu, reference, segments, triton
+from fastrnn._kernels.contract import Call
+from fastrnn._kernels.cuda import loops
+from fastrnn._ops import ops, shapes
 from tests.oracle import (
     ALL_CELLS,
     Problem,

@@ -8,10 +8,11 @@ import torch
 import triton
 
 import fastrnn
-from fastrnn._backends import autograd, choice, cpu, gpu, registry, segments
-from fastrnn._backends import triton as triton_backend
-from fastrnn._backends.cuda import card, nvrtc
-from fastrnn._backends.triton import toolchain
+from fastrnn._kernels import cpu, gpu, segments
+from fastrnn._kernels import triton as triton_backend
+from fastrnn._kernels.cuda import card, nvrtc
+from fastrnn._kernels.triton import toolchain
+from fastrnn._ops import autograd, choice, registry
 from tests.backends.stand_ins import StandIn, job, one_warning, warnings_of_ours
 from tests.oracle import CELLS, GPU, Problem, assert_close
 from tests.processes import python
@@ -165,7 +166,7 @@ def test_tf32_follows_cudnns_flag():
 def test_tf32_follows_the_flag_for_rnns_once_a_submodule_hides_it():
     code = """if True:
         import torch
-        from fastrnn._backends import gpu
+        from fastrnn._kernels import gpu
         flags = torch.backends.cudnn.rnn
         import torch.backends.cudnn.rnn  # as moving a recurrent layer to a GPU does
         for flags.fp32_precision in ("ieee", "tf32"):
@@ -219,7 +220,7 @@ def test_autocast_on_the_cpu_computes_in_the_weights_dtype(options):
 def test_a_gpu_call_is_cast_to_autocasts_dtype(monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind: kind == "cuda")
     call = mock.Mock(x=mock.Mock(is_cpu=False, is_cuda=True, dtype=torch.float32))
-    assert fastrnn._backends.autocast_dtype(call) == torch.float16
+    assert fastrnn._ops.autocast_dtype(call) == torch.float16
 
 
 def test_a_number_may_stand_for_bidirectional():

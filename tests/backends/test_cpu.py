@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastrnn
-from fastrnn._backends import cpu
+from fastrnn._kernels import cpu
 from tests.oracle import (
     ALL_CELLS,
     ELMAN_CELLS,

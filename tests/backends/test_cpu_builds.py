@@ -13,7 +13,7 @@ TEST_WITH = """
 import importlib.util, sys, pytest
 spec = importlib.util.spec_from_file_location("fastrnn._native", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-from fastrnn._backends import cpu
+from fastrnn._kernels import cpu
 assert cpu._native.__file__ == sys.argv[1]
 sys.exit(pytest.main(["-qx", "--capture=sys", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """

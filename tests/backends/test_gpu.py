@@ -7,8 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrnn
-from fastrnn._backends import choice, gpu, ops
-from fastrnn._backends.triton import plan
+from fastrnn._kernels import gpu
+from fastrnn._kernels.triton import plan
+from fastrnn._ops import choice, ops
 from tests.backends.stand_ins import job
 from tests.oracle import ALL_CELLS, GPU, Problem, assert_close, build, relative_error, tf32
 from tests.processes import python

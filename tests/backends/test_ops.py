@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastrnn
 from fastrnn import functional
-from fastrnn._backends import ops
-from fastrnn._backends.contract import Call
+from fastrnn._kernels.contract import Call
+from fastrnn._ops import ops
 from tests.oracle import CELLS, device_of
 
 pytestmark = [pytest.mark.device, pytest.mark.parametrize("backend", ["cpu", "triton", "cuda"])]

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastrnn._backends import choice, cpu, preferences, verify
-from fastrnn._backends.contract import Job, Sizes
+from fastrnn._kernels import cpu
+from fastrnn._kernels.contract import Job, Sizes
+from fastrnn._ops import choice, preferences, verify
 from tests.processes import python
 
 CPU = torch.device("cpu")
@@ -36,7 +37,7 @@ def test_a_new_process_takes_it():
     preferences.save(CPU, {JOB: SAVED})
     code = """if True:
         import torch, fastrnn
-        from fastrnn._backends import choice
+        from fastrnn._ops import choice
         fastrnn.GRU(2, 5)(torch.zeros(4, 3, 2))
         print(*(chosen.candidate.name for chosen in choice._choices.values()))
         """

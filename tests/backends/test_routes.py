@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastrnn
-from fastrnn._backends import choice, cpu, gpu, verify
-from fastrnn._backends.boundaries import closed_boundaries
+from fastrnn._kernels import cpu, gpu
+from fastrnn._kernels.boundaries import closed_boundaries
+from fastrnn._ops import choice, verify
 from tests import emulator
 from tests.backends import stand_ins
 from tests.backends.stand_ins import CHECKED_ROWS, StandIn, job, one_warning, warnings_of_ours
@@ -268,7 +269,8 @@ def test_a_check_runs_once_in_any_mode_and_leaves_the_random_state_alone(routes,
 def test_a_check_in_a_thread_that_outlives_the_main_one():
     code = """if True:
         import threading, torch
-        from fastrnn._backends import choice, verify
+        from fastrnn._ops import choice
+        from fastrnn._ops import verify
         from tests.backends.stand_ins import job
         candidate = next(choice.candidates(job(torch.device("cpu")), "cpu"))
         def train():

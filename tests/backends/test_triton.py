@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from fastrnn._backends import choice
-from fastrnn._backends.contract import Job, Sizes
-from fastrnn._backends.triton import loops, packing, plan
-from fastrnn._backends.triton.kernels import gemm
+from fastrnn._kernels.contract import Job, Sizes
+from fastrnn._kernels.triton import loops, packing, plan
+from fastrnn._kernels.triton.kernels import gemm
+from fastrnn._ops import choice
 from tests.oracle import ALL_CELLS, Problem, device_of, tf32
 from tests.rounding import assert_error_of_rounded_operands
 

@@ -9,9 +9,9 @@ import torch
 import triton
 from packaging.version import Version
 
-from fastrnn._backends import triton as backend
-from fastrnn._backends.contract import Job, Sizes
-from fastrnn._backends.triton import plan, products
+from fastrnn._kernels import triton as backend
+from fastrnn._kernels.contract import Job, Sizes
+from fastrnn._kernels.triton import plan, products
 from tests.backends.cards import SHARED_KIB
 from tests.backends.compile_triton import ALIGNED, MULTIPROCESSORS, PRECISIONS, RAGGED
 from tests.oracle import ALL_CELLS

@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.static import counts, sass
 from benchmarks.static.recording import Gpu
-from fastrnn._backends.cuda import nvrtc
 from fastrnn._bench.workloads import named
+from fastrnn._kernels.cuda import nvrtc
 from tests import emulator
 from tests.oracle import Problem, tf32
 from tests.processes import python

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks.static import counts, sass
-from fastrnn._backends import choice
 from fastrnn._bench.workloads import WORKLOADS
+from fastrnn._ops import choice
 from tests.processes import python
 
 pytestmark = pytest.mark.slow

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import fastrnn
-from fastrnn._backends import choice, cpu, preferences, registry
 from fastrnn._bench import meters, timing
 from fastrnn._bench.arms import BASELINES
 from fastrnn._cli import bench, main
+from fastrnn._kernels import cpu
+from fastrnn._ops import choice, preferences, registry
 
 SHAPE = "GRU,B=3,T=4,I=2,H=5,done=0.5"
 ROUTES = [f"cpu/{name}" for name in cpu.INSTRUCTION_SETS]

@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 
-from fastrnn._backends import verify
 from fastrnn._cli import check, machine, main
+from fastrnn._ops import verify
 from tests.backends import stand_ins
 from tests.backends.stand_ins import StandIn
 from tests.oracle import ALL_CELLS, GPU

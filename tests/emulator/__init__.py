@@ -17,8 +17,8 @@ from unittest import mock
 import triton
 
 from fastrnn import _native
-from fastrnn._backends import choice
-from fastrnn._backends.cuda import cache, card, programs
+from fastrnn._kernels.cuda import cache, card, programs
+from fastrnn._ops import choice
 from tests.emulator import blas
 
 HERE = Path(__file__).parent

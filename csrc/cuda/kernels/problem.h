@@ -1,4 +1,4 @@
-// A kernel's arguments. `fastrnn/_backends/cuda/arguments.py` packs the same fields in this order.
+// A kernel's arguments. `fastrnn/_kernels/cuda/arguments.py` packs the same fields in this order.
 //
 // T steps, B rows, I inputs, H hidden units, G gates. A position is one row at one step, and there
 // are fewer than 2^31. I' is I padded to whole slabs, and H' is H padded to a multiple of 32.

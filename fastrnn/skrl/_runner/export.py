@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from fastrnn._backends import files
+from fastrnn import _files
 from fastrnn.modules import RecurrentLayer
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._models import calls
@@ -58,7 +58,7 @@ def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
         step = _Step(agent)
         traced = _trace(step)
         contents = traced.save_to_buffer() if suffix == ".pt" else _as_onnx(step)
-    files.write_whole(target.resolve(), contents)
+    _files.write_whole(target.resolve(), contents)
 
 
 class _Step(nn.Module):

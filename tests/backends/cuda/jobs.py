@@ -4,10 +4,10 @@ import itertools
 
 import torch
 
-from fastrnn._backends.contract import Job, Sizes
-from fastrnn._backends.cuda import arguments
-from fastrnn._backends.cuda.loops import ROUTES
-from fastrnn._backends.cuda.schedule import Launch, Needs
+from fastrnn._kernels.contract import Job, Sizes
+from fastrnn._kernels.cuda import arguments
+from fastrnn._kernels.cuda.loops import ROUTES
+from fastrnn._kernels.cuda.schedule import Launch, Needs
 
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from fastrnn._backends.cuda import cache, programs
+from fastrnn._kernels.cuda import cache, programs
 
 PROGRAM = programs.Program("library", "gru", "tf32")
 

@@ -7,7 +7,7 @@ import itertools
 import pytest
 
 from benchmarks.static.sass import resources
-from fastrnn._backends.cuda import nvrtc, programs
+from fastrnn._kernels.cuda import nvrtc, programs
 from tests.backends.cards import SHARED_KIB
 from tests.backends.cuda.jobs import PRECISIONS, every_kernel
 from tests.oracle import ALL_CELLS

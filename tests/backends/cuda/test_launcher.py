@@ -9,7 +9,7 @@ import torch
 
 import fastrnn
 from fastrnn import _native
-from fastrnn._backends.cuda import card
+from fastrnn._kernels.cuda import card
 from tests import emulator
 from tests.oracle import Problem, assert_close, tf32
 

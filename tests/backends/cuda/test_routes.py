@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fastrnn
-from fastrnn._backends import cuda
-from fastrnn._backends.cuda import arguments, card, programs
-from fastrnn._backends.cuda.loops import ROUTES
+from fastrnn._kernels import cuda
+from fastrnn._kernels.cuda import arguments, card, programs
+from fastrnn._kernels.cuda.loops import ROUTES
 from tests import emulator
 from tests.backends.cuda.jobs import job, kernels
 from tests.oracle import ALL_CELLS, CELLS, GPU, Problem, assert_close, build, relative_error, tf32

@@ -17,7 +17,7 @@ import torch
 from skrl.agents.torch import Agent
 from torch import nn
 
-from fastrnn._backends import files
+from fastrnn import _files
 from fastrnn._rl import sigterm
 from fastrnn.skrl._agents.common import checkpoint_files, schedules
 from fastrnn.skrl._agents.common.checkpoint_files import File
@@ -35,7 +35,7 @@ class Checkpoints(Agent):
         target = Path(path).resolve()
         with sigterm.postponed(), tempfile.TemporaryDirectory(dir=target.parent) as folder:
             super().save(str(Path(folder, target.name)))
-            files.publish(Path(folder, target.name), target)
+            _files.publish(Path(folder, target.name), target)
 
     def write_checkpoint(self, timestep: int, timesteps: int) -> None:
         own, checkpoints = self.experiment_dir, Path(self.experiment_dir, "checkpoints")
@@ -51,7 +51,7 @@ class Checkpoints(Agent):
                 target = checkpoints / draft.name
                 if target.exists() and target.stat().st_mtime_ns != self._written.get(target):
                     checkpoint_files.set_aside(target)
-                files.publish(draft, target)
+                _files.publish(draft, target)
                 self._written[target] = target.stat().st_mtime_ns
 
     def load(self, path: File) -> None:

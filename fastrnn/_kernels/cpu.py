@@ -1,0 +1,97 @@
+"""The C++ kernels of `csrc/cpu`, for float32 and 16 bits on the CPU."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrnn import _native
+from fastrnn._cells import CELLS
+from fastrnn._kernels import forks
+from fastrnn._kernels.contract import Call, Gradients, Job, Layout, Results, Route, addresses
+
+# As in csrc/cpu/problem.h.
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+INSTRUCTION_SETS = _native.instruction_sets()
+instruction_set = 0  # of the first route: the fastest, though tests run the others
+
+
+def _borrow_torch_threads() -> bool:
+    """Lends the kernels the OpenMP pool that torch links, if it has one."""
+    names = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+    for path in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"):
+        try:
+            library = ctypes.CDLL(str(path))
+            entries = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
+        except (OSError, AttributeError):
+            continue
+        _native.use_openmp(*entries)
+        return True
+    return False
+
+
+THREADED = _borrow_torch_threads()
+
+
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return f"expected tensors on the CPU, found them on {device}"
+    if dtype not in _FORMATS:
+        return f"expected torch.float32, torch.float16 or torch.bfloat16, found {dtype}"
+    return None
+
+
+def saved_layout(job: Job) -> Layout:
+    steps, rows, _, hidden, _ = job.sizes
+    cell = CELLS[job.cell]
+    return [((steps, rows, cell.slots + cell.states, hidden), torch.float32)]
+
+
+def routes(job: Job) -> list[Route]:
+    return [_Loop(name) for name in INSTRUCTION_SETS]
+
+
+class _Loop(NamedTuple):
+    """The time loop in one instruction set. `csrc/cpu/plan.h` shares its work among threads."""
+
+    name: str
+
+    def check_job(self, job: Job) -> None:
+        return None
+
+    def prepare(self, job: Job) -> "_Launcher":
+        return _Launcher(job, INSTRUCTION_SETS.index(self.name))
+
+
+class _Launcher:
+    def __init__(self, job: Job, index: int) -> None:
+        self._instruction_set = index
+        self._problem = (job.cell.encode(), _FORMATS[job.dtype], *job.sizes[:4], job.batch_first)
+
+    def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
+        arrays = (call.bias_ih, call.bias_hh, call.h, call.c, *results)
+        self._call_native(_native.cpu_forward, call, saved, arrays)
+
+    def backward(
+        self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
+    ) -> None:
+        self._call_native(_native.cpu_backward, call, saved, (*incoming, *grads))
+
+    def _call_native(
+        self,
+        native: Callable[..., None],
+        call: Call,
+        saved: list[Tensor],
+        rest: tuple[Tensor | None, ...],
+    ) -> None:
+        inputs = (call.x, call.done, call.reset, call.weight_ih, call.weight_hh)
+        native(
+            self._instruction_set or instruction_set,
+            torch.get_num_threads() if THREADED and not forks.in_child else 1,
+            *self._problem,
+            *addresses(*inputs, saved[0] if saved else None, *rest),
+        )

@@ -1,0 +1,53 @@
+"""A job as the kernels see it: `csrc/cuda/kernels/problem.h`, which describes each field."""
+
+from fastrnn._cells import CELLS
+from fastrnn._kernels.contract import Job
+
+SIZES = (
+    *("steps", "rows", "inputs", "hidden", "step_stride", "row_stride"),
+    *("padded_inputs", "padded_hidden", "operand_width", "partial_count"),
+)
+_LAYER = ("x", "w_ih", "w_hh", "saved_h", "saved_c", "slots", "transposed", "closed")
+FORWARD = (
+    *_LAYER,
+    *("done", "reset", "b_ih", "b_hh", "h0", "c0", "out", "h_n", "c_n"),
+    *("weights", "operands", "biases", "carries", "products"),
+)
+BACKWARD = (
+    *_LAYER,
+    *("grad_out", "grad_h_n", "grad_c_n", "grad_x", "grad_h0", "grad_c0", "grad_weights"),
+    *("operands", "grad_from_x", "grad_from_h", "bias_partials", "carries", "products"),
+    "weight_sums",
+)
+
+PIECE_BYTES, SLAB_BYTES, FLOAT_BYTES = 16, 64, 4
+# Up to here a block can keep the recurrent weights to itself.
+_ON_CHIP_UP_TO = 128
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def padded(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+class Problem:
+    def __init__(self, job: Job) -> None:
+        self.job, self.element_bytes = job, job.dtype.itemsize
+        self.cell = CELLS[job.cell]
+        self.slots_bytes = self.cell.slots * FLOAT_BYTES
+        self.steps, self.rows, self.inputs, self.hidden, self.gates = job.sizes
+        self.positions = self.steps * self.rows
+        self.step_stride, self.row_stride = (1, self.steps) if job.batch_first else (self.rows, 1)
+        self.padded_inputs = padded(self.inputs, SLAB_BYTES // self.element_bytes)
+        self.padded_hidden = padded(self.hidden, 32)
+        self.depth = self.padded_inputs + self.padded_hidden  # of the packed weights
+        self.gate_lines = self.gates * self.padded_hidden  # likewise
+
+    @property
+    def fits_on_chip(self) -> bool:
+        """If so, forward saves the transposed weights, which are small, and backward has one launch
+        less. A single step gains nothing from keeping weights on chip."""
+        return self.steps > 1 and self.hidden <= _ON_CHIP_UP_TO

@@ -1,0 +1,63 @@
+"""A GPU as the launcher needs it: its libraries opened, and torch's stream and cuBLAS handle."""
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fastrnn import _native, _torch_private
+from fastrnn._kernels import gpu
+from fastrnn._kernels.cuda import nvrtc
+
+LINKS_CUBLAS = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
+
+
+class Card(NamedTuple):
+    ordinal: int
+    arch: int  # to compile for
+    multiprocessors: int
+    compiler: nvrtc.Nvrtc
+
+    @property
+    def has_fast_tensor_cores(self) -> bool:
+        """True in a data centre. An RTX card multiplies tf32 no faster than plain float32."""
+        return self.arch == 80 or 90 <= self.arch < 110
+
+    def stream(self) -> int:
+        return int(_torch_private.current_raw_stream(self.ordinal))
+
+    def blas(self) -> int:
+        """torch sets the handle to the current stream, and gives it a workspace."""
+        with torch.cuda.device(self.ordinal):
+            return int(torch.cuda.current_blas_handle())
+
+
+@functools.cache
+def find(device: torch.device) -> Card | str:
+    """The card behind a device, or why our kernels cannot run on it."""
+    if reason := gpu.device_refusal(device):
+        return reason
+    compiler = nvrtc.load()
+    if isinstance(compiler, str):
+        return compiler
+    major, minor = torch.cuda.get_device_capability(device)
+    # A CUBIN runs on the later cards of its major version.
+    archs = [arch for arch in compiler.archs if 10 * major <= arch <= 10 * major + minor]
+    if not archs:
+        return f"{compiler.version} cannot compile for sm_{major}{minor}"
+    if reason := _open_libraries():
+        return reason
+    ordinal = torch.cuda.current_device() if device.index is None else device.index
+    multiprocessors = torch.cuda.get_device_properties(ordinal).multi_processor_count
+    return Card(ordinal, max(archs), multiprocessors, compiler)
+
+
+@functools.cache
+def _open_libraries() -> str | None:
+    try:
+        _native.cuda_open(b"libcuda.so.1", os.fsencode(LINKS_CUBLAS))
+    except RuntimeError as error:
+        return f"CUDA's driver or cuBLAS did not load ({error})"
+    return None

@@ -1,0 +1,111 @@
+"""Hands a route's schedules to the launcher once, and then only the addresses of each call."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrnn import _native
+from fastrnn._kernels import gpu
+from fastrnn._kernels.contract import Call, Gradients, Results
+from fastrnn._kernels.cuda import arguments, programs
+from fastrnn._kernels.cuda.arguments import PIECE_BYTES, Problem, padded
+from fastrnn._kernels.cuda.card import Card
+from fastrnn._kernels.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
+
+# As cuBLAS numbers them. Each way to compute sums in float32.
+_DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
+_COMPUTE = {"float16": 68, "bfloat16": 68, "float32": 69, "tf32": 77}
+_SCRATCH_ALIGNMENT = 256  # bytes; as torch's own arrays have, which cuBLAS is tuned for
+
+
+class Launcher:
+    def __init__(
+        self, card: Card, problem: Problem, forward: Schedule, backward: Callable[[Needs], Schedule]
+    ) -> None:
+        self._card, self._problem, self._schedule_backward = card, problem, backward
+        self._forward = _Pass(card, problem, arguments.FORWARD, forward)
+        self._backward: dict[tuple[bool, bool, bool], _Pass] = {}
+        self._has_c, self._has_transposed = problem.cell.states == 2, problem.fits_on_chip
+
+    def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
+        inputs = call.done, call.reset, call.bias_ih, call.bias_hh, call.h, call.c
+        self._forward.enqueue(*self._layer(call, saved), *inputs, *results)
+
+    def backward(
+        self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
+    ) -> None:
+        needs = grads.x is not None, grads.h is not None, grads.weights is not None
+        if needs not in self._backward:
+            schedule = self._schedule_backward(Needs(*needs))
+            self._backward[needs] = _Pass(self._card, self._problem, arguments.BACKWARD, schedule)
+        # A hook on saved tensors may have moved them.
+        saved = [array.clone() if array.data_ptr() % PIECE_BYTES else array for array in saved]
+        self._backward[needs].enqueue(*self._layer(call, saved), *incoming, *grads)
+
+    def _layer(self, call: Call, saved: list[Tensor]) -> tuple[Tensor | None, ...]:
+        inputs = call.x, call.weight_ih, call.weight_hh
+        if not saved:
+            return *inputs, None, None, None, None, None
+        c = saved[2] if self._has_c else None
+        return (
+            *inputs,
+            saved[1],
+            c,
+            saved[0],
+            saved[-2] if self._has_transposed else None,
+            saved[-1],
+        )
+
+
+class _Pass:
+    def __init__(
+        self, card: Card, problem: Problem, fields: tuple[str, ...], schedule: Schedule
+    ) -> None:
+        self._card, self._problem, self._fields = card, problem, fields
+        self._pack = struct.Struct(f"{len(arguments.SIZES)}i{len(fields)}P").pack
+        known = vars(problem) | schedule._asdict()
+        self._sizes = [known[name] for name in arguments.SIZES]
+        self._scratch, end = [], 0
+        for name, size in schedule.scratch.items():
+            self._scratch.append((fields.index(name), end))
+            end += padded(size, _SCRATCH_ALIGNMENT)
+        self._scratch_elements = end // problem.element_bytes
+        self._uses_blas = any(isinstance(launch, Gemm) for launch in schedule.launches)
+        self._launches = _native.cuda_pass(
+            programs.context(card), *map(self._members, schedule.launches)
+        )
+
+    def enqueue(self, *arrays: Any) -> None:
+        """`arrays` are the first of the fields, x among them. The others are scratch, or null."""
+        addresses = [0 if array is None else array.data_ptr() for array in arrays]
+        addresses += [0] * (len(self._fields) - len(arrays))
+        scratch = arrays[0].new_empty(self._scratch_elements)
+        first, card = scratch.data_ptr(), self._card
+        for field, offset in self._scratch:
+            addresses[field] = first + offset
+        blas = 0
+        if self._uses_blas:
+            gpu.ensure_context(scratch)
+            blas = card.blas()
+        packed = self._pack(*self._sizes, *addresses)
+        _native.cuda_enqueue(self._launches, card.stream(), blas, packed)
+
+    def _members(self, launch: Launch | Gemm) -> tuple[int, ...]:
+        """Those of its struct in `csrc/cuda/launcher.h`."""
+        if isinstance(launch, Launch):
+            kernel, blocks, step = launch
+            function = programs.function(self._card, kernel)
+            return function, blocks, kernel.threads, kernel.shared_bytes, step
+        matrices = (
+            member for matrix in (launch.c, launch.a, launch.b) for member in self._matrix(matrix)
+        )
+        return _COMPUTE[self._problem.job.precision], *matrices, *launch[3:]
+
+    def _matrix(self, matrix: Matrix) -> tuple[int, ...]:
+        field = struct.calcsize(f"{len(arguments.SIZES)}i{self._fields.index(matrix.array)}P")
+        dtype = matrix.dtype or self._problem.job.dtype
+        offset = matrix.first * dtype.itemsize
+        return field, offset, _DTYPES[dtype], matrix.stride, matrix.transposed

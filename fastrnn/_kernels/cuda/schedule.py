@@ -1,0 +1,52 @@
+"""What a route says of a pass: its scratch memory and its launches, with arrays by their names."""
+
+from typing import NamedTuple
+
+import torch
+
+from fastrnn._kernels.cuda.programs import Kernel
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    step: int = 0
+
+
+class Matrix(NamedTuple):
+    """Row-major, from the element `first` of an array on."""
+
+    array: str
+    stride: int
+    first: int = 0
+    dtype: torch.dtype | None = None  # unless it is the job's
+    transposed: bool = False
+
+    def t(self) -> "Matrix":
+        return self._replace(transposed=not self.transposed)
+
+
+class Gemm(NamedTuple):
+    """`c[rows, columns] = a[rows, depth] b[depth, columns]`, by cuBLAS."""
+
+    c: Matrix
+    a: Matrix
+    b: Matrix
+    rows: int
+    columns: int
+    depth: int
+
+
+class Schedule(NamedTuple):
+    launches: list[Launch | Gemm]
+    scratch: dict[str, int]  # in bytes
+    operand_width: int = 0
+    partial_count: int = 0
+
+
+class Needs(NamedTuple):
+    """The gradients that a backward pass must give."""
+
+    x: bool
+    state: bool
+    weights: bool

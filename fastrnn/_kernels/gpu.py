@@ -1,0 +1,78 @@
+"""What the two GPU backends share: the cards and precisions they serve, and what they save."""
+
+import functools
+import threading
+
+import torch
+
+from fastrnn import _torch_private
+from fastrnn._cells import CELLS
+from fastrnn._kernels.contract import Job, Layout
+
+_PRECISIONS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_threads = threading.local()
+
+
+@functools.cache
+def device_refusal(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"expected tensors on a GPU, found them on {device}"
+    if torch.version.hip:
+        return "expected an NVIDIA GPU, found ROCm"
+    if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+        return "expected a GPU of sm_80 or later, found sm_{}{}".format(*capability)
+    return None
+
+
+def dtype_refusal(dtype: torch.dtype) -> str | None:
+    if dtype in _PRECISIONS:
+        return None
+    return f"expected torch.float32, torch.float16 or torch.bfloat16, found {dtype}"
+
+
+def precision(device: torch.device, dtype: torch.dtype) -> str:
+    """The name of the dtype, or "tf32"."""
+    if dtype == torch.float32 and allows_tf32(device):
+        return "tf32"
+    return _PRECISIONS.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def allows_tf32(device: torch.device) -> bool:
+    """Follows the flag that `nn.LSTM` follows, read where cuDNN's caller reads it.
+
+    `torch.backends.cudnn` will not do: in torch 2.9 and 2.10 a submodule comes to hide its `rnn`,
+    and its `allow_tf32` raises once the flags for convolutions and for RNNs differ.
+    """
+    if device.type != "cuda":
+        return False
+    if _torch_private.fp32_precision is None:
+        return bool(_torch_private.cudnn_allows_tf32())
+    return bool(_torch_private.fp32_precision("cuda", "rnn") == "tf32")
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def ensure_context(x: torch.Tensor) -> None:
+    """Gives this thread the context of x's GPU. Autograd's has none until torch launches there.
+
+    Without one, Triton 3.1 cannot launch, and torch warns as it hands out cuBLAS's handle.
+    """
+    known = vars(_threads)
+    if x.is_cuda and str(x.device) not in known:
+        x.new_zeros(1)  # unlike a query of the stream, a graph capture allows it
+        known[str(x.device)] = True
+
+
+def saved_layout(job: Job, weights: Layout) -> Layout:
+    """The cell's slots, the states that entered each step, any packed weights, the boundaries."""
+    steps, rows, _, hidden, _ = job.sizes
+    cell = CELLS[job.cell]
+    layout: Layout = [
+        ((steps * rows, cell.slots * hidden), torch.float32),
+        ((steps * rows, hidden), job.dtype),
+    ]
+    if cell.states == 2:
+        layout.append(((steps * rows, hidden), torch.float32))
+    return [*layout, *weights, ((steps + 1, rows), torch.bool)]

@@ -1,0 +1,142 @@
+"""Gradients for the kernels, whether a call reaches them directly or through the registered ops.
+
+An `autograd.Function` that takes `ctx` costs less host time than `register_autograd` does.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrnn._cells import CELLS
+from fastrnn._kernels import reference, tracers
+from fastrnn._kernels.contract import HALVES, Call, Gradients, Results
+from fastrnn._ops import ops, shapes
+from fastrnn._ops.choice import Choice
+
+_Grads = tuple[Tensor | None, ...]
+
+
+def call_ops(backend: str, precision: str, call: Call) -> tuple[Tensor, list[Tensor]]:
+    if shapes.needs_gradients(call):
+        tensors: Any = tuple(call)[2:-1]
+        if torch.compiler.is_dynamo_compiling():  # it refuses a tensor given twice, as h and c
+            tensors = _views(tensors)
+        out, *state = FastRnnOps.apply(backend, precision, call.cell, call.batch_first, *tensors)
+    else:
+        out, *state = ops.forward(backend, precision, False, *tuple(call)[:-1])
+    return out, state
+
+
+class FastRnn(torch.autograd.Function):
+    """Neither function saves a result, so the caller may change any of them in place."""
+
+    @staticmethod
+    def forward(ctx: Any, choice: Choice, call: Call, *tensors: Any) -> tuple[Tensor | None, ...]:
+        results, saved, masks = choice.plan.forward(call)
+        ctx.save_for_backward(call.x, *masks, *tensors[3:], *saved)
+        ctx.set_materialize_grads(False)
+        ctx.choice = choice
+        return results[: 2 if results.c is None else 3]
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> _Grads:
+        (candidate, plan), kept = ctx.choice, ctx.saved_tensors
+        job, needs = plan.job, ctx.needs_input_grad[2:]
+        call, saved = Call(job.cell, job.batch_first, *kept[:9]), list(kept[9:])
+        if torch.is_grad_enabled() or not tracers.absent_from_backward(kept, incoming):
+            return None, None, *_by_ops(candidate.name, job.precision, call, saved, incoming, needs)
+        grads = plan.backward(call, saved, _as_results(incoming), _wanted(needs))
+        return None, None, *_by_input(call, grads, needs)
+
+
+# Past the Python in `Function.apply`, which is all for `torch.func`: no call here is under it.
+apply = super(torch.autograd.Function, FastRnn).apply
+
+
+class FastRnnOps(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: str, precision: str, cell: str, batch_first: bool, *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        returned = ops.forward(backend, precision, True, cell, batch_first, *tensors)
+        count = 1 + CELLS[cell].states
+        masks = [mask if mask.dim() == 2 else None for mask in returned[-2:]]
+        ctx.save_for_backward(tensors[0], *masks, *tensors[3:], *returned[count:-2])
+        ctx.set_materialize_grads(False)
+        ctx.backend, ctx.precision = backend, precision
+        ctx.cell, ctx.batch_first = cell, batch_first
+        return tuple(returned[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> _Grads:
+        kept, needs = ctx.saved_tensors, ctx.needs_input_grad[4:]
+        call = Call(ctx.cell, ctx.batch_first, *kept[:9])
+        grads = _by_ops(ctx.backend, ctx.precision, call, list(kept[9:]), incoming, needs)
+        return None, None, None, None, *grads
+
+
+def _by_ops(
+    backend: str,
+    precision: str,
+    call: Call,
+    saved: list[Tensor],
+    incoming: _Grads,
+    needs: tuple[bool, ...],
+) -> list[Tensor | None]:
+    if torch.is_grad_enabled() or tracers.are_batched(incoming):
+        if saved[-1].dtype == torch.bool:  # the closed boundaries, in place of the masks
+            done, reset = (m.T if call.batch_first else m for m in (saved[-1][1:], saved[-1][:-1]))
+            call = call._replace(done=done, reset=reset)
+        return _by_reference(call, incoming, needs)
+    need_x, need_state, need_weights = wanted = _wanted(needs)
+    returned = ops.backward(
+        backend, precision, *wanted, saved, *_as_results(incoming), *tuple(call)[:-1]
+    )
+    grads = Gradients(
+        returned[0] if need_x else None,
+        returned[int(need_x)] if need_state else None,
+        returned[int(need_x) + 1] if need_state and call.c is not None else None,
+        returned[-1] if need_weights else None,
+    )
+    return _by_input(call, grads, needs)
+
+
+def _views(tensors: tuple[Any, ...]) -> list[Any]:
+    return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+
+
+def _as_results(incoming: _Grads) -> Results:
+    return Results(incoming[0], incoming[1], incoming[2] if len(incoming) == 3 else None)
+
+
+def _wanted(needs: tuple[bool, ...]) -> tuple[bool, bool, bool]:
+    """From a flag for each tensor of a call, those for x, the state and the weights."""
+    return needs[0], needs[3] or needs[4], any(needs[5:])
+
+
+def _by_input(call: Call, grads: Gradients, needs: tuple[bool, ...]) -> list[Tensor | None]:
+    """A gradient for each tensor of a call."""
+    found = [grads.x, None, None, grads.h, grads.c, None, None, None, None]
+    if grads.weights is not None:
+        (rows, inputs), hidden = call.weight_ih.shape, call.weight_hh.shape[1]
+        parts = grads.weights.split_with_sizes([rows * inputs, rows * hidden, rows, rows])
+        found[5:] = parts[0].view(rows, inputs), parts[1].view(rows, hidden), parts[2], parts[3]
+    return [grad if need else None for grad, need in zip(found, needs, strict=True)]
+
+
+def _by_reference(call: Call, incoming: _Grads, needs: tuple[bool, ...]) -> list[Tensor | None]:
+    """Replays the reference, for `vmap` and for `create_graph=True`, as in a gradient penalty."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
+        # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
+        inputs = _views(tuple(call)[2:-1])
+        wide: list[Any] = [t.float() if t is not None and t.dtype in HALVES else t for t in inputs]
+        out, state = reference.unroll(Call(call.cell, call.batch_first, *wide))
+        results = [result.to(call.x.dtype) for result in (out, *state)]
+    grads = [
+        torch.zeros_like(r) if g is None else g for r, g in zip(results, incoming, strict=True)
+    ]
+    wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+    found = iter(torch.autograd.grad(results, wanted, grads, create_graph=create_graph))
+    return [next(found) if need else None for need in needs]

@@ -1,0 +1,174 @@
+"""The rule that picks a backend and a route. It times nothing, so that runs repeat."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fastrnn._kernels import gpu
+from fastrnn._kernels.contract import Call, Job, KernelFailure
+from fastrnn._ops import preferences, registry, shapes, verify
+from fastrnn._ops.launch import Candidate, Plan
+
+# What "auto" tries, in order, before torch's own layer. "cuda" comes before "triton" for every
+# shape: it keeps weights on chip up to H=128 on any card, and launches its steps without Python.
+_PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
+_MOST_CHOICES = 1024  # to remember, since T and B may vary without end
+_UNCHECKED = (
+    "it cannot be checked against the reference during graph capture, so make the same call once "
+    "before graph capture"
+)
+
+
+class Choice(NamedTuple):
+    candidate: Candidate
+    plan: Plan
+
+
+_choices: dict[tuple[str, Job], Choice | None] = {}
+# Why a route must not be used, or None if it agrees with the reference. By its name and check job.
+_check_results: dict[tuple[str, Job], str | None] = {}
+_checking = threading.Lock()
+_warned: set[object] = set()
+
+
+def candidates(job: Job, *names: str) -> Iterator[Candidate]:
+    """Each route that can serve a job, whether or not it agrees with the reference.
+
+    `names` limits them to some backends, or to routes such as "cuda/row".
+    """
+    for name in names or registry.WITH_KERNELS:
+        backend, _, only = name.partition("/")
+        if not registry.refusal(backend, job.device, job.dtype):
+            for route in registry.get(backend).routes(job):
+                if only in ("", route.name):
+                    yield Candidate(backend, route, job)
+
+
+def backends_for(device: torch.device) -> tuple[str, ...]:
+    """Those that "auto" tries there, in order."""
+    return _PREFERRED.get(device.type, ())
+
+
+def choose(name: str, job: Job, call: Call | None = None) -> Choice | None:
+    """What serves a job, or None for plain torch. A named backend serves it or raises.
+
+    `call` is checked before any kernel is compiled for it.
+    """
+    try:
+        return _choices[name, job]
+    except KeyError:
+        pass
+    registry.check_name(name)
+    if call is not None:
+        shapes.measure(call)
+    choice = None if name == "reference" else _choose(name, job)
+    if not gpu.is_capturing(job.device):  # where no route can be checked
+        if len(_choices) >= _MOST_CHOICES:
+            forget()
+        _choices[name, job] = choice
+    return choice
+
+
+def forget() -> None:
+    """Makes every job choose and prepare its route again. The results of checks stay."""
+    _choices.clear()
+
+
+def disable(candidate: Candidate, failure: KernelFailure) -> bool:
+    """Keeps later calls from a route that has failed, unless it is not the route's own fault."""
+    small = candidate.route.check_job(candidate.job)
+    if small is None or gpu.is_capturing(small.device):  # in a broken capture, any launch fails
+        return False
+    _check_results[candidate.name, small] = str(failure)
+    forget()
+    return True
+
+
+def saved_preference(job: Job) -> str | None:
+    """The route that `fastrnn bench --save` kept for a job, which "auto" tries first."""
+    routes, notice = preferences.load(job.device)
+    name = routes.get(preferences.key(job))
+    if name and not any(candidates(job, name)):
+        name, notice = None, preferences.ignoring(f"its route {name!r} is no longer offered")
+    if notice:
+        _warn_once(notice, notice)
+    return name
+
+
+def _choose(name: str, job: Job) -> Choice | None:
+    named, choice = name != "auto", None
+    passed_over: dict[object, str] = {}
+    for candidate in _in_order(name, job):
+        reason = _check_result(candidate)
+        if reason is None or (named and reason == _UNCHECKED):
+            try:
+                choice = Choice(candidate, _prepare(candidate, job))
+                break
+            except KernelFailure as failure:
+                reason = str(failure)
+        small = candidate.route.check_job(candidate.job)
+        key = job if reason == _UNCHECKED else (candidate.name, small)
+        passed_over.setdefault(key, f"route {candidate.name!r}: {reason}")
+
+    if named and choice is None:
+        raise registry.refused(name, "; ".join(passed_over.values()) or "it has no such route")
+    for each, message in passed_over.items():
+        _warn_once(each, f"fastrnn is passing over its {message}")
+    if choice is not None and job.gradients:
+        # A warm-up often keeps the gradients that the captured call then goes without.
+        for candidate in _in_order(name, job._replace(gradients=False)):
+            if _check_result(candidate) is None:
+                break
+    return choice
+
+
+def _in_order(name: str, job: Job) -> Iterator[Candidate]:
+    """Lazily, so that a backend is imported only once those before it have failed.
+
+    A job with no rows is offered the routes for one row, and launches none of them.
+    """
+    job = job._replace(sizes=job.sizes._replace(rows=max(job.sizes.rows, 1)))
+    names = backends_for(job.device) if name == "auto" else (name,)
+    if name == "auto" and (preferred := saved_preference(job)):
+        names = (preferred, *names)
+    for each in names:
+        backend = each.partition("/")[0]
+        reason = registry.refusal(backend, job.device, job.dtype)
+        if reason is None:
+            shapes.check_limits(job.sizes)
+            yield from candidates(job, each)
+        elif name != "auto":
+            raise registry.refused(name, reason)
+        elif reason == registry.refusal(backend, job.device, torch.float32):  # the machine's fault
+            _warn_once(reason, f"fastrnn is taking a slower path: {reason}")
+
+
+def _prepare(candidate: Candidate, job: Job) -> Plan:
+    if job.sizes.rows:
+        return candidate.prepare()
+    empty = candidate.job._replace(sizes=job.sizes)
+    return Plan(empty, registry.get(candidate.backend).saved_layout(empty), None)
+
+
+def _check_result(candidate: Candidate) -> str | None:
+    """Why a route must not serve its job, or None if it may."""
+    small = candidate.route.check_job(candidate.job)
+    if small is None:
+        return None
+    key = candidate.name, small
+    if key not in _check_results:
+        if gpu.is_capturing(small.device):
+            return _UNCHECKED
+        with _checking:
+            if key not in _check_results:
+                _check_results[key] = verify.fault(candidate._replace(job=small))
+    return _check_results[key]
+
+
+def _warn_once(key: object, message: str) -> None:
+    if key not in _warned:
+        _warned.add(key)
+        warnings.warn(message, stacklevel=2)

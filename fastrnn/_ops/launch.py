@@ -1,0 +1,132 @@
+"""The only way into a kernel: checks every tensor, allocates the results, and launches."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from fastrnn._kernels.contract import (
+    Call,
+    Gradients,
+    Job,
+    KernelFailure,
+    Launcher,
+    Layout,
+    Results,
+    Route,
+)
+from fastrnn._ops import registry, shapes
+from fastrnn._ops.shapes import Expected
+
+Masks = tuple[Tensor | None, Tensor | None]  # done and reset
+
+# As the driver, NVRTC, Triton, torch's CPU allocator and cuBLAS (whose status 3 it is) put it.
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.memory|can't allocate memory|alloc_failed|cublasCreate|cublas.* status 3\b",
+    re.IGNORECASE,
+)
+
+
+class Candidate(NamedTuple):
+    """A route, and a job that it can serve."""
+
+    backend: str
+    route: Route
+    job: Job
+
+    @property
+    def name(self) -> str:
+        """Such as "cuda/row". As the `backend` of a layer or a function, it forces this route."""
+        return f"{self.backend}/{self.route.name}"
+
+    def prepare(self) -> "Plan":
+        try:
+            launcher = self.route.prepare(self.job)
+        except Exception as error:
+            _fail(error)
+        return Plan(self.job, registry.get(self.backend).saved_layout(self.job), launcher)
+
+
+class Plan:
+    """Serves the calls of one job. Without a launcher it only checks and allocates."""
+
+    def __init__(self, job: Job, saved: Layout, launcher: Launcher | None) -> None:
+        self.job, self._launcher = job, launcher
+        self._saved = saved if job.gradients else []
+        self._copies_masks = job.gradients and saved[-1][1] != torch.bool
+        sizes, dtype = job.sizes, job.dtype
+        # Both are by whether the state has an axis of layers.
+        self._inputs: dict[bool, list[Expected]] = {}
+        self._incoming: dict[bool, list[Expected]] = {}
+        self._out = (*shapes.positions(sizes, job.batch_first), sizes.hidden)
+        for layer_axis in (False, True):
+            _, _, _, h, c, *_ = self._inputs[layer_axis] = shapes.of_inputs(
+                job.cell, job.batch_first, sizes, dtype, layer_axis, sizes.hidden
+            )
+            self._incoming[layer_axis] = [
+                Expected("grad_out", self._out, dtype),
+                Expected("grad_h", h.shape, dtype),
+                Expected("grad_c", c.shape, dtype),
+                *(Expected("a saved tensor", *array, required=True) for array in self._saved),
+            ]
+
+    def forward(self, call: Call) -> tuple[Results, list[Tensor], Masks]:
+        """The results, the saved arrays, and the masks to give backward in place of the call's."""
+        if not shapes.check(call[2:], self._inputs[call.h.dim() == 3], self.job.device):
+            call = Call(*call[:2], *_contiguous(call[2:]))
+        x, c = call.x, call.c
+        # torch reads sizes faster one by one than as a tuple.
+        out, h_n = x.new_empty(*self._out), torch.empty_like(call.h)
+        results = Results(out, h_n, None if c is None else torch.empty_like(c))
+        saved = []
+        for shape, dtype in self._saved:
+            saved.append(x.new_empty(*shape, dtype=dtype))
+        if self._launcher is not None:
+            try:
+                self._launcher.forward(call, results, saved)
+            except Exception as error:
+                _fail(error)
+        done, reset = (call.done, call.reset) if self._copies_masks else (None, None)
+        masks = None if done is None else done.clone(), None if reset is None else reset.clone()
+        return results, saved, masks
+
+    def backward(
+        self, call: Call, saved: list[Tensor], incoming: Results, needs: tuple[bool, bool, bool]
+    ) -> Gradients:
+        """`needs` is for the gradients of x, of the state, and of the weights."""
+        job, layer_axis = self.job, call.h.dim() == 3
+        if not shapes.check(call[2:], self._inputs[layer_axis], job.device):
+            call = Call(*call[:2], *_contiguous(call[2:]))
+        if not shapes.check((*incoming, *saved), self._incoming[layer_axis], job.device):
+            incoming, saved = Results(*_contiguous(incoming)), _contiguous(saved)
+        need_x, need_state, need_weights = needs
+        x, c = call.x, call.c
+        grads = Gradients(
+            torch.empty_like(x) if need_x else None,
+            torch.empty_like(call.h) if need_state else None,
+            torch.empty_like(c) if need_state and c is not None else None,
+            x.new_empty(sum(job.sizes.weights)) if need_weights else None,
+        )
+        if self._launcher is not None:
+            try:
+                self._launcher.backward(call, saved, incoming, grads)
+            except Exception as error:
+                _fail(error)
+        elif grads.weights is not None:
+            grads.weights.zero_()  # the sum over no rows
+        return grads
+
+
+def _contiguous(tensors: Iterable[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _fail(error: Exception) -> NoReturn:
+    """Tells a lack of memory, which is no kernel's fault, from a compiler's or a driver's error."""
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        raise error
+    if _OUT_OF_MEMORY.search(str(error)):
+        raise torch.OutOfMemoryError(f"fastrnn ran out of memory: {error}") from error
+    raise KernelFailure(f"a kernel failed with {type(error).__name__}: {error}") from error

@@ -1,0 +1,72 @@
+"""The kernels as two registered ops, for `torch.compile`, dispatch modes and tensor subclasses.
+
+`backend` is a backend with kernels, or one of its routes. The fake version of an op is the same
+plan without its launcher. Results that are None are left out of the returned list.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrnn._kernels.contract import Call, Results
+from fastrnn._ops import choice, registry, shapes
+from fastrnn._ops.launch import Plan
+
+_CALL = (
+    "str cell, bool batch_first, Tensor x, Tensor? done, Tensor? reset, Tensor h, Tensor? c, "
+    "Tensor weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh"
+)
+_FORWARD = f"forward(str backend, str precision, bool save, {_CALL}) -> Tensor[]"
+_BACKWARD = (
+    "backward(str backend, str precision, bool need_x, bool need_state, bool need_weights, "
+    f"Tensor[] saved, Tensor? grad_out, Tensor? grad_h, Tensor? grad_c, {_CALL}) -> Tensor[]"
+)
+
+
+def _forward(launch: bool, backend: str, precision: str, save: bool, *fields: Any) -> list[Tensor]:
+    """Returns the output and the final state; with `save`, then the saved arrays and two masks.
+
+    Those are backward's done and reset, where an empty vector stands for None.
+    """
+    call = Call(*fields)
+    results, saved, masks = _plan(launch, backend, precision, save, call).forward(call)
+    if save:
+        saved += [call.x.new_empty(0, dtype=torch.bool) if m is None else m for m in masks]
+    return _present(results) + saved
+
+
+def _backward(launch: bool, backend: str, precision: str, *rest: Any) -> list[Tensor]:
+    needs, saved, incoming, call = rest[:3], rest[3], Results(*rest[4:7]), Call(*rest[7:])
+    plan = _plan(launch, backend, precision, True, call)
+    return _present(plan.backward(call, saved, incoming, needs))
+
+
+def _plan(launch: bool, name: str, precision: str, gradients: bool, call: Call) -> Plan:
+    job = shapes.describe(call)
+    if {job.precision, precision} <= {"float32", "tf32"}:  # the flag may have changed since
+        job = job._replace(precision=precision)
+    job = job._replace(gradients=gradients)
+    if not launch:
+        shapes.check_limits(shapes.measure(call))
+        return Plan(job, registry.get(name.partition("/")[0]).saved_layout(job), None)
+    chosen = choice.choose(name, job, call)
+    if chosen is None:
+        raise ValueError(f"expected a backend with kernels for this call, found {name!r}")
+    return chosen.plan
+
+
+def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+_library = torch.library.Library("fastrnn", "DEF")
+for _schema, _function in ((_FORWARD, _forward), (_BACKWARD, _backward)):
+    _name = _library.define(_schema)
+    _library.impl(_name, partial(_function, True), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastrnn::{_name}", partial(_function, False), lib=_library)
+
+forward = torch.ops.fastrnn.forward.default
+backward = torch.ops.fastrnn.backward.default
