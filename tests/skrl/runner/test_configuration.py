@@ -1,5 +1,7 @@
 """YAML as people type it, and as they mistype it."""
 
+import functools
+
 import pytest
 import torch
 import yaml
@@ -65,8 +67,9 @@ def trained(*change):
     return weights(runner.agent.policy)
 
 
-@pytest.fixture(scope="module")
+@functools.cache
 def expected():
+    """Not a module's fixture, which would run before the test's own set the number of threads."""
     return trained()
 
 
@@ -103,16 +106,16 @@ def expected():
         ("*trunk", "[{name: net, input: OBSERVATIONS, layers: [6, 5]}]"),
     ],
 )
-def test_another_spelling_gives_the_same_agent(old, new, expected):
-    torch.testing.assert_close(trained(old, new), expected, rtol=0, atol=0)
+def test_another_spelling_gives_the_same_agent(old, new):
+    torch.testing.assert_close(trained(old, new), expected(), rtol=0, atol=0)
 
 
-def test_the_order_of_the_roles_does_not_matter(expected):
+def test_the_order_of_the_roles_does_not_matter():
     cfg = quiet(yaml.safe_load(TEXT), timesteps=4)
     cfg["models"] = dict(reversed(cfg["models"].items()))
     runner = Runner(lab(2), cfg)
     runner.run()
-    torch.testing.assert_close(weights(runner.agent.policy), expected, rtol=0, atol=0)
+    torch.testing.assert_close(weights(runner.agent.policy), expected(), rtol=0, atol=0)
 
 
 def test_a_name_that_looks_like_a_number_stays_text():

@@ -103,6 +103,7 @@ def likeliest(actions, outputs, space):
 def robots(tmp_path_factory):
     """A folder for each agent: its files, what it did, and what they did."""
     home = tmp_path_factory.mktemp("robots")
+    torch.set_num_threads(1)  # a module's fixture runs before a test's own
     for name, make in AGENTS.items():
         torch.manual_seed(0)
         agent, env = make()
