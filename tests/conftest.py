@@ -8,7 +8,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fastrnn._ops import choice, preferences, registry, verify
+from tests import mock_gpu
 from tests.oracle import ALL_CELLS, GPU
+
+EMULATING = mock_gpu.RUNNING or not GPU  # where a case of a GPU's kernels costs far more
 
 if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
@@ -55,7 +58,7 @@ def take_cells_in_turn(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not GPU:
+    if EMULATING:
         take_cells_in_turn(items)
     for item in items:
         backend, cell = parameter(item, "backend"), parameter(item, "cell")
@@ -67,7 +70,7 @@ def pytest_collection_modifyitems(items):
             )
         elif not GPU and backend == "cuda":
             item.add_marker("emulated")
-        elif not GPU and backend == "triton" and item.get_closest_marker("slow_if_interpreted"):
+        elif EMULATING and backend == "triton" and item.get_closest_marker("slow_if_interpreted"):
             item.add_marker("slow")
 
 

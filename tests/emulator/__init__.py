@@ -22,7 +22,7 @@ from fastrnn._ops import choice
 from tests.emulator import blas
 
 HERE = Path(__file__).parent
-STREAM = 0x5EA
+STREAM, BLAS = 0x5EA, 0xB1A5
 SANITIZER = os.environ.get("FASTRNN_SANITIZER")  # "thread" or "address", with its library preloaded
 CXX = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing"]
 
@@ -49,6 +49,7 @@ def run_compiler(sources, *arguments):
 class HostCompiler:
     """Stands in for NVRTC."""
 
+    archs = (80, 86, 89, 90, 100, 120)
     version = repr((CXX, SANITIZER, own_sources(), Path(__file__).read_text()))
 
     def compile(self, name, sources, options):
@@ -62,7 +63,8 @@ class HostCompiler:
         flags = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
         flags += [f"-fsanitize={SANITIZER}", "-g1"] if SANITIZER else []
         defines = [option for option in options if option.startswith("-D")]
-        return run_compiler(files, *flags, *defines, "main.cpp")
+        job = files, *flags, *defines, "main.cpp"  # alike for every architecture
+        return cache.fetch(repr((CXX, job)), lambda: run_compiler(*job))
 
 
 class EmulatedCard(card.Card):
@@ -70,7 +72,7 @@ class EmulatedCard(card.Card):
         return STREAM
 
     def blas(self):
-        return blas.HANDLE
+        return BLAS
 
 
 CARD = EmulatedCard(0, 80, 8, HostCompiler())  # with few multiprocessors, small batches are many
@@ -89,8 +91,13 @@ def driver():
         library = ctypes.CDLL(file.name, ctypes.RTLD_GLOBAL)  # the kernels call back into it
         _native.cuda_open(os.fsencode(file.name), os.fsencode(file.name))
     ctypes.c_void_p.in_dll(library, "mock_stream").value = STREAM
-    ctypes.c_void_p.in_dll(library, "mock_gemm").value = address_of(blas.gemm_ex)
+    ctypes.c_void_p.in_dll(library, "mock_blas").value = BLAS
+    connect_blas(library)
     return library
+
+
+def connect_blas(library):
+    ctypes.c_void_p.in_dll(library, "mock_gemm").value = address_of(blas.gemm_ex)
 
 
 def address_of(function):

@@ -1,7 +1,8 @@
 // A mock of CUDA's driver and of cuBLAS, on NVIDIA's own header. It refuses what a real one would.
 //
 // A "CUBIN" here is a shared library of the host's, which is an ELF file too.
-#include <cuda.h>
+#include "driver.h"
+
 #include <dlfcn.h>
 #include <elf.h>
 #include <sys/mman.h>
@@ -13,26 +14,30 @@
 
 #include "threads.h"
 
-struct CUctx_st {};
+struct CUctx_st {
+  bool retained;
+};
 
 struct CUfunc_st {
   const emulator::Kernel* kernel;
   std::string name;
+  CUcontext context;
   int shared_limit = 0;  // a real one allows what static memory leaves of 48 KiB
 };
 
 extern "C" {
 int mock_shared_limit = 99 << 10;  // the card's, for one block
+int mock_devices = 1;
 int mock_calls_until_failure = -1;
 int mock_last_block_first = 0;
-void* mock_stream = nullptr;                   // the only one that may be used
+void *mock_stream, *mock_blas;                 // the only stream and cuBLAS handle that may be used
 void (*mock_observer)(const char*) = nullptr;  // hears of each call, or the kernel that it launches
 }
 
 namespace {
 
 bool initialised = false;
-CUctx_st primary;
+CUctx_st primaries[8];
 thread_local std::vector<CUcontext> contexts;
 
 CUresult admit(const char* name, bool needs_context) {
@@ -45,7 +50,21 @@ CUresult admit(const char* name, bool needs_context) {
 #define ADMIT(...) \
   if (const CUresult refusal = admit(__VA_ARGS__)) return refusal
 
+bool is_device(int ordinal) { return ordinal >= 0 && ordinal < mock_devices; }
+bool is_context(CUcontext context) { return context >= primaries && context < std::end(primaries); }
+
 }  // namespace
+
+[[gnu::weak]] CUresult emulator::launch(CUstream stream, Work work) {
+  if (stream != mock_stream) return CUDA_ERROR_INVALID_HANDLE;
+  return work.run() ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
+}
+
+[[gnu::weak]] CUresult emulator::multiply(void* handle, Work work) {
+  return handle == mock_blas ? launch(CUstream(mock_stream), work) : CUDA_ERROR_INVALID_HANDLE;
+}
+
+[[gnu::weak]] bool emulator::in_torch_kernel() { return false; }
 
 CUresult cuInit(unsigned flags) {
   initialised = flags == 0;
@@ -68,19 +87,27 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   ADMIT(__func__, false);
-  *device = 100 + ordinal;
-  return ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  *device = ordinal;
+  return is_device(ordinal) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   ADMIT(__func__, false);
-  *context = &primary;
-  return device == 100 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  if (!is_device(device)) return CUDA_ERROR_INVALID_DEVICE;
+  *context = &primaries[device];
+  primaries[device].retained = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  if (!is_device(device)) return CUDA_ERROR_INVALID_DEVICE;
+  *flags = 0, *active = primaries[device].retained;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
   ADMIT(__func__, false);
-  if (context != &primary) return CUDA_ERROR_INVALID_CONTEXT;
+  if (!is_context(context)) return CUDA_ERROR_INVALID_CONTEXT;
   contexts.push_back(context);
   return CUDA_SUCCESS;
 }
@@ -96,8 +123,20 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (!contexts.empty()) contexts.pop_back();
+  return context ? cuCtxPushCurrent(context) : CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  *device = contexts.back() - primaries;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   ADMIT(__func__, true);
+  if (emulator::in_torch_kernel()) return CUDA_SUCCESS;
   if (std::strncmp(static_cast<const char*>(image), ELFMAG, SELFMAG)) {
     return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;  // as a driver older than the compiler does
   }
@@ -112,10 +151,11 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   ADMIT(__func__, true);
+  *function = new CUfunc_st{nullptr, name, contexts.back()};
+  if (emulator::in_torch_kernel()) return CUDA_SUCCESS;
   const void* kernel = dlsym(module, (std::string("emulated_") + name).c_str());
-  if (!kernel) return CUDA_ERROR_NOT_FOUND;
-  *function = new CUfunc_st{static_cast<const emulator::Kernel*>(kernel), name};
-  return CUDA_SUCCESS;
+  (*function)->kernel = static_cast<const emulator::Kernel*>(kernel);
+  return kernel ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
@@ -131,28 +171,39 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
                         unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void** arguments, void** extra) {
   ADMIT(function->name.c_str(), true);
-  if (stream != mock_stream) return CUDA_ERROR_INVALID_HANDLE;
+  if (function->context != contexts.back()) return CUDA_ERROR_INVALID_HANDLE;
+  if (emulator::in_torch_kernel()) return emulator::launch(stream, {function->name});
   const bool flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;  // all we emulate
   if (!flat || extra || !blocks || blocks >> 31 || !threads || threads % 32 ||
       threads != function->kernel->threads || int(shared_bytes) > function->shared_limit) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  const bool finished =
-      run_grid(*function->kernel, arguments, blocks, threads, shared_bytes, mock_last_block_first);
-  return finished ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
+  // Copied, as a launch copies its arguments: a graph runs it after the caller has returned.
+  std::vector<const void*> problem(function->kernel->problem_bytes / sizeof(void*));
+  std::memcpy(problem.data(), arguments[0], function->kernel->problem_bytes);
+  auto run = [=, step = *static_cast<int*>(arguments[1])]() mutable {
+    void* copies[] = {problem.data(), &step};
+    return run_grid(*function->kernel, copies, blocks, threads, shared_bytes,
+                    mock_last_block_first);
+  };
+  return emulator::launch(stream, {function->name, run, problem});
 }
 
 // cuBLAS is mocked in Python, by `mock_gemm`.
 extern "C" {
-using Gemm = int(void*, int, int, int, int, int, const float*, const void*, int, int, const void*,
-                 int, int, const float*, void*, int, int, int, int);
+using Gemm = int(int, int, int, int, int, const float*, const void*, int, int, const void*, int,
+                 int, const float*, void*, int, int, int, int);
 Gemm* mock_gemm = nullptr;
 
 int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
                  const void* a, int a_type, int lda, const void* b, int b_type, int ldb,
                  const float* beta, void* c, int c_type, int ldc, int compute, int algorithm) {
+  if (emulator::in_torch_kernel()) return emulator::multiply(handle, {__func__});
   ADMIT(__func__, true);
-  return mock_gemm(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c,
-                   c_type, ldc, compute, algorithm);
+  auto run = [=, alpha = *alpha, beta = *beta] {
+    return !mock_gemm(op_a, op_b, m, n, k, &alpha, a, a_type, lda, b, b_type, ldb, &beta, c, c_type,
+                      ldc, compute, algorithm);
+  };
+  return emulator::multiply(handle, {__func__, run, {a, b, c}});
 }
 }

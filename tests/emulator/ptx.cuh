@@ -15,13 +15,20 @@
 // Defines the entry point that the mock driver calls, and what it knows of the kernel.
 #define EMULATE(name, bounds)                        \
   extern "C" const emulator::Kernel emulated_##name{ \
-      bounds, [](void** arguments) { emulator::call(name, arguments); }};
+      bounds, emulator::problem_bytes(name),         \
+      [](void** arguments) { emulator::call(name, arguments); }};
 
 namespace emulator {
 
 struct Index {
   unsigned x;
 };
+
+template <class Problem>
+constexpr unsigned problem_bytes(void (*)(Problem, int)) {
+  static_assert(sizeof(Problem) % sizeof(void*) == 0);
+  return sizeof(Problem);
+}
 
 template <class Problem>
 void call(void (*kernel)(Problem, int), void** arguments) {

@@ -4,7 +4,8 @@
 namespace emulator {
 
 struct Kernel {
-  unsigned threads;  // its launch bounds
+  unsigned threads;        // its launch bounds
+  unsigned problem_bytes;  // of its first argument; the second is an int
   void (*run)(void** arguments);
 };
 
