@@ -47,9 +47,11 @@ class Pendulum(Wrapper):
         self._steps += 1
         terminated = torch.zeros_like(reward, dtype=torch.bool)
         truncated = torch.full_like(terminated, self._steps == EPISODE_STEPS)
+        infos = {}
         if self._steps == EPISODE_STEPS:
+            infos["final_obs"] = self._observe()
             self.reset()
-        return self._observe(), reward, terminated, truncated, {}
+        return self._observe(), reward, terminated, truncated, infos
 
     def _observe(self) -> Tensor:
         return torch.cat([self.angle.cos(), self.angle.sin()], dim=1)

@@ -52,6 +52,8 @@ class Settings:
             if self.agent != "PPO":
                 raise values.invalid(where, f"null for {self.agent}", final, "remove it")
             values.number(where, final, values.Range(0, 1))
+        if self.own.pop("relative_noise") and self.agent in ("TD3", "DDPG"):  # its earlier place
+            cfg["agent"].setdefault("relative_noise", True)
         cfg["agent"]["class"] = f"{self.agent}_RNN"  # ours, even with no recurrent layer
         self.experiment = values.mapping("agent.experiment", cfg["agent"].get("experiment", {}))
         cfg["seed"] = values.read("seed", cfg.get("seed") or 0, None)
@@ -116,17 +118,6 @@ class Settings:
                 kind = "MultiCategoricalMixin" if actions.shape else "CategoricalMixin"
                 kept = {key: policy.get(key) for key in ("network", "output")}
                 self.cfg["models"]["policy"] = {"class": kind, **kept}
-        if self.own.pop("relative_noise") and isinstance(actions, spaces.Box):
-            ranges = (actions.high - actions.low)[actions.bounded_above & actions.bounded_below]
-            radius, agent = float(ranges.mean()) / 2 if ranges.size else 1, self.cfg["agent"]
-            agents.read(agent)  # so that these are numbers
-            for section, key in (
-                (agent.get("exploration_noise_kwargs") or {}, "std"),
-                (agent.get("smooth_regularization_noise_kwargs") or {}, "std"),
-                (agent, "smooth_regularization_clip"),
-            ):
-                if key in section:
-                    section[key] *= radius
 
     def environments(self, count: int, device: torch.device, seed: int) -> Any:
         previous = self.own["previous_action"], self.own["previous_reward"]

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fastrnn._cli.pendulum import Pendulum
 from fastrnn.skrl import wrap_env
-from fastrnn.skrl._agents.common.exploration import ActionBounds
 from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat.runner import seed_environment
+from fastrnn.skrl._models.actions import ActionBounds
 from fastrnn.skrl._previous_step import PreviousStep
 from fastrnn.skrl._runner.export import likeliest
 
@@ -82,7 +83,7 @@ def _gymnasium(name: str, count: int, device: torch.device, seed: int) -> Any:
     vector.device = device  # where skrl puts its tensors
     vector.reset(seed=seed * 2**16)  # rows take the seeds that follow
     env = wrap_env(vector, verbose=False)
-    env._seed = None  # or skrl 2 would seed it again, with a key of its own
+    seed_environment(env, None)  # or skrl and the Runner would seed it again
     return env
 
 

@@ -184,15 +184,11 @@ def test_an_agent_with_no_lambda_is_refused_a_final_one(fastrnn):
     assert "final_gae_lambda: expected null for SAC" in fastrnn(f"train {flags}", status=1)
 
 
-def test_noise_is_relative_to_the_actions_range_and_scaled_once(fastrnn):
-    fastrnn(f"train {shortened('td3')} --env BriefBox-v0 --timesteps 1")
-    fastrnn("train --config run/config.yaml --out again")
-    paths = RECIPES / "td3.yaml", RUN / "config.yaml", Path("again/config.yaml")
-    given, *used = (
-        yaml.safe_load(path.read_text())["agent"]["exploration_noise_kwargs"]["std"]
-        for path in paths
-    )
-    assert used == pytest.approx([given * 10] * 2)
+def test_relative_noise_in_the_commands_section_reaches_the_agent(fastrnn):
+    flags = shortened("td3", {"relative_noise": True})
+    Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace("relative_noise", "#", 1))
+    fastrnn(f"train {flags} --env BriefBox-v0 --timesteps 1")
+    assert yaml.safe_load((RUN / "config.yaml").read_text())["agent"]["relative_noise"]
 
 
 def after_steps(monkeypatch, count, action):

@@ -4,12 +4,13 @@ x-fastrnn:
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
-  relative_noise: True
 
 models:
+  scale_actions: True  # the networks see the same range for every action
   separate: True
   policy: &policy
     class: SquashedDeterministicMixin
+    # action_limit: 10  # the largest action, for a task that has no bounds
     network:
       - &history
         name: history
@@ -48,6 +49,7 @@ agent:
   time_limit_bootstrap: True
   polyak: 0.03
   learning_rate: [2.0e-03, 4.0e-03]  # the policy's, then the critic's
+  relative_noise: True  # the noise is in half ranges of each action
   exploration_noise: GaussianNoise
   exploration_noise_kwargs: {mean: 0, std: 0.4}
   rewards_shaper_scale: 0.1

@@ -7,6 +7,7 @@ x-fastrnn:
   final_gae_lambda: 0.98  # agent.gae_lambda rises to this; null keeps it constant
 
 models:
+  scale_actions: True  # the networks see the same range for every action
   separate: False  # the value's loss also teaches the recurrent layer what to remember
   policy:
     class: GaussianMixin  # for discrete actions, the command takes a categorical one

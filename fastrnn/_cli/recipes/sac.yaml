@@ -6,9 +6,11 @@ x-fastrnn:
   decay_learning_rate: True
 
 models:
+  scale_actions: True  # the networks see the same range for every action
   separate: True
   policy:
     class: SquashedGaussianMixin
+    # action_limit: 10  # the largest action, for a task that has no bounds
     network:
       - &history
         name: history

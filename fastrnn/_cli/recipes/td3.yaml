@@ -4,12 +4,13 @@ x-fastrnn:
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
-  relative_noise: True
 
 models:
+  scale_actions: True  # the networks see the same range for every action
   separate: True
   policy: &policy
     class: SquashedDeterministicMixin
+    # action_limit: 10  # the largest action, for a task that has no bounds
     network:
       - &history
         name: history
@@ -50,6 +51,7 @@ agent:
   time_limit_bootstrap: True
   polyak: 0.06  # at every other step
   learning_rate: [2.0e-03, 4.0e-03]  # the policy's, then the critics'
+  relative_noise: True  # the noise is in half ranges of each action
   exploration_noise: GaussianNoise
   exploration_noise_kwargs: {mean: 0, std: 0.4}
   smooth_regularization_noise: GaussianNoise

@@ -19,13 +19,14 @@ class Td3Settings(OffPolicySettings):
     policy_delay: int  # the critics' steps for each of the policy and the targets
     smooth_regularization_clip: float
     noise: Any  # of the target policy, or None
-    within_bounds: Callable[[Tensor], Tensor]
+    add_noise: Callable[[Tensor, Tensor], Tensor]
 
 
 class TD3_RNN(DeterministicAgent, td3.TD3_RNN):
     """skrl's `TD3_RNN`, with the same arguments, configuration and checkpoints.
 
     It is mended as `SAC_RNN` is, takes the same further keywords, and adds noise in training only.
+    With `relative_noise=True`, noise is in half ranges of each action, and not in its units.
     """
 
     _CRITICS = ("critic_1", "critic_2")
@@ -37,7 +38,7 @@ class TD3_RNN(DeterministicAgent, td3.TD3_RNN):
             if settings.noise is not None:
                 clip = settings.smooth_regularization_clip
                 noise = settings.noise.sample(actions.shape).clamp(-clip, clip)
-                actions = settings.within_bounds(actions + noise)
+                actions = settings.add_noise(actions, noise)
             least = torch.min(*batch.target_values_of(actions))
             targets = batch.targets(least, settings.discount_factor)
         q1, q2 = batch.values()
@@ -51,4 +52,4 @@ class TD3_RNN(DeterministicAgent, td3.TD3_RNN):
     @property
     def _settings(self) -> Td3Settings:
         noise = self._smooth_regularization_noise
-        return read(Td3Settings, self.cfg, noise=noise, within_bounds=self._within_bounds)
+        return read(Td3Settings, self.cfg, noise=noise, add_noise=self._add_noise)

@@ -5,6 +5,8 @@ import importlib
 from typing import Any
 
 import skrl
+from skrl.envs.wrappers.torch import Wrapper
+from skrl.models.torch import GaussianMixin, MultivariateGaussianMixin
 from skrl.trainers.torch import sequential
 
 _V1 = skrl.__version__.startswith("1.")
@@ -24,6 +26,32 @@ _RENAMED = {
     "state_preprocessor_kwargs": "observation_preprocessor_kwargs",
 }
 _RATES = ("actor_learning_rate", "critic_learning_rate", "entropy_learning_rate")
+
+
+def seed_environment(env: Any, seed: int | None) -> None:
+    """Sets the seed of a wrapped environment's first reset. After None, no later call sets one.
+
+    Left alone, skrl 2 gives the seed that was set when it wrapped the environment, and 1.4 none.
+    """
+    while isinstance(env._env, Wrapper):
+        env = env._env
+    if vars(env).get("_seed") is not None:
+        env._seed = seed
+    elif "_seed" not in vars(env) and type(env).__name__ == "GymnasiumWrapper":
+        inner, reset, env._seed = env._env, env._env.reset, seed
+
+        def seeded_reset(**arguments: Any) -> Any:
+            inner.reset, first, env._seed = reset, env._seed, None
+            return reset(**{"seed": first} | arguments)
+
+        inner.reset = seeded_reset
+
+
+def clips_only_samples(policy: Any) -> bool:
+    """Whether the policy is a Gaussian with `clip_actions`, which leaves its mean unclipped."""
+    if isinstance(policy, GaussianMixin):
+        return bool(policy._g_clip_actions)
+    return isinstance(policy, MultivariateGaussianMixin) and bool(policy._mg_clip_actions)
 
 
 def trainer_defaults() -> dict[str, Any]:

@@ -9,6 +9,7 @@ from skrl.models.torch import GaussianMixin
 from torch import Tensor
 
 from fastrnn.skrl._compat import api
+from fastrnn.skrl._models.actions import float32_bounds
 
 # An action at its bound has no finite inverse. This is about tanh(7).
 _LARGEST = 1 - 2e-6
@@ -30,12 +31,9 @@ class SquashedGaussianMixin(GaussianMixin):
             )
         GaussianMixin.__init__(self, *args, **kwargs)
         self._g_clip_actions = self._g_clip_mean_actions = False
-        low, high = (
-            torch.tensor(bound, dtype=torch.float32, device=self.device).flatten()
-            for bound in (space.low, space.high)
-        )
+        low, high = (torch.tensor(bound, device=self.device) for bound in float32_bounds(space))
         self._s_low, self._s_high = low, high
-        self._s_centre, self._s_radius = (high + low) / 2, ((high - low) / 2).clamp(min=1e-12)
+        self._s_centre, self._s_radius = high / 2 + low / 2, (high / 2 - low / 2).clamp(min=1e-12)
         self._s_sample: Tensor | None = None
 
     def act(self, inputs: dict[str, Any], role: str = "") -> Any:

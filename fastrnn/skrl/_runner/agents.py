@@ -25,12 +25,13 @@ class Agent(NamedTuple):
 
 _ANY = {"cuda_graph": "auto"}
 _OFF_POLICY = _ANY | {"time_limit_bootstrap": True, "burn_in": 0}
+_NOISY = _OFF_POLICY | {"relative_noise": False}
 _TWIN_CRITICS = ("critic_1", "critic_2", "target_critic_1", "target_critic_2")
 AGENTS = {
     "PPO": Agent(PPO_RNN, ("policy", "value"), _ANY, on_policy=True),
     "SAC": Agent(SAC_RNN, ("policy", *_TWIN_CRITICS), _OFF_POLICY),
-    "TD3": Agent(TD3_RNN, ("policy", "target_policy", *_TWIN_CRITICS), _OFF_POLICY),
-    "DDPG": Agent(DDPG_RNN, ("policy", "target_policy", "critic", "target_critic"), _OFF_POLICY),
+    "TD3": Agent(TD3_RNN, ("policy", "target_policy", *_TWIN_CRITICS), _NOISY),
+    "DDPG": Agent(DDPG_RNN, ("policy", "target_policy", "critic", "target_critic"), _NOISY),
 }
 _OFF_POLICY_SEQUENCE_LENGTH = 16
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from skrl.memories.torch import RandomMemory
 
 from fastrnn.skrl._compat import runner as version
+from fastrnn.skrl._models.actions import ActionScale
 from fastrnn.skrl._runner import agents, models, values
 from fastrnn.skrl._runner.values import invalid
 
@@ -20,6 +21,7 @@ class Configuration(NamedTuple):
     for_skrl: Mapping[str, Any]
     own_models: bool = False  # whether our instantiators build them
     agent: agents.AgentSection | None = None  # unless the agent is skrl's
+    action_scale: ActionScale | None = None
 
 
 def read(cfg: Any, env: Any) -> Configuration:
@@ -28,7 +30,7 @@ def read(cfg: Any, env: Any) -> Configuration:
         raise invalid("the configuration", f"the keys {list(_TOP_KEYS)}", cfg, advice)
     found = values.parsed(cfg)
     models.check_inputs(found.get("models"), env)
-    if not (agents.names_ours(found.get("agent")) or models.are_recurrent(found.get("models"))):
+    if not (agents.names_ours(found.get("agent")) or models.need_our_agent(found.get("models"))):
         if models.are_beyond_skrl(found.get("models")):
             return Configuration({**cfg, "models": models.read(found["models"])}, own_models=True)
         return Configuration({**cfg, "models": _without_aliases(cfg.get("models"))})
@@ -46,7 +48,8 @@ def read(cfg: Any, env: Any) -> Configuration:
         "agent": agent.for_skrl,
         "trainer": {"class": "SequentialTrainer"} | trainer,
     }
-    return Configuration(checked, own_models=True, agent=agent)
+    scale = models.action_scale(found["models"], checked["models"]["policy"], env)
+    return Configuration(checked, own_models=True, agent=agent, action_scale=scale)
 
 
 def _without_aliases(section: Any) -> Any:
@@ -63,7 +66,9 @@ def _check_other_keys(cfg: dict[str, Any], agent_keys: Mapping[str, Any]) -> Non
         if key in _TOP_KEYS or str(key).startswith("x-"):
             continue
         homes = [
-            name for name, keys in (sections | {"models": ["separate"]}).items() if key in keys
+            name
+            for name, keys in (sections | {"models": ["separate", models.SCALE_ACTIONS]}).items()
+            if key in keys
         ]
         if not homes:
             warnings.warn(

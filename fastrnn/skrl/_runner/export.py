@@ -17,7 +17,9 @@ from torch.overrides import TorchFunctionMode
 from fastrnn import _files
 from fastrnn.modules import RecurrentLayer
 from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._models import calls
+from fastrnn.skrl._models.actions import ActionBounds, ScaledActions
 from fastrnn.skrl._models.recurrent import RecurrentMixin
 
 _OPSET = 17  # of 2022, for the older runtimes that robots have
@@ -70,6 +72,10 @@ class _Step(nn.Module):
         with _CopyToCpu():
             self.policy, self.scaler = copy.deepcopy((agent.policy, scaler))
         self.cpu().eval().requires_grad_(False)
+        clips = version.clips_only_samples(self.policy)
+        self.clip = (
+            ActionBounds(self.policy.action_space, torch.device("cpu")) if clips else nn.Identity()
+        )
         for module in list(self.modules()):
             if isinstance(module, RecurrentLayer):
                 module.backend = "reference"
@@ -83,7 +89,9 @@ class _Step(nn.Module):
         actions, outputs = calls.act(self.policy, inputs, "policy")
         # The trace drops the sampling, on which nothing here depends.
         if "mean_actions" in outputs:
-            actions = _clipped(outputs["mean_actions"], self.policy)
+            actions = self.clip(outputs["mean_actions"])
+            if isinstance(self.policy, ScaledActions) and self.policy.action_scale.whole:
+                actions = actions.long()
         elif "net_output" in outputs:
             actions = likeliest(outputs["net_output"], self.policy.action_space)
         return actions, *outputs.get("rnn", ())
@@ -119,19 +127,6 @@ def _fix_computed_weights(module: Any) -> None:
     """
     for name in list(module.parametrizations):
         module.parametrizations[name] = _Constant(getattr(module, name))
-
-
-def _clipped(mean: Tensor, policy: Any) -> Tensor:
-    """`clip_actions` makes skrl's two Gaussian mixins clip their samples, but not their mean."""
-    own = vars(policy)
-    for mixin in ("_g", "_mg"):
-        if own.get(f"{mixin}_clip_actions"):
-            low, high = (  # under the names of skrl 2, or of 1.4
-                own.get(f"{mixin}_{end}_actions", own.get(f"{mixin}_clip_actions_{end}"))
-                for end in ("min", "max")
-            )
-            return mean.clamp(low, high)
-    return mean
 
 
 def likeliest(scores: Tensor, space: Any) -> Tensor:

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Inputs
 from fastrnn.skrl._models import calls
+from fastrnn.skrl._models.actions import ActionScale, ScaledActions, float32_bounds, with_limit
 from fastrnn.skrl._models.recurrent import RecurrentMixin
 from fastrnn.skrl._models.shared import SharedTrunk
 from fastrnn.skrl._models.squashed import SquashedGaussianMixin
@@ -52,11 +53,15 @@ _RUN_LAYER = "run_layer"
 _Layers = dict[str, tuple[str, dict[str, Any]]]  # by attribute: the kind, and its keywords
 
 
-def instantiate(kind: str, num_envs: int, sequence_length: int, **arguments: Any) -> Any:
+def instantiate(
+    kind: str, num_envs: int, sequence_length: int, scale: ActionScale | None, **arguments: Any
+) -> Any:
     """Takes the arguments of skrl's instantiator of `kind` and a `role`, and returns the same."""
     own = {key: arguments.pop(key, default) for key, default in OWN_KEYS.get(kind, {}).items()}
-    if own:
-        arguments["action_space"] = _bounded(arguments["action_space"], own["action_limit"])
+    if scale:
+        arguments["action_space"] = scale.network_space
+    elif own and isinstance(arguments["action_space"], spaces.Box):
+        arguments["action_space"] = with_limit(arguments["action_space"], own["action_limit"])
     if kind == SHARED:
         role = arguments["roles"][0]
         network, layers = _cut(arguments["parameters"][0]["network"])
@@ -73,8 +78,9 @@ def instantiate(kind: str, num_envs: int, sequence_length: int, **arguments: Any
     except Exception as error:  # whatever an expression raises, or a layer's arguments
         space = textwrap.shorten(str(arguments["observation_space"]), 200)
         raise ValueError(
-            f"models.{role}: expected a model that runs on the observations {space}, found one "
-            f"that raises {type(error).__name__}: {error}"
+            f"models.{role}: expected a model that runs on the observations {space} and the "
+            f"actions {arguments['action_space']}, found one that raises "
+            f"{type(error).__name__}: {error}"
         ) from error
     if role == "policy" and width != model.num_actions:
         raise ValueError(
@@ -82,7 +88,8 @@ def instantiate(kind: str, num_envs: int, sequence_length: int, **arguments: Any
             f"{model.action_space}, found {width}: write ACTIONS"
         )
 
-    model.__class__, model._definition = _with_mixins(kind, type(model)), (kind, arguments)
+    model.__class__ = _with_mixins(kind, type(model), bool(scale))
+    model._definition = kind, arguments, bool(scale)
     RecurrentMixin.__init__(model, num_envs, sequence_length)
     if kind == SQUASHED_GAUSSIAN:
         taken = inspect.signature(GaussianMixin.__init__).parameters
@@ -90,6 +97,9 @@ def instantiate(kind: str, num_envs: int, sequence_length: int, **arguments: Any
         model._initial_log_std = arguments.get("initial_log_std", 0.0)
     elif kind == SQUASHED_DETERMINISTIC:
         _SquashedDeterministic.__init__(model)
+    if scale:
+        model.action_scale, model.action_space = scale, scale.drawn_space
+        model.gives_actions = role in ("policy", "target_policy")
     return model
 
 
@@ -112,13 +122,14 @@ def _from_skrl(kind: str, arguments: dict[str, Any]) -> Any:
     return (skrl_instantiators.shared_model if kind == SHARED else CLASSES[kind])(**arguments)
 
 
-def _with_mixins(kind: str, generated: type) -> type:
+def _with_mixins(kind: str, generated: type, scaled: bool) -> type:
     mixins: dict[str, list[type]] = {
         SHARED: [SharedTrunk],
         SQUASHED_GAUSSIAN: [_SquashedGaussian],
         SQUASHED_DETERMINISTIC: [_SquashedDeterministic],
     }
-    return type(generated.__name__, (*mixins.get(kind, []), _Generated, generated), {})
+    bases = *[ScaledActions] * scaled, *mixins.get(kind, []), _Generated, generated
+    return type(generated.__name__, bases, {})
 
 
 def _cut(network: Network) -> tuple[Network, _Layers]:
@@ -177,19 +188,10 @@ def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> in
     return int(output.numel()) // (2 if double_head else 1)
 
 
-def _bounded(space: Any, limit: float) -> Any:
-    """Isaac Lab leaves most action spaces unbounded."""
-    if not isinstance(space, spaces.Box):
-        return space
-    low = np.where(space.bounded_below, space.low, -limit).astype(np.float32)
-    high = np.where(space.bounded_above, space.high, limit).astype(np.float32)
-    return spaces.Box(low, high)
-
-
 class _Generated(RecurrentMixin):
     """Comes before the class that skrl generated among the bases."""
 
-    _definition: tuple[str, dict[str, Any]]
+    _definition: tuple[str, dict[str, Any], bool]
 
     def compute(self, inputs: Inputs, role: str = "") -> tuple[Any, ...]:
         states: Inputs = {}
@@ -210,11 +212,11 @@ class _Generated(RecurrentMixin):
         return _empty_model, self._definition, self.__getstate__()
 
 
-def _empty_model(kind: str, arguments: dict[str, Any]) -> Any:
+def _empty_model(kind: str, arguments: dict[str, Any], scaled: bool = False) -> Any:
     """Pickled models refer to this function by its name and module."""
     with torch.random.fork_rng(devices=[]):
         generated = type(_from_skrl(kind, arguments | {"device": "cpu"}))
-    return object.__new__(_with_mixins(kind, generated))
+    return object.__new__(_with_mixins(kind, generated, scaled))
 
 
 class _SquashedGaussian(SquashedGaussianMixin):
@@ -231,10 +233,8 @@ class _SquashedDeterministic:
     """Sends the output through a tanh onto the bounds of the action space."""
 
     def __init__(self: Any) -> None:
-        self._low, self._high = (
-            torch.tensor(bound, device=self.device).flatten()
-            for bound in (self.action_space.low, self.action_space.high)
-        )
+        bounds = float32_bounds(self.action_space)
+        self._low, self._high = (torch.tensor(bound, device=self.device) for bound in bounds)
 
     def compute(self, inputs: Inputs, role: str = "") -> tuple[Tensor, Inputs]:
         output, outputs = super().compute(inputs, role)  # type: ignore[misc]

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gymnasium import spaces
+from skrl import logger
 
 from fastrnn.skrl._compat import api
+from fastrnn.skrl._models.actions import ActionScale, with_limit
 from fastrnn.skrl._runner import instantiators, networks, values
 from fastrnn.skrl._runner.agents import AGENTS
 from fastrnn.skrl._runner.values import invalid
@@ -15,11 +17,13 @@ from fastrnn.skrl._runner.values import invalid
 # The Runner gives these arguments itself.
 _SUPPLIED = ("observation_space", "state_space", "action_space", "device", "return_source")
 _READS_ACTIONS = re.compile(r"\b((OBSERVATIONS_|STATES_)?ACTIONS|taken_actions)\b")
+SCALE_ACTIONS = "scale_actions"
 _SEPARATE = "or set models.separate to True"
 
 
-def are_recurrent(section: Any) -> bool:
-    return networks.mentions(section, *networks.RECURRENT_LAYERS)
+def need_our_agent(section: Any) -> bool:
+    scaled = isinstance(section, Mapping) and SCALE_ACTIONS in section
+    return scaled or networks.mentions(section, *networks.RECURRENT_LAYERS)
 
 
 def are_beyond_skrl(section: Any) -> bool:
@@ -57,7 +61,7 @@ def read(section: Any) -> dict[str, Any]:
 def read_for(agent: str, section: Any, env: Any) -> dict[str, Any]:
     """For one of our agents. The policy alone is enough to play."""
     roles = AGENTS[agent].roles
-    given = values.mapping("models", section, (*roles, "separate"))
+    given = values.mapping("models", section, (*roles, "separate", SCALE_ACTIONS))
     separate = values.read("models.separate", given.get("separate", True), True)
     if not separate and len(roles) != 2:
         raise invalid("models.separate", f"True for {agent}", False)
@@ -75,6 +79,28 @@ def read_for(agent: str, section: Any, env: Any) -> dict[str, Any]:
             expected = f"{' or '.join(allowed)} under {agent}, {context}"
             raise invalid(f"models.{role}.class", expected, models[role]["class"])
     return models
+
+
+def action_scale(
+    section: Mapping[str, Any], policy: dict[str, Any], env: Any
+) -> ActionScale | None:
+    """The units of all the networks under `scale_actions`. `policy` has been through `read`."""
+    space = env.action_space
+    scaled = values.read(f"models.{SCALE_ACTIONS}", section.get(SCALE_ACTIONS, False), False)
+    if not isinstance(space, spaces.Box):
+        return None
+    if policy["class"] in instantiators.OWN_KEYS and not space.is_bounded():
+        if "action_limit" in policy:
+            space = with_limit(space, policy["action_limit"])
+        elif scaled:
+            raise ValueError(
+                f"models.policy.action_limit: expected the size of the largest action, since a "
+                f"squashed policy needs bounds and the actions {space} lack some, found none: add "
+                "it to the configuration, give the task bounds, or use PPO"
+            )
+        else:
+            logger.warning(f"the actions {space} keep within ±1: set models.policy.action_limit")
+    return ActionScale(space, env.device) if scaled else None
 
 
 def _policy_classes(agent: str, space: Any) -> list[str]:

@@ -5,8 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from skrl import config
 from skrl.utils.runner import torch as stock
 
+from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._environments import report_episode_ends
 from fastrnn.skrl._runner import configuration, instantiators
 from fastrnn.skrl._runner.agents import AGENTS
@@ -23,6 +25,9 @@ class Runner(stock.Runner):
     def __init__(self, env: Any, cfg: Mapping[str, Any], **kwargs: Any) -> None:
         self._configuration = configuration.read(cfg, env)
         super().__init__(env, self._configuration.for_skrl, **kwargs)
+        seed = self._configuration.for_skrl.get("seed")
+        if self._configuration.own_models and seed is not None:
+            version.seed_environment(env, seed + config.torch.rank * env.num_envs)
         if self._configuration.agent:
             report_episode_ends(env, self.agent)
 
@@ -42,7 +47,8 @@ class Runner(stock.Runner):
             instantiators.SHARED,
         ):
             sizes = self._env.num_envs, agent.sequence_length if agent else 1
-            return functools.partial(instantiators.instantiate, name, *sizes)
+            scale = self._configuration.action_scale
+            return functools.partial(instantiators.instantiate, name, *sizes, scale)
         component = super()._component(name)
         if component in instantiators.SKRL_INSTANTIATORS:
             return functools.partial(instantiators.with_float32_spaces, component)
