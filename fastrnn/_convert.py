@@ -1,4 +1,4 @@
-"""`convert`: torch's recurrent layers in a model become ours."""
+"""`convert`: turns torch's recurrent layers in a model into ours."""
 
 import warnings
 from typing import TypeVar
@@ -6,7 +6,8 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastrnn.modules import GRU, LSTM, RNN, RecurrentLayer
+from fastrnn._layers import Layer
+from fastrnn.modules import GRU, LSTM, RNN
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _OURS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
@@ -23,7 +24,7 @@ def convert(model: _Model) -> _Model:
         raise TypeError(f"expected a torch.nn.Module, found {type(model).__name__}")
     for name, layer in model.named_modules():
         ours = next((ours for theirs, ours in _OURS.items() if isinstance(layer, theirs)), None)
-        if ours is None or isinstance(layer, RecurrentLayer):
+        if ours is None or isinstance(layer, Layer):
             continue
         kind = parametrize.type_before_parametrizations(layer)
         if kind not in _OURS:

@@ -1,11 +1,11 @@
-"""One layer in one direction, time-major. These compile under `torch.compile(fullgraph=True)`."""
+"""Functions that run one layer in one direction, time-major. They compile as a whole graph."""
 
 from torch import Tensor
 
 from fastrnn import _ops
 from fastrnn._cells import CELLS
-from fastrnn._checks import as_mask, check_tensor, unpack_state
 from fastrnn._kernels.contract import Call
+from fastrnn._layers.arguments import as_mask, check_tensor, unpack_state
 
 __all__ = ["gru", "lstm", "rnn"]
 
@@ -21,7 +21,7 @@ def lstm(
     reset: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """An LSTM whose state never crosses an episode boundary.
+    """Runs an LSTM whose state never crosses an episode boundary.
 
     Args:
         x: `[T, B, I]`.
@@ -53,7 +53,7 @@ def gru(
     reset: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """As `lstm`, with three gates instead of four and one state `[B, H]` instead of a pair."""
+    """Runs a GRU. The arguments are `lstm`'s, with three gates and one state `[B, H]`."""
     weights = (weight_ih, weight_hh, bias_ih, bias_hh)
     out, (h,) = _layer("gru", x, hx, weights, done, reset, backend)
     return out, h
@@ -71,7 +71,7 @@ def rnn(
     backend: str = "auto",
     nonlinearity: str = "tanh",
 ) -> tuple[Tensor, Tensor]:
-    """As `gru`, with one gate: Elman's layer, whose `nonlinearity` is "tanh" or "relu"."""
+    """Runs Elman's RNN, with "tanh" or "relu". The other arguments are `gru`'s, with one gate."""
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f"expected nonlinearity to be 'tanh' or 'relu', found {nonlinearity!r}")
     weights = (weight_ih, weight_hh, bias_ih, bias_hh)
@@ -102,11 +102,11 @@ def _layer(
     if hx is None:
         zeros = x.new_zeros(x.shape[1], weights[1].shape[1])
         hx = zeros if CELLS[cell].states == 1 else (zeros, zeros)
-    h, *c = unpack_state(cell, hx)
+    h, *c = unpack_state(CELLS[cell].module, CELLS[cell].states, hx)
     if h.dim() != 2:
         expected = [x.shape[1], weights[1].shape[1]]
         raise ValueError(f"expected the state h of shape {expected}, found {list(h.shape)}")
     done = None if done is None else as_mask("done", done, x, False)
     reset = None if reset is None else as_mask("reset", reset, x, False)
     call = Call(cell, False, x, done, reset, h, c[0] if c else None, *weights)
-    return _ops.run(backend, call)
+    return _ops.run(backend, call) or _ops.run_in_torch(call)

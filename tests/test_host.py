@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import traceback
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
+import fastrnn
 from tests.oracle import ALL_CELLS, by_episode, device_of, pair, state
 
 pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
@@ -40,11 +42,29 @@ def test_a_masked_step_makes_few_python_calls_and_only_allocates(cell, x, done, 
         sys.setprofile(None)
         with torch.profiler.profile() as profile:
             layer(*arguments)
-    assert 0 < len(calls) <= 35, calls
+    assert 0 < len(calls) <= 32, calls
     ops = {event.name for event in profile.events() if event.name.startswith("aten::")}
     assert ops
     mask_for_backward = {"aten::clone", "aten::copy_"} if gradients else set()
     assert all("empty" in op for op in ops - mask_for_backward), ops
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True}])
+@pytest.mark.slow_for_gru
+def test_a_masked_call_with_gradients_is_at_most_seven_frames_deep(cell, x, done, backend, options):
+    layer, stacks = pair(cell, **options)[0].to(device_of(backend)), []
+    layer.backend, x, done = backend, x.to(device_of(backend)), done.to(device_of(backend))
+
+    def record(frame, event, argument):
+        codes = [each.f_code for each, _ in traceback.walk_stack(frame)] if event == "call" else []
+        stacks.append([c.co_name for c in codes if c.co_filename.startswith(fastrnn.__path__[0])])
+
+    for profile in (None, record):  # the first call prepares the route
+        sys.setprofile(profile)
+        layer(x, done=done)[0].sum().backward()
+        sys.setprofile(None)
+    assert 0 < len(deepest := max(stacks, key=len)) <= 7, deepest
 
 
 @pytest.mark.parametrize("name", ["weight_ih_l0", "weight_hh_l0", "bias_hh_l0"])

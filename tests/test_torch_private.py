@@ -7,13 +7,16 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+from torch.autograd import forward_ad
 
 from fastrnn import _torch_private
-from tests.oracle import Problem
+from fastrnn._ops import ops
+from tests.oracle import Problem, pair
 from tests.processes import ROOT, python
 
 SOURCE = Path(_torch_private.__file__)
-PATHS = re.findall(r'^\w.* = _find\(\s*"([\w.]+)"', SOURCE.read_text(), re.M)
+PATHS = re.findall(r'_find(?:_in_cuda)?\(\s*"([\w.]+)"', SOURCE.read_text())
 
 
 def test_no_other_module_names_them():
@@ -24,18 +27,38 @@ def test_no_other_module_names_them():
     assert not {name: match[0] for name, match in found.items() if match}
 
 
+def test_this_torch_has_them_all():
+    assert not _torch_private.MISSING
+
+
 @pytest.fixture
 def without(path):
     real = operator.attrgetter
     with mock.patch("operator.attrgetter", lambda name: real("gone" if name == path else name)):
         importlib.reload(_torch_private)
+    if not _torch_private.MISSING:
+        pytest.skip("this torch has another name for it, or does not need it")
     yield
     importlib.reload(_torch_private)
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_without_any_one_the_kernels_still_serve(without):
-    Problem("lstm", options={"num_layers": 2}).check("cpu")
+def test_without_any_one_the_kernels_serve_through_the_ops(without):
+    with mock.patch.object(ops, "forward", wraps=ops.forward) as forward:
+        Problem("lstm", options={"num_layers": 2}).check("cpu")
+    assert forward.call_count == 2
+
+
+@pytest.mark.parametrize("path", ["autograd.forward_ad._current_level", "_C._has_storage"])
+def test_without_one_no_derivative_is_lost_in_silence(without):
+    ours, theirs = (layer.requires_grad_(False) for layer in pair("gru"))
+    x, tangent = torch.randn(2, 5, 3, 4)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, tangent)
+        found, expected = (forward_ad.unpack_dual(layer(dual)[0]) for layer in (ours, theirs))
+        torch.testing.assert_close(found, expected)
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda x: ours(x)[0].sum())(x)
 
 
 IMPORT = """
@@ -56,4 +79,4 @@ torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x) for out 
 
 
 def test_without_all_of_them_the_package_imports_and_trains():
-    python("-c", IMPORT, *PATHS)
+    assert "this torch lacks" in python("-c", IMPORT, *PATHS).stderr

@@ -14,7 +14,7 @@ import torch
 from fastrnn._cells import CELLS
 from fastrnn._cli import machine
 from fastrnn._kernels.contract import Job, KernelFailure, Sizes
-from fastrnn._ops import choice, registry, verify
+from fastrnn._ops import choice, verify
 from fastrnn._ops.launch import Candidate
 
 # Compiled code may depend on H in steps of 32 up to 128, on whether sizes are aligned, on whether
@@ -43,7 +43,7 @@ def run(backends: Sequence[str] = ()) -> int:
         print("\nThe first check compiles every kernel, which takes minutes.", end="")
     print(flush=True)
 
-    chosen = [name for name in registry.NAMES[1:] if name in backends or not backends]
+    chosen = [name for name in choice.NAMES[1:] if name in backends or not backends]
     failed, working = False, set()
     for backend in chosen:
         for line in _report(backend):
@@ -63,7 +63,7 @@ def _report(backend: str) -> Iterator[str]:
         jobs = [job for job in _jobs(device, "float32") if job.sizes[:4] == _SHAPES[0]]
         errors = [verify.error_of_the_reference(job) for job in jobs]
         yield _summary(f"float32 on {device}", jobs, errors)
-    elif reason := registry.refusal(backend, device, torch.float32):
+    elif reason := choice.refusal(backend, device, torch.float32):
         yield f"unavailable: {reason}"
     else:
         yield from _supervise(backend)
@@ -147,7 +147,7 @@ def _check_jobs(backend: str) -> dict[str, dict[str, dict[Job, Candidate]]]:
 
 def _check(candidates: list[Candidate]) -> str:
     """They are one route in one precision."""
-    _, route, first = candidates[0]
+    route, first = candidates[0].route, candidates[0].job
     errors = []
     for candidate in candidates:
         job = verify.in_words(candidate.job)

@@ -1,4 +1,4 @@
-"""`done` and `reset` as one mask, for the paths in plain torch. TorchScript compiles this too.
+"""Merges `done` and `reset` into one mask, for the paths in plain torch and for TorchScript.
 
 step         0     1     2
 boundary  0  |  1  |  2  |  3       closed[t] = done[t - 1] or reset[t]
@@ -11,7 +11,7 @@ from torch import Tensor
 def closed_boundaries(
     done: Tensor | None, reset: Tensor | None, batch_first: bool
 ) -> Tensor | None:
-    """A bool `[T + 1, B]`, or None without a mask."""
+    """Returns a bool `[T + 1, B]`, or None without a mask."""
     closed: Tensor | None = None
     if done is not None:
         closed = _shifted(done, batch_first, 1)
@@ -19,6 +19,15 @@ def closed_boundaries(
         starts = _shifted(reset, batch_first, 0)
         closed = starts if closed is None else closed | starts
     return closed
+
+
+def mirrored(
+    x: Tensor, done: Tensor | None, reset: Tensor | None, batch_first: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Reverses `x`, `done` and `reset` in time, which makes an episode's start its end."""
+    axis = 1 if batch_first else 0
+    ends = None if reset is None else reset.flip(axis)
+    return x.flip(axis), ends, None if done is None else done.flip(axis)
 
 
 def _shifted(mask: Tensor, batch_first: bool, shift: int) -> Tensor:

@@ -125,8 +125,8 @@ class Route(Protocol):
         """A small job that reaches the same compiled code and launch settings on this route.
 
         It keeps I and H. Before `job` first runs, this one is prepared on the route, whether or not
-        `routes` would offer it, and compared with the reference. Jobs with equal answers share that
-        result. None says that no comparison is needed, as for code compiled ahead of time.
+        the backend would offer it, and compared with the reference. Jobs with equal answers share
+        that result. None says that no comparison is needed, as for code compiled ahead of time.
         """
 
     def prepare(self, job: Job) -> Launcher:
@@ -139,7 +139,7 @@ class Backend(Protocol):
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why it cannot serve such tensors, or None if it can."""
 
-    def routes(self, job: Job) -> Sequence[Route]:
+    def routes_for(self, job: Job) -> Sequence[Route]:
         """Every route that can serve the job, the preferred first."""
 
     def saved_layout(self, job: Job) -> Layout:

@@ -1,9 +1,8 @@
 """The C++ kernels of `csrc/cpu`, for float32 and 16 bits on the CPU."""
 
 import ctypes
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,11 +50,11 @@ def saved_layout(job: Job) -> Layout:
     return [((steps, rows, cell.slots + cell.states, hidden), torch.float32)]
 
 
-def routes(job: Job) -> list[Route]:
-    return [_Loop(name) for name in INSTRUCTION_SETS]
+def routes_for(job: Job) -> list[Route]:
+    return [_Route(name) for name in INSTRUCTION_SETS]
 
 
-class _Loop(NamedTuple):
+class _Route(NamedTuple):
     """The time loop in one instruction set. `csrc/cpu/plan.h` shares its work among threads."""
 
     name: str
@@ -63,35 +62,26 @@ class _Loop(NamedTuple):
     def check_job(self, job: Job) -> None:
         return None
 
-    def prepare(self, job: Job) -> "_Launcher":
-        return _Launcher(job, INSTRUCTION_SETS.index(self.name))
+    def prepare(self, job: Job) -> "_CpuLauncher":
+        return _CpuLauncher(job, INSTRUCTION_SETS.index(self.name))
 
 
-class _Launcher:
+class _CpuLauncher:
     def __init__(self, job: Job, index: int) -> None:
         self._instruction_set = index
         self._problem = (job.cell.encode(), _FORMATS[job.dtype], *job.sizes[:4], job.batch_first)
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
-        arrays = (call.bias_ih, call.bias_hh, call.h, call.c, *results)
-        self._call_native(_native.cpu_forward, call, saved, arrays)
+        inputs = call.x, call.done, call.reset, call.weight_ih, call.weight_hh
+        rest = saved[0] if saved else None, call.bias_ih, call.bias_hh, call.h, call.c, *results
+        _native.cpu_forward(*self._settings(), *addresses(*inputs, *rest))
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
     ) -> None:
-        self._call_native(_native.cpu_backward, call, saved, (*incoming, *grads))
+        inputs = call.x, call.done, call.reset, call.weight_ih, call.weight_hh
+        _native.cpu_backward(*self._settings(), *addresses(*inputs, saved[0], *incoming, *grads))
 
-    def _call_native(
-        self,
-        native: Callable[..., None],
-        call: Call,
-        saved: list[Tensor],
-        rest: tuple[Tensor | None, ...],
-    ) -> None:
-        inputs = (call.x, call.done, call.reset, call.weight_ih, call.weight_hh)
-        native(
-            self._instruction_set or instruction_set,
-            torch.get_num_threads() if THREADED and not forks.in_child else 1,
-            *self._problem,
-            *addresses(*inputs, saved[0] if saved else None, *rest),
-        )
+    def _settings(self) -> tuple[Any, ...]:
+        threads = torch.get_num_threads() if THREADED and not forks.in_child else 1
+        return self._instruction_set or instruction_set, threads, *self._problem

@@ -40,13 +40,13 @@ def precision(device: torch.device, dtype: torch.dtype) -> str:
 def allows_tf32(device: torch.device) -> bool:
     """Follows the flag that `nn.LSTM` follows, read where cuDNN's caller reads it.
 
-    `torch.backends.cudnn` will not do: in torch 2.9 and 2.10 a submodule comes to hide its `rnn`,
-    and its `allow_tf32` raises once the flags for convolutions and for RNNs differ.
+    From torch 2.9 `torch.backends.cudnn` will not do: a submodule may come to hide its `rnn`, and
+    its `allow_tf32` raises once the flags for convolutions and for RNNs differ.
     """
     if device.type != "cuda":
         return False
     if _torch_private.fp32_precision is None:
-        return bool(_torch_private.cudnn_allows_tf32())
+        return bool(torch.backends.cudnn.allow_tf32)
     return bool(_torch_private.fp32_precision("cuda", "rnn") == "tf32")
 
 

@@ -10,6 +10,7 @@ from fastrnn._kernels.boundaries import closed_boundaries
 from fastrnn._kernels.contract import Call
 
 State = list[Tensor]
+Outputs = tuple[Tensor, State]  # the output, and the state after it
 Step = Callable[[Tensor, Tensor, State], State]  # from the products with x and with h
 
 
@@ -36,9 +37,33 @@ def rnn_relu_cell(from_x: Tensor, from_h: Tensor, state: State) -> State:
 STEPS = {"lstm": lstm_cell, "gru": gru_cell, "rnn_tanh": rnn_tanh_cell, "rnn_relu": rnn_relu_cell}
 
 
-def unroll(call: Call, cell: Step | None = None) -> tuple[Tensor, State]:
-    """The output and the final state. `cell` takes the place of the call's own."""
-    closed = closed_boundaries(call.done, call.reset, call.batch_first)
+def unroll(call: Call, cell: Step | None = None) -> Outputs:
+    """Returns the output and the final state. `cell` takes the place of the call's own."""
+    cell = cell or STEPS[call.cell]
+
+    def step(from_x: Tensor, state: State) -> Outputs:
+        state = cell(from_x, linear(state[0], call.weight_hh, call.bias_hh), state)
+        if call.weight_hr is not None:
+            state = [linear(state[0], call.weight_hr), state[1]]
+        return state[0], state
+
+    layer_axis = call.h.dim() == 3
+    state = [part[0] if layer_axis else part for part in (call.h, call.c) if part is not None]
+    from_x = linear(call.x, call.weight_ih, call.bias_ih)
+    out, state = loop(step, from_x, state, call.done, call.reset, call.batch_first)
+    return out, [torch.stack([part]) for part in state] if layer_axis else state
+
+
+def loop(
+    step: Callable[[Tensor, State], Outputs],
+    x: Tensor,
+    state: State,
+    done: Tensor | None,
+    reset: Tensor | None,
+    batch_first: bool,
+) -> Outputs:
+    """Runs `step` over time, and zeroes the state at each closed boundary: the mask rule."""
+    closed = closed_boundaries(done, reset, batch_first)
 
     def cross(boundary: int, state: State) -> State:
         if closed is None:
@@ -46,16 +71,9 @@ def unroll(call: Call, cell: Step | None = None) -> tuple[Tensor, State]:
         # Selected, not multiplied: a NaN stays in its own episode.
         return [torch.where(closed[boundary].unsqueeze(1), 0, part) for part in state]
 
-    cell = cell or STEPS[call.cell]
-    step_axis, layer_axis = int(call.batch_first), call.h.dim() == 3
-    state = [part[0] if layer_axis else part for part in (call.h, call.c) if part is not None]
-    state = cross(0, state)
-    outputs = []
-    for step, from_x in enumerate(linear(call.x, call.weight_ih, call.bias_ih).unbind(step_axis)):
-        state = cell(from_x, linear(state[0], call.weight_hh, call.bias_hh), state)
-        if call.weight_hr is not None:
-            state = [linear(state[0], call.weight_hr), state[1]]
-        outputs.append(state[0])
-        state = cross(step + 1, state)
-    final = [torch.stack([part]) for part in state] if layer_axis else state
-    return torch.stack(outputs, dim=step_axis), final
+    outputs, state = [], cross(0, state)
+    for index, each in enumerate(x.unbind(int(batch_first))):
+        output, state = step(each, state)
+        outputs.append(output)
+        state = cross(index + 1, state)
+    return torch.stack(outputs, dim=int(batch_first)), state

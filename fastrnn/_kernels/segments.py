@@ -1,4 +1,4 @@
-"""The last resort of "auto": torch's own layer, called once between one reset and the next.
+"""Calls torch's own layer once between one reset and the next: the last resort of "auto".
 
 This is the loop that users write by hand, so nobody is slower than they were. It reads the mask
 back to the host. It is also what a scripted module runs, so TorchScript compiles most of it.
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastrnn._kernels import tracers
-from fastrnn._kernels.boundaries import closed_boundaries
+from fastrnn._kernels.boundaries import closed_boundaries, mirrored
 from fastrnn._kernels.contract import Call
 
 # The autograd nodes of torch's layers that cannot be differentiated.
@@ -26,12 +26,12 @@ class Stack(NamedTuple):
     layers: int
     dropout: float
     train: bool  # applies the dropout, and makes cuDNN prepare for backward
-    bidirectional: bool  # only without a mask
+    bidirectional: bool
     batch_first: bool
 
 
 def expects_backward() -> bool:
-    """In `eval()` too. A trace must not depend on it, since its check runs without gradients."""
+    """Tells whether backward may follow. A trace must not depend on the grad mode."""
     return torch.is_grad_enabled() and not tracers.needing_plain_torch()
 
 
@@ -52,10 +52,32 @@ def run_layer(call: Call) -> tuple[Tensor, list[Tensor]]:
 def run_stack(
     stack: Stack, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    """Each part of the state is `[layers * directions, B, H]`.
+    """Runs all layers. Each part of the state is `[layers * directions, B, H]`."""
+    if not stack.bidirectional or (done is None and reset is None):
+        return _run_segments(stack, x, done, reset, state)
+    # The two directions meet the segments in opposite orders, so each runs by itself.
+    cell, weights, bias, layers, dropout, train, _, batch_first = stack
+    count, out = len(weights) // (2 * layers), x
+    finals: list[list[Tensor]] = []
+    for index in range(2 * layers):
+        own = weights[index * count : (index + 1) * count]
+        one = Stack(cell, own, bias, 1, 0.0, train, False, batch_first)
+        first = [part[index : index + 1] for part in state]
+        if index % 2 == 0:
+            x = torch.dropout(out, dropout, train) if index > 0 and dropout > 0 else out
+            out, final = _run_segments(one, x, done, reset, first)
+        else:
+            mirror, ends, starts = mirrored(x, done, reset, batch_first)
+            back, final = _run_segments(one, mirror, ends, starts, first)
+            out = torch.cat([out, back.flip(1 if batch_first else 0)], -1)
+        finals.append(final)
+    return out, [torch.cat([each[i] for each in finals]) for i in range(len(state))]
 
-    The results are copies, which the caller may change: torch saves some of its own for backward.
-    """
+
+def _run_segments(
+    stack: Stack, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Returns copies, which the caller may change: torch saves some results for backward."""
     state = [part.contiguous() for part in state]
     closed = closed_boundaries(done, reset, stack.batch_first)
     if closed is None:
@@ -79,7 +101,7 @@ def run_stack(
 def run_packed(
     stack: Stack, data: Tensor, sizes: Tensor, state: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    """The data and batch sizes of a `PackedSequence`, with the state's rows in its order."""
+    """Runs the data and batch sizes of a `PackedSequence`, with the state's rows in its order."""
     cell, weights, bias, layers, dropout, train, both, _ = stack
     h = state[0]
     if cell == "lstm":
@@ -101,7 +123,7 @@ def _cross(closed: Tensor, state: list[Tensor]) -> list[Tensor]:
 
 
 def _run_piece(stack: Stack, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """TorchScript cannot look a function up by name, so each is spelled out."""
+    """Calls torch's function for the cell, which TorchScript cannot look up by name."""
     cell, weights, bias, layers, dropout, train, both, batch_first = stack
     h, c = state[0], state[-1]
     if cell == "lstm":
@@ -120,7 +142,7 @@ def _run_piece(stack: Stack, x: Tensor, state: list[Tensor]) -> tuple[Tensor, li
 
 
 def _explain_second_derivatives(h: Tensor) -> None:
-    """Where torch would refuse to differentiate a gradient, says first what can."""
+    """Replaces torch's refusal of a second derivative with one that names the reference."""
     node = None if torch.compiler.is_compiling() else h.grad_fn
     if node is not None and node.name().startswith(_FIRST_ORDER):
         node.register_hook(_watch_gradients)

@@ -1,9 +1,10 @@
-"""Which tool, if any, is tracing a call. Some must see the registered ops, and some plain torch."""
+"""Finds the tool that is tracing a call. Some must see the registered ops, and some plain torch."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from fastrnn import _torch_private
 
@@ -15,9 +16,10 @@ _Tensors = tuple[Tensor | None, ...]
 
 
 def absent(tensors: _Tensors) -> bool:
-    """Whether nothing traces, so that these tensors' addresses may go straight to a kernel."""
+    """Tells whether nothing traces, so that the tensors' addresses may go straight to a kernel."""
     if (
         torch.compiler.is_dynamo_compiling()
+        or _torch_private.MISSING
         or _torch_private.dispatch_mode_count()
         or _torch_private.in_function_mode()
         or _torch_private.in_func_transform()
@@ -34,28 +36,31 @@ def absent(tensors: _Tensors) -> bool:
 
 
 def absent_from_backward(kept: _Tensors, grads: _Tensors) -> bool:
-    """A gradient may also be zeros without memory, as that of `sgn` is."""
+    """As `absent`, and no gradient is zeros without memory, as that of `sgn` is."""
     if not absent(kept + grads):
         return False
     return not any(grad is not None and _torch_private.is_zero_tensor(grad) for grad in grads)
 
 
 def needing_plain_torch(tensors: Sequence[Tensor | None] = ()) -> str | None:
-    """The tool that must not see our ops, if any."""
-    if _torch_private.in_func_transform() or _torch_private.forward_mode_level() >= 0:
+    """Names the tool that must not see our ops, if any."""
+    if _torch_private.MISSING:  # torch.func refuses the ops, but forward mode would lose tangents
+        if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+            return TRANSFORM
+    elif _torch_private.in_func_transform() or _torch_private.forward_mode_level() >= 0:
         return TRANSFORM
     if torch.compiler.is_compiling():
-        return EXPORT if _is_exporting() else None
+        return EXPORT if _is_exporting(torch.compiler.is_dynamo_compiling()) else None
     return EXPORT if torch.jit.is_tracing() or any(map(_is_leapps, tensors)) else None
 
 
 def in_strict_export() -> bool:
-    return torch.compiler.is_dynamo_compiling() and _is_exporting()
+    return torch.compiler.is_dynamo_compiling() and _is_exporting(True)
 
 
 def are_batched(grads: _Tensors) -> bool:
-    """Whether a backward pass alone runs under a `vmap`, as for a vectorised Jacobian."""
-    if torch.compiler.is_compiling():
+    """Tells whether a backward pass alone runs under a `vmap`, as for a vectorised Jacobian."""
+    if torch.compiler.is_compiling() or _torch_private.MISSING:
         return False
     return _torch_private.in_func_transform() or any(
         grad is not None and _torch_private.is_legacy_batched(grad) for grad in grads
@@ -63,14 +68,15 @@ def are_batched(grads: _Tensors) -> bool:
 
 
 def _is_leapps(tensor: Tensor | None) -> bool:
-    """Isaac Lab's exporter records through a tensor subclass, and torch knows of no export."""
+    """Recognises the tensors of Isaac Lab's exporter, of whose export torch knows nothing."""
     return type(tensor).__module__.startswith("leapp.")
 
 
 @_torch_private.constant_when_compiled
-def _is_exporting() -> bool:
-    """Runs outside Dynamo, which in some versions takes every compilation for an export."""
-    strict = _torch_private.dynamo_exports()
+def _is_exporting(in_dynamo: bool) -> bool:
+    """Tells an export from a compilation, which within Dynamo some versions confuse."""
+    if in_dynamo and _torch_private.dynamo_exports():
+        return True
     if hasattr(torch.compiler, "is_exporting"):  # new in 2.7, which misses a strict export
-        return bool(strict) or torch.compiler.is_exporting()
-    return strict is not False  # without Dynamo, only exports compile
+        return torch.compiler.is_exporting()
+    return not in_dynamo  # without Dynamo, only exports compile

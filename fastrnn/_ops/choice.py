@@ -1,17 +1,23 @@
-"""The rule that picks a backend and a route. It times nothing, so that runs repeat."""
+"""Loads the backends, and picks one and its route for a job. Nothing is timed, so runs repeat."""
 
+import functools
+import importlib
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
+from fastrnn import _extension
 from fastrnn._kernels import gpu
-from fastrnn._kernels.contract import Call, Job, KernelFailure
-from fastrnn._ops import preferences, registry, shapes, verify
+from fastrnn._kernels.contract import Backend, Call, Job, KernelFailure
+from fastrnn._ops import preferences, shapes, verify
 from fastrnn._ops.launch import Candidate, Plan
 
+WITH_KERNELS = ("cuda", "triton", "cpu")
+NAMES = ("auto", *WITH_KERNELS, "reference")
 # What "auto" tries, in order, before torch's own layer. "cuda" comes before "triton" for every
 # shape: it keeps weights on chip up to H=128 on any card, and launches its steps without Python.
 _PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
@@ -34,26 +40,71 @@ _checking = threading.Lock()
 _warned: set[object] = set()
 
 
+def check_name(name: str) -> None:
+    """Refuses an unknown backend. One with kernels may add a route, as in "cuda/row"."""
+    if name not in NAMES and str(name).partition("/")[0] not in WITH_KERNELS:
+        raise ValueError(f"expected backend to be one of {NAMES}, found {name!r}")
+
+
+@functools.cache
+def load(name: str) -> Backend | str:
+    """Imports a backend with kernels, or says why this installation lacks it."""
+    if name != "triton" and (reason := _extension.why_stale()):
+        return reason
+    try:
+        return cast(Backend, importlib.import_module(f"fastrnn._kernels.{name}"))
+    except ImportError as error:
+        if name == "triton":
+            return f"Triton did not load ({error}); it comes with torch's CUDA builds for Linux"
+        if sys.platform == "win32":
+            return "the C++ extension does not build on Windows; it needs Linux, such as WSL 2"
+        return (
+            f"the C++ extension did not load ({error}); install g++ or clang++, and Python's "
+            "headers (python3-dev on Ubuntu), then install fastrnn again with pip's "
+            "--force-reinstall --no-deps --no-cache-dir"
+        )
+
+
+def loaded(name: str) -> Backend:
+    """Returns a backend that is known to load, by its name or by one of its routes'."""
+    return cast(Backend, load(name.partition("/")[0]))
+
+
+def refusal(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Says why a backend with kernels cannot serve such tensors, or returns None if it can."""
+    # First, since no advice about the installation would help such a card.
+    if name != "cpu" and device.type == "cuda" and (reason := gpu.device_refusal(device)):
+        return reason
+    backend = load(name)
+    return backend if isinstance(backend, str) else backend.refusal(device, dtype)
+
+
+def refused(name: str, reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"backend {name!r} cannot serve this call: {reason}. backend='auto' picks one that can"
+    )
+
+
 def candidates(job: Job, *names: str) -> Iterator[Candidate]:
-    """Each route that can serve a job, whether or not it agrees with the reference.
+    """Yields each route that can serve a job, whether or not it agrees with the reference.
 
     `names` limits them to some backends, or to routes such as "cuda/row".
     """
-    for name in names or registry.WITH_KERNELS:
+    for name in names or WITH_KERNELS:
         backend, _, only = name.partition("/")
-        if not registry.refusal(backend, job.device, job.dtype):
-            for route in registry.get(backend).routes(job):
+        if not refusal(backend, job.device, job.dtype):
+            for route in loaded(backend).routes_for(job):
                 if only in ("", route.name):
-                    yield Candidate(backend, route, job)
+                    yield Candidate(backend, route, job, loaded(backend).saved_layout)
 
 
 def backends_for(device: torch.device) -> tuple[str, ...]:
-    """Those that "auto" tries there, in order."""
+    """Returns the backends that "auto" tries on a device, in order."""
     return _PREFERRED.get(device.type, ())
 
 
 def choose(name: str, job: Job, call: Call | None = None) -> Choice | None:
-    """What serves a job, or None for plain torch. A named backend serves it or raises.
+    """Returns the route and plan for a job, or None for plain torch. A named backend may raise.
 
     `call` is checked before any kernel is compiled for it.
     """
@@ -61,7 +112,7 @@ def choose(name: str, job: Job, call: Call | None = None) -> Choice | None:
         return _choices[name, job]
     except KeyError:
         pass
-    registry.check_name(name)
+    check_name(name)
     if call is not None:
         shapes.measure(call)
     choice = None if name == "reference" else _choose(name, job)
@@ -87,17 +138,6 @@ def disable(candidate: Candidate, failure: KernelFailure) -> bool:
     return True
 
 
-def saved_preference(job: Job) -> str | None:
-    """The route that `fastrnn bench --save` kept for a job, which "auto" tries first."""
-    routes, notice = preferences.load(job.device)
-    name = routes.get(preferences.key(job))
-    if name and not any(candidates(job, name)):
-        name, notice = None, preferences.ignoring(f"its route {name!r} is no longer offered")
-    if notice:
-        _warn_once(notice, notice)
-    return name
-
-
 def _choose(name: str, job: Job) -> Choice | None:
     named, choice = name != "auto", None
     passed_over: dict[object, str] = {}
@@ -114,7 +154,7 @@ def _choose(name: str, job: Job) -> Choice | None:
         passed_over.setdefault(key, f"route {candidate.name!r}: {reason}")
 
     if named and choice is None:
-        raise registry.refused(name, "; ".join(passed_over.values()) or "it has no such route")
+        raise refused(name, "; ".join(passed_over.values()) or "it has no such route")
     for each, message in passed_over.items():
         _warn_once(each, f"fastrnn is passing over its {message}")
     if choice is not None and job.gradients:
@@ -126,23 +166,23 @@ def _choose(name: str, job: Job) -> Choice | None:
 
 
 def _in_order(name: str, job: Job) -> Iterator[Candidate]:
-    """Lazily, so that a backend is imported only once those before it have failed.
+    """Yields the routes to try, and imports a backend only once those before it have failed.
 
     A job with no rows is offered the routes for one row, and launches none of them.
     """
     job = job._replace(sizes=job.sizes._replace(rows=max(job.sizes.rows, 1)))
     names = backends_for(job.device) if name == "auto" else (name,)
-    if name == "auto" and (preferred := saved_preference(job)):
-        names = (preferred, *names)
+    if name == "auto" and (saved := preferences.load(job.device).get(preferences.key(job))):
+        yield from (each for each in candidates(job, *names) if each.name == saved)
     for each in names:
         backend = each.partition("/")[0]
-        reason = registry.refusal(backend, job.device, job.dtype)
+        reason = refusal(backend, job.device, job.dtype)
         if reason is None:
             shapes.check_limits(job.sizes)
             yield from candidates(job, each)
         elif name != "auto":
-            raise registry.refused(name, reason)
-        elif reason == registry.refusal(backend, job.device, torch.float32):  # the machine's fault
+            raise refused(name, reason)
+        elif reason == refusal(backend, job.device, torch.float32):  # the machine's fault
             _warn_once(reason, f"fastrnn is taking a slower path: {reason}")
 
 
@@ -150,11 +190,11 @@ def _prepare(candidate: Candidate, job: Job) -> Plan:
     if job.sizes.rows:
         return candidate.prepare()
     empty = candidate.job._replace(sizes=job.sizes)
-    return Plan(empty, registry.get(candidate.backend).saved_layout(empty), None)
+    return Plan(empty, candidate.saved_layout(empty), None)
 
 
 def _check_result(candidate: Candidate) -> str | None:
-    """Why a route must not serve its job, or None if it may."""
+    """Says why a route must not serve its job, or returns None if it may."""
     small = candidate.route.check_job(candidate.job)
     if small is None:
         return None

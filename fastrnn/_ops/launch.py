@@ -1,7 +1,7 @@
-"""The only way into a kernel: checks every tensor, allocates the results, and launches."""
+"""Checks every tensor, allocates the results, and launches: the only way into a kernel."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -17,7 +17,7 @@ from fastrnn._kernels.contract import (
     Results,
     Route,
 )
-from fastrnn._ops import registry, shapes
+from fastrnn._ops import shapes
 from fastrnn._ops.shapes import Expected
 
 Masks = tuple[Tensor | None, Tensor | None]  # done and reset
@@ -35,10 +35,11 @@ class Candidate(NamedTuple):
     backend: str
     route: Route
     job: Job
+    saved_layout: Callable[[Job], Layout]  # the backend's
 
     @property
     def name(self) -> str:
-        """Such as "cuda/row". As the `backend` of a layer or a function, it forces this route."""
+        """The route's full name, such as "cuda/row", which as a `backend` forces the route."""
         return f"{self.backend}/{self.route.name}"
 
     def prepare(self) -> "Plan":
@@ -46,7 +47,7 @@ class Candidate(NamedTuple):
             launcher = self.route.prepare(self.job)
         except Exception as error:
             _fail(error)
-        return Plan(self.job, registry.get(self.backend).saved_layout(self.job), launcher)
+        return Plan(self.job, self.saved_layout(self.job), launcher)
 
 
 class Plan:
@@ -73,7 +74,7 @@ class Plan:
             ]
 
     def forward(self, call: Call) -> tuple[Results, list[Tensor], Masks]:
-        """The results, the saved arrays, and the masks to give backward in place of the call's."""
+        """Returns the results, the saved arrays, and backward's masks in place of the call's."""
         if not shapes.check(call[2:], self._inputs[call.h.dim() == 3], self.job.device):
             call = Call(*call[:2], *_contiguous(call[2:]))
         x, c = call.x, call.c
@@ -95,7 +96,7 @@ class Plan:
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, needs: tuple[bool, bool, bool]
     ) -> Gradients:
-        """`needs` is for the gradients of x, of the state, and of the weights."""
+        """Returns the gradients that `needs` asks for: of x, of the state, and of the weights."""
         job, layer_axis = self.job, call.h.dim() == 3
         if not shapes.check(call[2:], self._inputs[layer_axis], job.device):
             call = Call(*call[:2], *_contiguous(call[2:]))

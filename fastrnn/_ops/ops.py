@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastrnn._kernels.contract import Call, Results
-from fastrnn._ops import choice, registry, shapes
+from fastrnn._ops import choice, shapes
 from fastrnn._ops.launch import Plan
 
 _CALL = (
@@ -51,7 +51,7 @@ def _plan(launch: bool, name: str, precision: str, gradients: bool, call: Call) 
     job = job._replace(gradients=gradients)
     if not launch:
         shapes.check_limits(shapes.measure(call))
-        return Plan(job, registry.get(name.partition("/")[0]).saved_layout(job), None)
+        return Plan(job, choice.loaded(name).saved_layout(job), None)
     chosen = choice.choose(name, job, call)
     if chosen is None:
         raise ValueError(f"expected a backend with kernels for this call, found {name!r}")

@@ -10,7 +10,7 @@ import torch
 
 from fastrnn._kernels import cpu
 from fastrnn._kernels.contract import Job, Sizes
-from fastrnn._ops import choice, registry
+from fastrnn._ops import choice
 
 CHECKED_ROWS = 19
 
@@ -35,7 +35,7 @@ class StandIn:
 
     def prepare(self, job):
         self.fault("prepare", job, None)
-        real = cpu.routes(job)[0].prepare(job._replace(precision="float32"))
+        real = cpu.routes_for(job)[0].prepare(job._replace(precision="float32"))
 
         def ended(stage, filled):
             self.fault(stage, job, filled)
@@ -57,16 +57,16 @@ class StandIn:
 def installed(saved_layout=cpu.saved_layout, **routes):
     """Gives each named backend these routes, and has "auto" try those backends on the CPU."""
 
-    def load(name, real=registry.load):
+    def load(name, real=choice.load):
         if name not in routes:
             return real(name)
         return mock.Mock(
             refusal=lambda device, dtype: None if dtype == torch.float32 else "float32 only",
-            routes=lambda job: [route for route in routes[name] if route.serves(job)],
+            routes_for=lambda job: [route for route in routes[name] if route.serves(job)],
             saved_layout=saved_layout,
         )
 
-    with mock.patch.object(registry, "load", load), mock.patch.dict(choice._PREFERRED, cpu=routes):
+    with mock.patch.object(choice, "load", load), mock.patch.dict(choice._PREFERRED, cpu=routes):
         yield
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from fastrnn._cells import CELLS
 from fastrnn._kernels import cpu, reference, segments, triton
 from fastrnn._kernels.contract import Call
-from fastrnn._kernels.cuda import loops
+from fastrnn._kernels.cuda import routes
 from fastrnn._ops import ops, shapes
 from tests.oracle import (
     ALL_CELLS,
@@ -26,7 +26,7 @@ from tests.oracle import (
 
 ROUTES = [
     *(pytest.param("cpu", name) for name in cpu.INSTRUCTION_SETS),
-    *(pytest.param("cuda", route.name) for route in loops.ROUTES),
+    *(pytest.param("cuda", route.name) for route in routes.ROUTES),
     *(pytest.param("triton", route.name) for route in triton.ROUTES),
 ]
 

@@ -12,7 +12,7 @@ from fastrnn._kernels import cpu, gpu, segments
 from fastrnn._kernels import triton as triton_backend
 from fastrnn._kernels.cuda import card, nvrtc
 from fastrnn._kernels.triton import toolchain
-from fastrnn._ops import autograd, choice, registry
+from fastrnn._ops import autograd, choice
 from tests.backends.stand_ins import StandIn, job, one_warning, warnings_of_ours
 from tests.oracle import CELLS, GPU, Problem, assert_close
 from tests.processes import python
@@ -66,11 +66,11 @@ def machine(monkeypatch):
 
     for module, name in ((gpu, "device_refusal"), (card, "find"), (toolchain, "refusal")):
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
-    monkeypatch.setattr(registry, "load", registry.load.__wrapped__)
+    monkeypatch.setattr(choice, "load", choice.load.__wrapped__)
     monkeypatch.setattr(toolchain, "_start", lambda: None)
     monkeypatch.setattr(gpu, "is_capturing", lambda device: False)
     monkeypatch.setattr(choice, "_prepare", lambda candidate, job: None)
-    monkeypatch.setattr(triton_backend, "routes", lambda job: [StandIn("only")])
+    monkeypatch.setattr(triton_backend, "routes_for", lambda job: [StandIn("only")])
     return pretend
 
 
@@ -81,7 +81,7 @@ def _no_extension(monkeypatch):
             raise ImportError("No module named 'fastrnn._native'")
         return triton_backend
 
-    monkeypatch.setattr(registry, "importlib", mock.Mock(import_module=import_module))
+    monkeypatch.setattr(choice, "importlib", mock.Mock(import_module=import_module))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_what_a_machine_lacks_gives_the_next_backend(
 def test_a_triton_that_would_abort_on_the_card_is_refused(machine, capability, version, refused):
     machine(capability, triton_version=version)
     message = "Triton 3.3.0 cannot compile for sm_120; torch 2.7.1 and later bring one that can"
-    assert registry.refusal("triton", CUDA, torch.float32) == (message if refused else None)
+    assert choice.refusal("triton", CUDA, torch.float32) == (message if refused else None)
 
 
 @pytest.mark.usefixtures("_no_extension")
@@ -123,7 +123,7 @@ def test_an_old_card_is_not_told_to_reinstall(machine):
 @pytest.mark.usefixtures("_no_extension")
 def test_windows_is_not_told_to_install_a_compiler(monkeypatch, machine):
     machine((8, 9))
-    monkeypatch.setattr(registry, "sys", mock.Mock(platform="win32"))
+    monkeypatch.setattr(choice, "sys", mock.Mock(platform="win32"))
     with warnings_of_ours() as ours:
         assert chosen(CPU) is None
     assert ours == [
@@ -231,7 +231,7 @@ def test_a_number_may_stand_for_bidirectional():
 def test_what_a_shape_has_decided_is_not_decided_again(monkeypatch):
     monkeypatch.setattr(choice, "_MOST_CHOICES", 4)
     layer = fastrnn.GRU(6, 6, num_layers=3).requires_grad_(False)
-    with mock.patch.object(cpu, "routes", wraps=cpu.routes) as routes:
+    with mock.patch.object(cpu, "routes_for", wraps=cpu.routes_for) as routes:
         layer(torch.zeros(5, 3, 6)), layer(torch.ones(5, 3, 6))
     assert routes.call_count == 1
     for rows in range(10):

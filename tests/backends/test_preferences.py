@@ -71,24 +71,23 @@ def test_another_devices_choice_is_passed_over_in_silence(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("damage", "reason"),
+    "damage",
     [
-        (lambda text: text[:40], "cannot be read"),
-        (lambda text: b"", "cannot be read"),
-        (lambda text: b"\xff\x00\xfe", "cannot be read"),
-        (lambda text: b"[1]", "cannot be read"),
-        (lambda text: text.replace(f'"{SAVED}"'.encode(), b"7"), "cannot be read"),
-        (lambda text: text.replace(SAVED.encode(), b"reference"), "cannot be read"),
-        (lambda text: text.replace(b"torch 2.", b"torch 1."), "is for fastrnn .*, torch 1."),
-        (lambda text: text.replace(SAVED.encode(), b"cpu/gone"), "'cpu/gone' is no longer"),
+        lambda text: text[:40],
+        lambda text: b"",
+        lambda text: b"\xff\x00\xfe",
+        lambda text: b"[1]",
+        lambda text: json.dumps(dict.fromkeys(json.loads(text), "text")).encode(),
+        lambda text: text.replace(f'"{SAVED}"'.encode(), b"[7]"),
+        lambda text: text.replace(SAVED.encode(), b"reference"),
+        lambda text: text.replace(b"torch 2.", b"torch 1."),
+        lambda text: text.replace(SAVED.encode(), b"cpu/gone"),
     ],
 )
-def test_a_damaged_or_stale_file_gets_one_notice_whose_advice_works(damage, reason, saved_routes):
+def test_a_damaged_or_stale_file_gives_the_usual_route_until_the_next_save(damage, saved_routes):
     preferences.save(CPU, {JOB: SAVED, OTHERS[0]: SAVED})
     saved_routes.write_bytes(damage(saved_routes.read_bytes()))
-    with pytest.warns(UserWarning, match=f"{reason}.*fastrnn bench --save") as notices:
-        assert [taken(job) for job in (JOB, *OTHERS)] == [USUAL] * 3
-    assert len(notices) == 1
+    assert [taken(job) for job in (JOB, *OTHERS)] == [USUAL] * 3
 
     preferences.save(CPU, {JOB: SAVED})
     choice.forget()
@@ -111,7 +110,7 @@ def test_a_save_that_fails_leaves_the_file_as_it_was(monkeypatch, saved_routes):
 
 def test_a_saved_route_is_still_checked_at_first_use(monkeypatch):
     preferences.save(CPU, {JOB: SAVED})
-    monkeypatch.setattr(cpu._Loop, "check_job", lambda route, job: job)
+    monkeypatch.setattr(cpu._Route, "check_job", lambda route, job: job)
     monkeypatch.setattr(verify, "fault", lambda it: "it differs" if it.name == SAVED else None)
     with pytest.warns(UserWarning, match=f"passing over its route '{SAVED}': it differs"):
         assert taken() == USUAL

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fastrnn
 from fastrnn._kernels import cpu, gpu
 from fastrnn._kernels.boundaries import closed_boundaries
-from fastrnn._ops import choice, verify
+from fastrnn._ops import choice, preferences, verify
 from tests import emulator
 from tests.backends import stand_ins
 from tests.backends.stand_ins import CHECKED_ROWS, StandIn, job, one_warning, warnings_of_ours
@@ -61,7 +61,7 @@ def test_every_route_is_listed_and_can_be_forced(routes):
 
 @pytest.mark.parametrize(("preferred", "index"), [("triton/third", 2), ("cuda/gone", 0)])
 def test_a_saved_preference_comes_first_if_it_can_serve(monkeypatch, routes, preferred, index):
-    monkeypatch.setattr(choice, "saved_preference", lambda job: preferred)
+    monkeypatch.setattr(preferences, "load", lambda device: mock.Mock(get=lambda key: preferred))
     Problem("gru").check("auto")
     assert routes[index].passes == BOTH
 
@@ -304,7 +304,7 @@ def test_a_fault_planted_in_the_cuda_sources_is_found(monkeypatch):
 @pytest.mark.emulated
 def test_a_relu_whose_gradient_passes_at_zero_is_found():
     """Its values are right, and the check takes its slopes from those."""
-    (candidate,) = choice.candidates(job(CPU, "tf32", "rnn_relu"), "cuda/library")
+    (candidate,) = choice.candidates(job(CPU, "tf32", "rnn_relu"), "cuda/cublas")
     assert verify.fault(candidate) is None
     with emulator.reloaded({"numerics.cuh": lambda text: text.replace("x <= 0.0f", "x < 0.0f")}):
         assert "differ from the reference" in verify.fault(candidate)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastrnn._kernels.contract import Job, Sizes
-from fastrnn._kernels.triton import loops, packing, plan
+from fastrnn._kernels.triton import packing, plan, routes
 from fastrnn._kernels.triton.kernels import gemm
 from fastrnn._ops import choice
 from tests.oracle import ALL_CELLS, Problem, device_of, tf32
@@ -46,7 +46,7 @@ def recorded_launches():
 def test_resident_loops_in_true_float32(cell, changes):
     """The route keeps them for tensor cores, whose rounding would hide a small fault."""
     with (
-        mock.patch.object(loops.Resident, "serves", return_value=True),
+        mock.patch.object(routes.Resident, "serves", return_value=True),
         recorded_launches() as launches,
     ):
         Problem(cell, **changes).check("triton/resident")

@@ -52,7 +52,7 @@ def test_the_compiled_shapes_reach_every_plan(precision, large, cell):
         found = set()
         for shape in shapes:
             job = Job(cell, False, Sizes.of(cell, *shape), device, dtype, precision, True, True)
-            route = backend.routes(job)[0]
+            route = backend.routes_for(job)[0]
             found |= {str(route.loop(job, way).settings) for way in (range(1), range(1, 0, -1))}
             found.add(str(products.settings(job)))
         return found

@@ -119,7 +119,7 @@ def test_outlives_a_device_fault_and_a_hang(monkeypatch, capfd):
 )
 def test_says_when_no_kernel_serves_the_gpu(monkeypatch, capsys, usable, advice):
     monkeypatch.setattr(machine, "gpu", lambda: machine.Gpu("Tesla T4 (sm_75, 15 GiB)", usable))
-    monkeypatch.setattr(check.registry, "refusal", lambda *_: "expected a GPU of sm_80 or later")
+    monkeypatch.setattr(check.choice, "refusal", lambda *_: "expected a GPU of sm_80 or later")
     assert main(["check"]) == 0
     output = capsys.readouterr().out
     assert_lines(output, r"GPU +Tesla T4", "No kernel of fastrnn serves this machine's GPU, Tesla")

@@ -33,7 +33,7 @@ def padded(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
-class Problem:
+class Geometry:
     def __init__(self, job: Job) -> None:
         self.job, self.element_bytes = job, job.dtype.itemsize
         self.cell = CELLS[job.cell]

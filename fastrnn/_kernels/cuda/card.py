@@ -26,7 +26,9 @@ class Card(NamedTuple):
         return self.arch == 80 or 90 <= self.arch < 110
 
     def stream(self) -> int:
-        return int(_torch_private.current_raw_stream(self.ordinal))
+        if _torch_private.MISSING:
+            return torch.cuda.current_stream(self.ordinal).cuda_stream
+        return int(_torch_private.current_raw_stream(self.ordinal))  # builds no `Stream`
 
     def blas(self) -> int:
         """torch sets the handle to the current stream, and gives it a workspace."""

@@ -2,16 +2,15 @@
 
 import struct
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastrnn import _native
 from fastrnn._kernels import gpu
-from fastrnn._kernels.contract import Call, Gradients, Results
+from fastrnn._kernels.contract import Call, Gradients, Results, addresses
 from fastrnn._kernels.cuda import arguments, programs
-from fastrnn._kernels.cuda.arguments import PIECE_BYTES, Problem, padded
+from fastrnn._kernels.cuda.arguments import PIECE_BYTES, Geometry, padded
 from fastrnn._kernels.cuda.card import Card
 from fastrnn._kernels.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
 
@@ -21,18 +20,27 @@ _COMPUTE = {"float16": 68, "bfloat16": 68, "float32": 69, "tf32": 77}
 _SCRATCH_ALIGNMENT = 256  # bytes; as torch's own arrays have, which cuBLAS is tuned for
 
 
-class Launcher:
+class CudaLauncher:
     def __init__(
-        self, card: Card, problem: Problem, forward: Schedule, backward: Callable[[Needs], Schedule]
+        self,
+        card: Card,
+        geometry: Geometry,
+        forward: Schedule,
+        backward: Callable[[Needs], Schedule],
     ) -> None:
-        self._card, self._problem, self._schedule_backward = card, problem, backward
-        self._forward = _Pass(card, problem, arguments.FORWARD, forward)
+        self._card, self._geometry, self._schedule_backward = card, geometry, backward
+        self._forward = _Pass(card, geometry, arguments.FORWARD, forward)
         self._backward: dict[tuple[bool, bool, bool], _Pass] = {}
-        self._has_c, self._has_transposed = problem.cell.states == 2, problem.fits_on_chip
+        self._has_c, self._has_transposed = geometry.cell.states == 2, geometry.fits_on_chip
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
         inputs = call.done, call.reset, call.bias_ih, call.bias_hh, call.h, call.c
-        self._forward.enqueue(*self._layer(call, saved), *inputs, *results)
+        own, blas = self._forward, 0
+        if own.uses_blas:
+            gpu.ensure_context(call.x)
+            blas = self._card.blas()
+        arrays = addresses(*self._layer(call, saved), *inputs, *results)
+        own.enqueue(call.x, arrays, self._card.stream(), blas)
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
@@ -40,10 +48,15 @@ class Launcher:
         needs = grads.x is not None, grads.h is not None, grads.weights is not None
         if needs not in self._backward:
             schedule = self._schedule_backward(Needs(*needs))
-            self._backward[needs] = _Pass(self._card, self._problem, arguments.BACKWARD, schedule)
+            self._backward[needs] = _Pass(self._card, self._geometry, arguments.BACKWARD, schedule)
         # A hook on saved tensors may have moved them.
         saved = [array.clone() if array.data_ptr() % PIECE_BYTES else array for array in saved]
-        self._backward[needs].enqueue(*self._layer(call, saved), *incoming, *grads)
+        own, blas = self._backward[needs], 0
+        if own.uses_blas:
+            gpu.ensure_context(call.x)
+            blas = self._card.blas()
+        arrays = addresses(*self._layer(call, saved), *incoming, *grads)
+        own.enqueue(call.x, arrays, self._card.stream(), blas)
 
     def _layer(self, call: Call, saved: list[Tensor]) -> tuple[Tensor | None, ...]:
         inputs = call.x, call.weight_ih, call.weight_hh
@@ -62,36 +75,30 @@ class Launcher:
 
 class _Pass:
     def __init__(
-        self, card: Card, problem: Problem, fields: tuple[str, ...], schedule: Schedule
+        self, card: Card, geometry: Geometry, fields: tuple[str, ...], schedule: Schedule
     ) -> None:
-        self._card, self._problem, self._fields = card, problem, fields
+        self._card, self._geometry, self._fields = card, geometry, fields
         self._pack = struct.Struct(f"{len(arguments.SIZES)}i{len(fields)}P").pack
-        known = vars(problem) | schedule._asdict()
+        known = vars(geometry) | schedule._asdict()
         self._sizes = [known[name] for name in arguments.SIZES]
         self._scratch, end = [], 0
         for name, size in schedule.scratch.items():
             self._scratch.append((fields.index(name), end))
             end += padded(size, _SCRATCH_ALIGNMENT)
-        self._scratch_elements = end // problem.element_bytes
-        self._uses_blas = any(isinstance(launch, Gemm) for launch in schedule.launches)
+        self._scratch_elements = end // geometry.element_bytes
+        self.uses_blas = any(isinstance(launch, Gemm) for launch in schedule.launches)
         self._launches = _native.cuda_pass(
             programs.context(card), *map(self._members, schedule.launches)
         )
 
-    def enqueue(self, *arrays: Any) -> None:
-        """`arrays` are the first of the fields, x among them. The others are scratch, or null."""
-        addresses = [0 if array is None else array.data_ptr() for array in arrays]
-        addresses += [0] * (len(self._fields) - len(arrays))
-        scratch = arrays[0].new_empty(self._scratch_elements)
-        first, card = scratch.data_ptr(), self._card
+    def enqueue(self, x: Tensor, arrays: list[int], stream: int, blas: int) -> None:
+        """Launches the pass. `arrays` has the first fields. The others are scratch, or null."""
+        arrays += [0] * (len(self._fields) - len(arrays))
+        scratch = x.new_empty(self._scratch_elements)
+        first = scratch.data_ptr()
         for field, offset in self._scratch:
-            addresses[field] = first + offset
-        blas = 0
-        if self._uses_blas:
-            gpu.ensure_context(scratch)
-            blas = card.blas()
-        packed = self._pack(*self._sizes, *addresses)
-        _native.cuda_enqueue(self._launches, card.stream(), blas, packed)
+            arrays[field] = first + offset
+        _native.cuda_enqueue(self._launches, stream, blas, self._pack(*self._sizes, *arrays))
 
     def _members(self, launch: Launch | Gemm) -> tuple[int, ...]:
         """Those of its struct in `csrc/cuda/launcher.h`."""
@@ -102,10 +109,10 @@ class _Pass:
         matrices = (
             member for matrix in (launch.c, launch.a, launch.b) for member in self._matrix(matrix)
         )
-        return _COMPUTE[self._problem.job.precision], *matrices, *launch[3:]
+        return _COMPUTE[self._geometry.job.precision], *matrices, *launch[3:]
 
     def _matrix(self, matrix: Matrix) -> tuple[int, ...]:
         field = struct.calcsize(f"{len(arguments.SIZES)}i{self._fields.index(matrix.array)}P")
-        dtype = matrix.dtype or self._problem.job.dtype
+        dtype = matrix.dtype or self._geometry.job.dtype
         offset = matrix.first * dtype.itemsize
         return field, offset, _DTYPES[dtype], matrix.stride, matrix.transposed

@@ -8,8 +8,8 @@ import torch
 
 from fastrnn._kernels.contract import MANY_ROWS, Job
 from fastrnn._kernels.cuda import card
-from fastrnn._kernels.cuda.arguments import FLOAT_BYTES, PIECE_BYTES, Problem, ceil_div
-from fastrnn._kernels.cuda.passes import Launcher
+from fastrnn._kernels.cuda.arguments import FLOAT_BYTES, PIECE_BYTES, Geometry, ceil_div
+from fastrnn._kernels.cuda.passes import CudaLauncher
 from fastrnn._kernels.cuda.programs import Kernel, Program
 from fastrnn._kernels.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
 
@@ -24,18 +24,18 @@ class Route(abc.ABC):
     check_rows = MANY_ROWS
     projects = False  # the input's products are made beforehand, for all steps at once
 
-    def serves(self, p: Problem) -> bool:
+    def serves(self, p: Geometry) -> bool:
         return True
 
-    def is_preferred(self, p: Problem, its_card: card.Card) -> bool:
+    def is_preferred(self, p: Geometry, its_card: card.Card) -> bool:
         """Whether it should be faster than the routes after it."""
         return True
 
     @abc.abstractmethod
-    def forward_loop(self, p: Problem) -> Schedule: ...
+    def forward_loop(self, p: Geometry) -> Schedule: ...
 
     @abc.abstractmethod
-    def backward_loop(self, p: Problem, needs: Needs) -> Schedule: ...
+    def backward_loop(self, p: Geometry, needs: Needs) -> Schedule: ...
 
     def check_job(self, job: Job) -> Job:
         """No kernel's code or settings depend on T, B or the layout. A middle step needs three."""
@@ -44,11 +44,11 @@ class Route(abc.ABC):
         sizes = job.sizes._replace(steps=1 if job.sizes.steps == 1 else 3, rows=rows)
         return job._replace(sizes=sizes, batch_first=False)
 
-    def prepare(self, job: Job) -> Launcher:
-        p, its_card = Problem(job), cast(card.Card, card.find(job.device))
-        return Launcher(its_card, p, self.forward(p), functools.partial(self.backward, p))
+    def prepare(self, job: Job) -> CudaLauncher:
+        p, its_card = Geometry(job), cast(card.Card, card.find(job.device))
+        return CudaLauncher(its_card, p, self.forward(p), functools.partial(self.backward, p))
 
-    def forward(self, p: Problem) -> Schedule:
+    def forward(self, p: Geometry) -> Schedule:
         loop = self.forward_loop(p)
         per_piece = PIECE_BYTES // p.element_bytes
         scratch = loop.scratch | {
@@ -71,7 +71,7 @@ class Route(abc.ABC):
             scratch |= {} if p.job.gradients else {"slots": p.positions * p.hidden * p.slots_bytes}
         return loop._replace(launches=[*before, *loop.launches], scratch=scratch)
 
-    def backward(self, p: Problem, needs: Needs) -> Schedule:
+    def backward(self, p: Geometry, needs: Needs) -> Schedule:
         loop = self.backward_loop(p, needs)
         launches, width = list(loop.launches), p.gates * p.hidden
         from_x, from_h = Matrix("grad_from_x", width), Matrix(grad_from_h(p), width)
@@ -95,22 +95,22 @@ class Route(abc.ABC):
         return loop._replace(launches=launches, scratch=scratch)
 
 
-def program(p: Problem, file: str, **constants: int) -> Program:
+def program(p: Geometry, file: str, **constants: int) -> Program:
     return Program(file, p.job.cell, p.job.precision, tuple(constants.items()))
 
 
-def common(p: Problem, name: str, threads: int) -> Launch:
+def common(p: Geometry, name: str, threads: int) -> Launch:
     return Launch(Kernel(program(p, "common"), name, _THREADS), ceil_div(threads, _THREADS))
 
 
-def tiles(p: Problem, rows: int) -> int:
+def tiles(p: Geometry, rows: int) -> int:
     return ceil_div(rows, TILE_ROWS) * (p.padded_hidden // TILE_UNITS)
 
 
-def transposed_pieces(p: Problem) -> int:
+def transposed_pieces(p: Geometry) -> int:
     return p.gate_lines * p.padded_hidden * p.element_bytes // PIECE_BYTES
 
 
-def grad_from_h(p: Problem) -> str:
+def grad_from_h(p: Geometry) -> str:
     """The array with the gradients of the hidden state's products."""
     return "grad_from_h" if p.cell.splits_products else "grad_from_x"

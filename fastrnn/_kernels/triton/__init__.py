@@ -1,6 +1,6 @@
 """The Triton backend, for float32, float16 and bfloat16 on an NVIDIA GPU.
 
-`loops.py` has the routes, `passes.py` what runs around their loops, and `kernels/` the kernels.
+`routes.py` has the routes, `passes.py` what runs around their loops, and `kernels/` the kernels.
 """
 
 import torch
@@ -9,7 +9,7 @@ from fastrnn._kernels import gpu
 from fastrnn._kernels.contract import Job, Layout
 from fastrnn._kernels.triton import packing, toolchain
 from fastrnn._kernels.triton.kernels.numerics import INTERPRETED
-from fastrnn._kernels.triton.loops import ROUTES, Route
+from fastrnn._kernels.triton.routes import ROUTES, Route
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -17,7 +17,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return reason or gpu.dtype_refusal(dtype)
 
 
-def routes(job: Job) -> list[Route]:
+def routes_for(job: Job) -> list[Route]:
     able = [route for route in ROUTES if route.serves(job)]
     return sorted(able, key=lambda route: not route.is_preferred(job))
 

@@ -18,7 +18,7 @@ from fastrnn._kernels.triton.plan import Loop
 from fastrnn._kernels.triton.products import Products
 
 
-class Launcher:
+class TritonLauncher:
     def __init__(self, job: Job, forward: Loop, backward: dict[bool, Loop], streams: bool) -> None:
         """`backward` is by whether the state's gradient is needed."""
         self._forward, self._backward, self._streams = forward, backward, streams

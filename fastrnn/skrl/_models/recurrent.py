@@ -1,9 +1,9 @@
-"""`RecurrentMixin`: a skrl model's recurrent layers, without the bookkeeping."""
+"""`RecurrentMixin`, which carries the states of a skrl model's recurrent layers."""
 
+import functools
 import inspect
-import sys
+import operator
 import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +12,8 @@ from skrl.utils.spaces.torch import flatten_tensorized_space, sample_space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from fastrnn.modules import LSTM, RecurrentLayer
-from fastrnn.skrl._compat import api
+from fastrnn._layers import Layer
 from fastrnn.skrl._models import calls
-
-_warned_agents: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class StartStates(list[Tensor]):
@@ -31,11 +28,16 @@ class StartStates(list[Tensor]):
 
 
 class _Use(NamedTuple):
-    """One use of a layer in a step, and where its h and c lie in the list of states."""
+    """One use of a layer in a step, and where its parts lie in the list of states."""
 
     name: str
-    layer: RecurrentLayer
+    layer: Layer
     where: slice
+
+
+class _Layout(NamedTuple):
+    uses: list[_Use]
+    shapes: list[tuple[int, int]]  # the layers and the width of each state
 
 
 class RecurrentMixin:
@@ -47,6 +49,8 @@ class RecurrentMixin:
         layers: the names of the layers that carry state from step to step; by default, every
             fastrnn layer in the model. A layer named twice has two states, taken in call order.
     """
+
+    _recurrent_layout: _Layout | None = None  # kept, since finding it takes longer than a step
 
     def __init__(
         self, num_envs: int, sequence_length: int, layers: Sequence[str] | None = None
@@ -72,8 +76,8 @@ class RecurrentMixin:
         self._recurrent_names = None if layers is None else tuple(layers)
 
     def get_specification(self) -> dict[str, Any]:
-        """What skrl's agents allocate: `[layers, num_envs, H]` for each h and c, in order."""
-        sizes = self._state_shapes(self.num_envs)
+        """Tells skrl's agents what to allocate: `[layers, num_envs, S]` for each state."""
+        sizes = [(layers, self.num_envs, size) for layers, size in self._find_layout().shapes]
         return {"rnn": {"sequence_length": self.sequence_length, "sizes": sizes}}
 
     def init_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -87,7 +91,7 @@ class RecurrentMixin:
 
     def recur(
         self,
-        layer: RecurrentLayer,
+        layer: Layer,
         x: Tensor,
         inputs: dict[str, Any],
         outputs: dict[str, Any] | None = None,
@@ -105,99 +109,120 @@ class RecurrentMixin:
         """
         if x.dim() not in (2, 3):
             raise ValueError(f"expected features [rows, F] or [rows, W, F], found {list(x.shape)}")
-        uses, rows = self._uses(), x.shape[0]  # `len` would be a constant in a trace
-        starts = inputs["rnn"] if isinstance(inputs.get("rnn"), StartStates) else None
-        given = self._given_states(inputs, uses, rows // starts.steps if starts else rows)
-        # A state that no call has advanced yet is still the very tensor that came in.
+        if (given := inputs.get("rnn")) is None:
+            raise ValueError(
+                f"expected the recurrent state in inputs['rnn'], found only {list(inputs)}: "
+                "a recurrent model needs a recurrent agent, such as fastrnn.skrl.PPO_RNN"
+            )
+        rows, starts = x.shape[0], isinstance(given, StartStates)  # `len` is constant in a trace
         states = list(outputs["rnn"] if outputs and "rnn" in outputs else given)
-        where = _next_use(layer, uses, given, states).where
+        where = self._next_use(layer, given, states, rows // given.steps if starts else rows)
 
         steps, substeps = 1, x.shape[1] if x.dim() == 3 else 1
         hx, done = given[where], None
         if inputs.get("terminated") is not None:
-            steps = starts.steps if starts else self.sequence_length
+            steps = given.steps if starts else self.sequence_length
             done = _episode_ends(inputs, rows, steps, substeps)
             if not starts:
-                if not (torch.compiler.is_compiling() or hasattr(self, "_caller_known")):
-                    self._caller_known = True
-                    _warn_of_stock_agent()
+                if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                    _warn_of_stock_agents()
                 hx = [state[:, ::steps] for state in hx]
 
         sequences = x.reshape(rows // steps, steps * substeps, x.shape[-1])
         if not layer.batch_first:
             sequences, done = sequences.transpose(0, 1), None if done is None else done.T
-        y, final = layer(sequences, tuple(hx) if isinstance(layer, LSTM) else hx[0], done=done)
+        y, final = layer(sequences, tuple(hx) if len(hx) > 1 else hx[0], done=done)
         if not layer.batch_first:
             y = y.transpose(0, 1)
-        states[where] = final if isinstance(layer, LSTM) else [final]
-        return y.reshape(*x.shape[:-1], y.shape[-1]), {**(outputs or {}), "rnn": states}
+        states[where] = final if len(hx) > 1 else [final]
+        return y.reshape(*x.shape[:-1], *y.shape[2:]), {**(outputs or {}), "rnn": states}
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `pickle` and `deepcopy`, which leave out what the last call has left."""
+        """Leaves out of pickles and copies the layout, and what the last call has left."""
         state = nn.Module.__getstate__(self)  # type: ignore[arg-type]
+        state.pop("_recurrent_layout", None)
         return {name: None if _is_from_a_call(x) else x for name, x in state.items()}
 
-    def _uses(self) -> list[_Use]:
+    def _uses(self) -> list[Any]:  # until the exporter has moved
+        return self._find_layout().uses
+
+    def _find_layout(self) -> _Layout:
+        """Finds the layers that carry state, and where each one's lies in the list of states."""
         if not hasattr(self, "_recurrent_names"):
             raise RuntimeError(
                 f"{type(self).__name__} must call RecurrentMixin.__init__(self, num_envs=..., "
                 "sequence_length=...)"
             )
         model: Any = self
-        modules = dict(model.named_modules(remove_duplicate=self._recurrent_names is None))
-        ours = [name for name, module in modules.items() if isinstance(module, RecurrentLayer)]
-        uses, start = [], 0
+        ours: dict[str, Layer] = {}
+        for name, module in model.named_modules(remove_duplicate=self._recurrent_names is None):
+            # A layer within a user's cell is that cell's to run.
+            if isinstance(module, Layer) and not name.startswith(tuple(f"{n}." for n in ours)):
+                ours[name] = module
+        uses, shapes = layout = _Layout([], [])
         for name in ours if self._recurrent_names is None else self._recurrent_names:
-            if name not in ours:
+            if (layer := ours.get(name)) is None:
                 raise ValueError(
-                    f"expected layers to name fastrnn layers of {ours}, found {name!r}"
+                    f"expected layers to name fastrnn layers of {list(ours)}, found {name!r}"
                 )
-            layer = modules[name]
             if layer.bidirectional:
                 raise ValueError(
                     f"layer {name!r} is bidirectional, so it cannot carry state from step to step: "
                     "leave it out with RecurrentMixin.__init__(..., layers=[...])"
                 )
-            stop = start + len(layer._state_sizes())
-            uses.append(_Use(name, layer, slice(start, stop)))
-            start = stop
-        return uses
+            start = len(shapes)
+            shapes += [(layer.num_layers, size) for size in layer.state_sizes]
+            uses.append(_Use(name, layer, slice(start, len(shapes))))
+        if layout != self._recurrent_layout:
+            self._recurrent_layout = layout
+        return layout
 
-    def _state_shapes(
-        self, rows: int, uses: list[_Use] | None = None
-    ) -> list[tuple[int, int, int]]:
-        layers = [use.layer for use in uses or self._uses()]
-        return [(layer.num_layers, rows, size) for layer in layers for size in layer._state_sizes()]
-
-    def _given_states(self, inputs: dict[str, Any], uses: list[_Use], rows: int) -> list[Tensor]:
-        if inputs.get("rnn") is None:
-            raise ValueError(
-                f"expected the recurrent state in inputs['rnn'], found only {list(inputs)}: "
-                "a recurrent model needs a recurrent agent, such as fastrnn.skrl.PPO_RNN"
-            )
-        given = list(inputs["rnn"])
-        expected, found = self._state_shapes(rows, uses), [tuple(state.shape) for state in given]
+    def _next_use(
+        self, layer: Layer, given: list[Tensor], states: list[Tensor], rows: int
+    ) -> slice:
+        """Checks the given states, and returns where those for the layer's next call lie."""
+        found = [tuple(state.shape) for state in given]
+        for afresh in (False, True):  # the model's layers may have changed
+            layout = self._find_layout() if afresh else self._recurrent_layout
+            uses, shapes = layout or self._find_layout()
+            expected = [(layers, rows, size) for layers, size in shapes]
+            for use in uses if found == expected else ():
+                # A state that no call has advanced yet is still the very tensor that came in.
+                if use.layer is layer and states[use.where.start] is given[use.where.start]:
+                    return use.where
         if uses and found != expected:
-            if [shape[::2] for shape in found] == [shape[::2] for shape in expected]:
-                cause = (
-                    "states and features must both have a row for each step; substeps go on the "
-                    "second axis of the features, [rows, W, F]"
-                )
-            else:
-                cause = (
-                    "they may be another model's, since skrl's own off-policy agents give every "
-                    "network the policy's state"
-                )
+            cause = (
+                "states and features must both have a row for each step; substeps go on the "
+                "second axis of the features, [rows, W, F]"
+                if [shape[::2] for shape in found] == shapes
+                else "they may be another model's, since skrl's own off-policy agents give every "
+                "network the policy's state"
+            )
             raise ValueError(f"expected states of shapes {expected}, found {found}: {cause}")
-        return given
+        if names := [use.name for use in uses if use.layer is layer]:
+            raise ValueError(
+                f"expected {len(names)} call(s) of layer {names[0]!r} in a step, found one more: "
+                "name it once for each call in RecurrentMixin's `layers`"
+            )
+        raise ValueError(
+            f"expected one of the fastrnn layers that carry state, {[use.name for use in uses]}, "
+            f"found {type(layer).__module__}.{layer}"
+        )
+
+
+def states_by_layer(model: Any) -> list[int]:
+    """Counts the states of each recurrent layer of any model, in the order of its specification."""
+    if isinstance(model, RecurrentMixin):
+        return [len(use.layer.state_sizes) for use in model._find_layout().uses]
+    layers = [module for module in model.modules() if isinstance(module, (Layer, nn.RNNBase))]
+    return [len(m.state_sizes) if isinstance(m, Layer) else 1 + (m.mode == "LSTM") for m in layers]
 
 
 def check_states_advanced(model: object, before: list[Tensor], after: list[Tensor]) -> None:
-    """A state that a mixin model never advances would silently be no memory at all."""
-    if isinstance(model, RecurrentMixin) and any(
-        a is b for a, b in zip(after, before, strict=True)
-    ):
-        name = next(u.name for u in model._uses() if after[u.where.start] is before[u.where.start])
+    """Refuses a state that a mixin model has not advanced, which would be no memory at all."""
+    if isinstance(model, RecurrentMixin) and any(map(operator.is_, after, before)):
+        uses = model._find_layout().uses
+        name = next(use.name for use in uses if after[use.where.start] is before[use.where.start])
         raise ValueError(
             f"expected a new state for layer {name!r}, found none: run it through `recur`, and "
             "pass the outputs of each `recur` to the next; or leave it out of the mixin's `layers`"
@@ -205,32 +230,14 @@ def check_states_advanced(model: object, before: list[Tensor], after: list[Tenso
 
 
 def _is_from_a_call(value: Any) -> bool:
-    """Mixins keep their last distribution and features, whose history torch will not copy."""
+    """Recognises a mixin's last distribution or features, whose history torch will not copy."""
     if isinstance(value, (list, tuple)):
         return any(map(_is_from_a_call, value))
     return isinstance(value, Distribution) or (isinstance(value, Tensor) and not value.is_leaf)
 
 
-def _next_use(
-    layer: nn.Module, uses: list[_Use], given: list[Tensor], states: list[Tensor]
-) -> _Use:
-    own = [use for use in uses if use.layer is layer]
-    if not own:
-        raise ValueError(
-            f"expected one of the fastrnn layers that carry state, {[use.name for use in uses]}, "
-            f"found {type(layer).__module__}.{layer}"
-        )
-    for use in own:
-        if states[use.where.start] is given[use.where.start]:
-            return use
-    raise ValueError(
-        f"expected {len(own)} call(s) of layer {own[0].name!r} in a step, found one more: name it "
-        "once for each call in RecurrentMixin's `layers`"
-    )
-
-
 def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) -> Tensor:
-    """`[sequences, steps * substeps]`, from flags that lie sequence after sequence."""
+    """Returns `done` as `[sequences, steps * substeps]`, from flags in sequence order."""
     if rows % steps:
         raise ValueError(
             f"expected whole sequences of {steps} steps, found {rows} rows: with skrl's own "
@@ -251,7 +258,7 @@ def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) 
 
 
 def _sample_inputs(model: Any) -> dict[str, Any]:
-    """In float32 whatever their spaces say, as the memory holds them."""
+    """Samples each input in float32, as the memory holds it, whatever its space says."""
     samples = {
         name: flatten_tensorized_space(sample_space(space, backend="native", device=model.device))
         for name, space in calls.input_spaces(model).items()
@@ -259,23 +266,11 @@ def _sample_inputs(model: Any) -> dict[str, Any]:
     return {name: x if x is None else x.float() for name, x in samples.items()}
 
 
-def _warn_of_stock_agent() -> None:
-    """Once for each of skrl's own agents.
-
-    Their inputs look like those of a user's own call, so only the stack tells. A model looks at it
-    once, and never under our agents.
-    """
-    frame: Any = sys._getframe()
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == api.UPDATE and module.startswith("skrl.agents."):
-            break
-        frame = frame.f_back
-    if frame is not None and (agent := frame.f_locals["self"]) not in _warned_agents:
-        _warned_agents.add(agent)
-        warnings.warn(
-            f"skrl's own {type(agent).__name__} stores the recurrent state after each step in "
-            "place of the one before it, so it trains on the wrong state and may not learn. "
-            "The agents of fastrnn.skrl store the right one",
-            stacklevel=3,
-        )
+@functools.cache
+def _warn_of_stock_agents() -> None:
+    warnings.warn(
+        "skrl's own agents store the recurrent state after each step in place of the one before "
+        "it. If one of them is training this model, it trains on the wrong state and may not "
+        "learn. The agents of fastrnn.skrl store the right one",
+        stacklevel=3,
+    )

@@ -6,7 +6,7 @@ import torch
 
 from fastrnn._kernels.contract import Job, Sizes
 from fastrnn._kernels.cuda import arguments
-from fastrnn._kernels.cuda.loops import ROUTES
+from fastrnn._kernels.cuda.routes import ROUTES
 from fastrnn._kernels.cuda.schedule import Launch, Needs
 
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
@@ -19,7 +19,7 @@ def job(cell, rows, steps, inputs, hidden, precision="tf32", gradients=True):
 
 
 def kernels(route, job):
-    problem = arguments.Problem(job)
+    problem = arguments.Geometry(job)
     launches = route.forward(problem).launches
     if job.gradients:
         launches += route.backward(problem, Needs(True, True, True)).launches
@@ -29,5 +29,5 @@ def kernels(route, job):
 def every_kernel(cell, precision, least_hidden=1):
     jobs = [job(cell, 2, 2, 1, hidden, precision) for hidden in range(least_hidden, 300)]
     pairs = itertools.product(ROUTES, jobs)
-    served = [(route, each) for route, each in pairs if route.serves(arguments.Problem(each))]
+    served = [(route, each) for route, each in pairs if route.serves(arguments.Geometry(each))]
     return sorted({kernel for pair in served for kernel in kernels(*pair)})

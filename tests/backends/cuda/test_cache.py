@@ -6,7 +6,7 @@ import pytest
 
 from fastrnn._kernels.cuda import cache, programs
 
-PROGRAM = programs.Program("library", "gru", "tf32")
+PROGRAM = programs.Program("cublas", "gru", "tf32")
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,7 @@ def test_compiles_without_spills_and_fits_the_card(arch, cell, precision, least_
 
 def test_an_unknown_cell_does_not_compile():
     with pytest.raises(RuntimeError, match="Mgu"):
-        programs.build(nvrtc.load(), 80, programs.Program("library", "mgu", "tf32"))
+        programs.build(nvrtc.load(), 80, programs.Program("cublas", "mgu", "tf32"))
 
 
 def test_an_error_gives_the_compilers_log():

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from fastrnn._kernels.cuda import programs
-from fastrnn._kernels.cuda.loops import ROUTES
+from fastrnn._kernels.cuda.routes import ROUTES
 from tests import emulator
 from tests.oracle import CELLS, Problem
 from tests.processes import preloading, python

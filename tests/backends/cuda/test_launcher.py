@@ -50,10 +50,10 @@ def test_one_launch_a_step(route, before):
 
 
 @pytest.mark.parametrize(("cell", "products"), [("lstm", [GEMM]), ("gru", [GEMM, GEMM])])
-def test_cublas_makes_the_library_routes_products(cell, products):
-    calls = enqueued(Problem(cell, 2, frozen=("x", "h0", "c0")), backend="cuda/library")
-    forward = ["pack", *[*products, "library_forward"] * 2]
-    assert calls == [*forward, "library_backward", GEMM, "library_backward", *GRADIENTS[1:]]
+def test_cublas_makes_its_routes_products(cell, products):
+    calls = enqueued(Problem(cell, 2, frozen=("x", "h0", "c0")), backend="cuda/cublas")
+    forward = ["pack", *[*products, "cublas_forward"] * 2]
+    assert calls == [*forward, "cublas_backward", GEMM, "cublas_backward", *GRADIENTS[1:]]
 
 
 @pytest.mark.parametrize("hidden", [6, 128, 256])
@@ -76,7 +76,7 @@ def test_saved_tensors_may_come_back_unaligned():
     assert_close(found, Problem("lstm").solve(None))
 
 
-@pytest.mark.parametrize(("route", "hidden"), [("row", 128), ("library", 6)])
+@pytest.mark.parametrize(("route", "hidden"), [("row", 128), ("cublas", 6)])
 def test_every_status_is_checked(route, hidden):
     problem, backend = Problem("lstm", 2, 1, hidden=hidden), f"cuda/{route}"
     with emulator.reloaded(), emulator.recorded_calls() as calls:

@@ -10,7 +10,7 @@ import torch
 import fastrnn
 from fastrnn._kernels import cuda
 from fastrnn._kernels.cuda import arguments, card, programs
-from fastrnn._kernels.cuda.loops import ROUTES
+from fastrnn._kernels.cuda.routes import ROUTES
 from tests import emulator
 from tests.backends.cuda.jobs import job, kernels
 from tests.oracle import ALL_CELLS, CELLS, GPU, Problem, assert_close, build, relative_error, tf32
@@ -55,8 +55,8 @@ def test_equals_the_oracle(route, cell, changes):
         ("skinny", 1, 17, 5, 40),
         ("tile", 2, 9, 130, 70),  # the stages come round again
         ("tile", 1, 65, 5, 40),
-        ("library", 2, 5, 3, 130),  # several blocks across
-        ("library", 1, 5, 3, 40),
+        ("cublas", 2, 5, 3, 130),  # several blocks across
+        ("cublas", 1, 5, 3, 40),
     ],
 )
 def test_equals_the_oracle_at_its_own_limits(route, cell, steps, rows, inputs, hidden):
@@ -109,7 +109,7 @@ def test_all_routes_round_alike(cell, precision, hidden):
     with tf32():
         trained = [run(route.name, x) for route in ROUTES]
         with torch.no_grad():
-            acted = [run(route, x[:1]) for route in ("skinny", "tile", "library")]
+            acted = [run(route, x[:1]) for route in ("skinny", "tile", "cublas")]
     step = 2**-11 if precision == "tf32" else torch.finfo(dtype).eps / 2
     for first, second in itertools.combinations(trained + acted, 2):
         assert relative_error(second, first[: len(second)]) < step / 8
@@ -195,11 +195,11 @@ RTX_4090, H100, RTX_3060 = (89, 128), (90, 132), (86, 28)
         (("lstm", 1024, 16, 60, 64, "float32"), ["row", "skinny", "row"]),
         (("lstm", 64, 16, 60, 256), ["skinny"] * 3),
         (("lstm", 1024, 24, 48, 256), ["tile"] * 3),
-        (("lstm", 1024, 24, 48, 512), ["tile", "library", "tile"]),
+        (("lstm", 1024, 24, 48, 512), ["tile", "cublas", "tile"]),
         (("lstm", 4, 128, 64, 1024), ["skinny"] * 3),
-        (("lstm", 4096, 4, 256, 1024), ["library"] * 3),
+        (("lstm", 4096, 4, 256, 1024), ["cublas"] * 3),
         (("lstm", 4096, 1, 48, 256), ["tile"] * 3),
-        (("lstm", 4096, 1, 256, 1024), ["library"] * 3),
+        (("lstm", 4096, 1, 256, 1024), ["cublas"] * 3),
     ],
     ids=str,
 )
@@ -208,7 +208,7 @@ def test_the_choice_knows_the_card_and_the_rows(shape, expected):
         with mock.patch.object(
             card, "find", return_value=card.Card(0, arch, multiprocessors, None)
         ):
-            assert cuda.routes(job(*shape))[0].name == name
+            assert cuda.routes_for(job(*shape))[0].name == name
 
 
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
@@ -218,7 +218,7 @@ def test_the_first_use_check_reaches_every_kernel_of_the_job(route):
         shapes, ("tf32", "float16"), (False, True)
     ):
         real = job("lstm", *shape, precision, gradients)
-        if route.serves(arguments.Problem(real)):
+        if route.serves(arguments.Geometry(real)):
             small = route.check_job(real)
             assert small.sizes[2:] == real.sizes[2:]
             assert kernels(route, small) == kernels(route, real)

@@ -8,6 +8,7 @@ from torch import nn
 
 import fastrnn
 from fastrnn.skrl import RecurrentMixin
+from fastrnn.skrl._models.recurrent import _warn_of_stock_agents
 from tests.oracle import CELLS, as_hx, assert_close, by_episode, parts
 from tests.skrl.environments import Noise
 from tests.skrl.sample_models import critics, policy, shared, value
@@ -81,6 +82,17 @@ def test_a_layer_named_twice_has_two_states():
         model.recur(model.gru, y, inputs, outputs)
 
 
+def test_layers_may_change_after_a_call():
+    model, x = Layers(first=fastrnn.GRU(3, 5)), torch.randn(4, 3)
+    model.recur(model.first, x, inputs := model.random_states(4))
+    model.first = fastrnn.GRU(3, 5)
+    found, _ = model.recur(model.first, x, inputs)
+    torch.testing.assert_close(found, nn.GRU.forward(model.first, x[None], inputs["rnn"][0])[0][0])
+    model.second = fastrnn.GRU(3, 2)
+    _, outputs = model.recur(model.first, x, {"rnn": [*inputs["rnn"], torch.zeros(1, 4, 2)]})
+    assert len(outputs["rnn"]) == 2
+
+
 def test_init_state_dict_materialises_lazy_layers():
     model = policy(Noise)
     model.head = nn.LazyLinear(2)
@@ -151,6 +163,7 @@ def stock_models(name, env):
 
 @pytest.mark.parametrize("name", ["a2c", "ddpg", "ppo", "rpo", "sac", "td3", "trpo"])
 def test_trains_under_each_stock_agent_with_one_warning(name):
+    _warn_of_stock_agents.cache_clear()
     env = Noise()
     models = stock_models(name, env)
     cfg = {"learning_rate_scheduler": torch.optim.lr_scheduler.ConstantLR}  # 1.4's A2C needs one

@@ -1,7 +1,7 @@
 // The cell and the reset of one step, after cuBLAS has made that step's product.
 #include "cuda/kernels/step.cuh"
 
-namespace fastrnn::cuda::library {
+namespace fastrnn::cuda::cublas {
 
 constexpr int kThreads = 128, kRows = 4;
 
@@ -12,7 +12,7 @@ FASTRNN_INLINE WholeRows<kRows> layout_of(const Layer& p) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    library_forward(const Forward p, const int step) {
+    cublas_forward(const Forward p, const int step) {
   const WholeRows<kRows> layout = layout_of(p);
   if (layout.unit >= p.padded_hidden) return;
   const ForwardStep rest(p, layout, step);
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    library_backward(const Backward p, const int boundary) {
+    cublas_backward(const Backward p, const int boundary) {
   const WholeRows<kRows> layout = layout_of(p);
   BackwardStep rest(p, layout, boundary, layout.warp_row / kRows);
   float products[kRows] = {};
@@ -42,4 +42,4 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   rest.finish(products);
 }
 
-}  // namespace fastrnn::cuda::library
+}  // namespace fastrnn::cuda::cublas

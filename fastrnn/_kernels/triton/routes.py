@@ -8,7 +8,7 @@ import abc
 from fastrnn._kernels.contract import HALVES, MANY_ROWS, Job
 from fastrnn._kernels.triton import plan
 from fastrnn._kernels.triton.kernels import resident, streamed
-from fastrnn._kernels.triton.passes import Launcher
+from fastrnn._kernels.triton.passes import TritonLauncher
 from fastrnn._kernels.triton.plan import Loop, ceil_div
 
 _ROWS = 16  # the least that a product's tile may have
@@ -39,10 +39,10 @@ class Route(abc.ABC):
         steps = 1 if job.sizes.steps == 1 else 3
         return job._replace(sizes=job.sizes._replace(steps=steps, rows=self.check_rows(job)))
 
-    def prepare(self, job: Job) -> Launcher:
+    def prepare(self, job: Job) -> TritonLauncher:
         steps = job.sizes.steps
         backward = {end == 0: self.loop(job, range(steps, end - 1, -1)) for end in (0, 1)}
-        return Launcher(job, self.loop(job, range(steps)), backward, self.streams)
+        return TritonLauncher(job, self.loop(job, range(steps)), backward, self.streams)
 
 
 class Resident(Route):

@@ -1,0 +1,66 @@
+"""`Layer`, the base of every layer: all that the mixin, the agents and the exporter know of one."""
+
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from fastrnn._layers import arguments
+
+
+class Layer(nn.Module):
+    """A recurrent layer that takes `done` and `reset`.
+
+    A subclass sets the attributes below, and writes `state_sizes` and `_unroll`. The layers that
+    torch has too write a `forward` of their own in place of `_unroll`.
+    """
+
+    backend: str
+    batch_first: bool
+    bidirectional: bool
+    num_layers: int
+
+    @property
+    def state_sizes(self) -> list[int]:
+        """The width S of each part of the state. A part is `[layers * directions, B, S]`."""
+        raise NotImplementedError
+
+    def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
+        """Runs the layer over a sequence, and returns the outputs and the final state.
+
+        `input` is `[T, B, I]`, or `[B, T, I]` under `batch_first`, or `[T, I]`. A state is one
+        tensor, or a tuple where it has several parts, and `hx=None` stands for zeros. The masks are
+        those of `LSTM.forward`.
+        """
+        if isinstance(input, fx.Proxy):
+            return self._as_node(input, hx, done, reset)
+        arguments.check_tensor("input", input)
+        name, sizes = type(self).__name__, self.state_sizes
+        state = None if hx is None else arguments.unpack_state(name, len(sizes), hx)
+        x, state, done, reset = arguments.batched(name, input, state, done, reset, self.batch_first)
+        if not x.shape[int(self.batch_first)]:
+            raise ValueError(f"expected at least one step, found an input of {list(input.shape)}")
+        rows = x.shape[int(not self.batch_first)]
+        state = self._zeros(x, rows) if state is None else state
+        expected = [[self.num_layers, rows, size] for size in sizes]
+        if (found := [list(part.shape) for part in state]) != expected:
+            raise ValueError(f"expected the {name}'s hx of shapes {expected}, found {found}")
+        out, state = self._unroll(x, state, done, reset)
+        if input.dim() == 2:
+            out, state = arguments.unbatched(out, state, self.batch_first)
+        return out, state[0] if len(state) == 1 else tuple(state)
+
+    def _unroll(
+        self, x: Tensor, state: list[Tensor], done: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Computes the outputs and the final state, from arguments that are checked and batched."""
+        raise NotImplementedError
+
+    def _zeros(self, x: Tensor, rows: int) -> list[Tensor]:
+        count, sizes = self.num_layers * (2 if self.bidirectional else 1), self.state_sizes
+        if min(sizes) == max(sizes):
+            return [x.new_zeros([count, rows, sizes[0]])] * len(sizes)  # one launch for h and c
+        return [x.new_zeros([count, rows, size]) for size in sizes]
+
+    def _as_node(self, x: Any, *rest: Any) -> Any:
+        """Records the call as one node of `torch.fx`, which does so unasked only for torch's."""
+        return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x, *rest), {})

@@ -1,0 +1,76 @@
+"""`Recurrent`, the base for a cell of the user's own."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fastrnn._kernels import reference
+from fastrnn._layers.base import Layer
+
+
+class Recurrent(Layer):
+    """Makes a recurrent layer of one step in plain torch. A subclass writes `step`.
+
+    The layer is called as fastrnn's others are, `layer(input, hx, done, reset)`, under the same
+    mask rule. Its state is one tensor `[1, B, S]`, or a tuple where it has several parts.
+
+    Args:
+        state_sizes: the width S of each part of the state, such as `[hidden]`.
+        batch_first: whether the input, the masks and the output are `[B, T, ...]`.
+    """
+
+    backend, bidirectional, num_layers = "reference", False, 1
+
+    def __init__(self, state_sizes: Sequence[int], batch_first: bool = False) -> None:
+        super().__init__()
+        try:
+            sizes = [operator.index(size) for size in state_sizes]
+        except TypeError:
+            sizes = []
+        if min(sizes, default=0) < 1:
+            raise ValueError(
+                f"expected state_sizes to list positive widths, such as [64], found {state_sizes!r}"
+            )
+        self._state_sizes, self.batch_first = sizes, batch_first
+
+    @property
+    def state_sizes(self) -> list[int]:
+        return list(self._state_sizes)
+
+    def step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Takes `x` of `[B, I]` and a state of `[B, S]` each. Returns the output and the state."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(self, x, state)")
+
+    def _unroll(
+        self, x: Tensor, state: list[Tensor], done: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        state = [part[0].clone() for part in state]  # `step` may write to them
+        out, state = reference.loop(self._checked_step, x, state, done, reset, self.batch_first)
+        return out, [torch.stack([part]) for part in state]
+
+    def _checked_step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Calls `step`, and refuses results that the mask would broadcast in silence."""
+        expected = [list(part.shape) for part in state]
+        returned = self.step(x, state)
+        match found := _shapes(returned):
+            case [[rows, *_], parts] if rows == x.shape[0] and parts == expected:
+                return returned[0], list(returned[1])
+        raise ValueError(
+            f"expected {type(self).__name__}.step to return an output of {x.shape[0]} rows and a "
+            f"list of states of shapes {expected}, as in `return h, [h]`, found {found}"
+        )
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            f"torch.jit.script cannot compile {type(self).__name__}, a fastrnn.Recurrent: use "
+            "torch.jit.trace, torch.export or fastrnn.skrl.export_policy"
+        )
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return [_shapes(part) for part in value]
+    return list(value.shape) if isinstance(value, Tensor) else value
