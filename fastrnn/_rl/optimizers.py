@@ -85,15 +85,21 @@ class OptimizerSteps:
         if limit > 0:
             scaler.unscale_(optimizer)
             norm = torch.nn.utils.clip_grad_norm_(weights, limit)
+        overflow = None
+        if not scaler.is_enabled():  # one that is enabled does the same, and expects overflows
+            if norm is None:
+                gradients = [
+                    p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in weights
+                ]
+                norm = torch.stack(_torch_private.foreach_norm(gradients)).sum()
+            overflow = ~norm.isfinite()
+            self.skipped.set(overflow.to(self._device))
         if optimizer not in self._fused:
-            scaler.step(optimizer)
+            if not overflow:  # a read, since only the fused kernel can skip its own step
+                scaler.step(optimizer)
             return
         with self._fusing(optimizer):
-            if not scaler.is_enabled():  # one that is enabled does the same, and expects overflows
-                if norm is None:
-                    norm = torch.stack(_torch_private.foreach_norm([p.grad for p in weights])).sum()
-                overflow = ~norm.isfinite()
-                self.skipped.set(overflow.to(self._device))
+            if overflow is not None:
                 optimizer.found_inf = overflow.float()  # type: ignore[attr-defined]
             scaler.step(optimizer)
 

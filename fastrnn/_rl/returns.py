@@ -3,14 +3,19 @@
 import torch
 from torch import Tensor
 
+# From this size on, a reward counts as infinite: a few would outweigh all the others for good.
+LARGEST_REWARD = 1e10
+
 
 def successor_values(
-    own: Tensor, following: Tensor, terminated: Tensor, truncated: Tensor, bootstrap: bool
+    at_limit: Tensor, following: Tensor, terminated: Tensor, truncated: Tensor, bootstrap: bool
 ) -> Tensor:
-    """What each step's return goes on with, from its own value and the next stored step's."""
+    """What each step's return goes on with: the next stored step's value, or `at_limit`.
+
+    The latter is the final observation's value, or the step's own where a reset has lost that.
+    """
     following = torch.where(terminated | truncated, 0, following)
-    # The observation after a time limit is lost to the reset: the step's own value stands in.
-    return torch.where(truncated & ~terminated, own, following) if bootstrap else following
+    return torch.where(truncated & ~terminated, at_limit, following) if bootstrap else following
 
 
 def usable_steps(finite: Tensor, following_finite: Tensor, done: Tensor) -> Tensor:

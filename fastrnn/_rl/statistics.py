@@ -6,6 +6,8 @@ import math
 import torch
 from torch import Tensor
 
+from fastrnn._rl.returns import LARGEST_REWARD
+
 Tags = tuple[str, ...]
 
 _RECENT_EPISODES = 100  # as in skrl
@@ -59,7 +61,8 @@ class Episodes:
     @torch.no_grad()
     def step(self, rewards: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
         """The spread of the rewards; and of recent returns and lengths, then their number."""
-        rewards, done = rewards.float().view(-1, 1).nan_to_num(0, 0, 0), done.view(-1, 1)
+        rewards, done = rewards.float().view(-1, 1), done.view(-1, 1)
+        rewards = torch.where(rewards.abs() < LARGEST_REWARD, rewards, 0)
         self.running.add_(torch.constant_pad_nd(rewards, (0, 1), 1))
         self._finished[_RECENT_EPISODES:] = done[:, 0]
         # Of the finished ones, recent or new, the last move to the front: a search has a fixed

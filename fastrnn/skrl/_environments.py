@@ -1,5 +1,6 @@
 """Environments whose episode ends reach an agent at the right step."""
 
+import copy
 import weakref
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from skrl.envs.wrappers import torch as wrappers
 
+from fastrnn.skrl._compat import environments
 from fastrnn.skrl._previous_step import PreviousStep
 
 
@@ -32,12 +34,16 @@ def wrap_env(
     """
     if not isinstance(env, (wrappers.Wrapper, wrappers.MultiAgentEnvWrapper)):
         env = wrappers.wrap_env(env, wrapper, verbose)
-    vector = type(env).__name__ == "GymnasiumWrapper" and env._vectorized
-    if vector and not isinstance(env._env, _SameStep):
-        env = type(env)(_SameStep(env._env))
+    reset_within_the_step(env)
     if previous_action or previous_reward:
         return PreviousStep(env, previous_action, previous_reward)
     return env
+
+
+def reset_within_the_step(env: Any) -> None:
+    """Mends skrl's wrapper of a vector environment that resets a step late, in place."""
+    if environments.is_vector(env) and not isinstance(env._env, _SameStep):
+        env._env = _SameStep(env._env)
 
 
 def report_episode_ends(env: Any, agent: Any) -> None:
@@ -45,6 +51,7 @@ def report_episode_ends(env: Any, agent: Any) -> None:
 
     Nothing is stored or read from the device, so a loop that does record is none the worse.
     """
+    reset_within_the_step(env)
     step, reset, listener = env.step, env.reset, weakref.ref(agent)
 
     def forget(done: torch.Tensor) -> None:
@@ -69,11 +76,12 @@ def report_episode_ends(env: Any, agent: Any) -> None:
 
 
 class _SameStep(gymnasium.vector.VectorWrapper):
+    resets_ended_rows = True
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        # The attribute first: environments of one class can share a dictionary of metadata.
-        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
-        self._resets_itself = getattr(mode, "name", None) == "SAME_STEP"
+        mode = environments.autoreset_mode(env)
+        self._resets_itself = mode == "SAME_STEP"
         # Only these two reset some rows alone, and a wrapper would take that for a reset of all.
         kinds = gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv
         if not self._resets_itself and (mode is None or not isinstance(env, kinds)):
@@ -96,5 +104,6 @@ class _SameStep(gymnasium.vector.VectorWrapper):
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         done = np.logical_or(terminated, truncated)
         if not self._resets_itself and done.any():
+            infos = infos | {environments.FINAL_OBS: copy.deepcopy(observations)}
             observations, _ = self.env.reset(options={"reset_mask": done})
         return observations, rewards, terminated, truncated, infos

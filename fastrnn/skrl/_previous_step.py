@@ -10,6 +10,8 @@ from skrl.envs.wrappers.torch import Wrapper
 from skrl.utils.spaces.torch import flatten_tensorized_space, unflatten_tensorized_space
 from torch import Tensor
 
+from fastrnn.skrl._compat import environments
+
 
 class PreviousStep(Wrapper):
     """A vector grows longer, and a discrete observation becomes a one-hot vector first.
@@ -66,12 +68,25 @@ class PreviousStep(Wrapper):
         observations, rewards, terminated, truncated, infos = self._env.step(actions)
         if "previous_reward" in self._previous:
             previous["previous_reward"] = rewards.detach().float()
+        self._previous = previous
+        infos = self._with_joined_finals(infos, observations, truncated)
         # A lone gymnasium environment shows an episode's last observation, and waits for a reset.
         if getattr(self._env, "_vectorized", True):
             done = terminated.logical_or(truncated)
-            previous = {name: x.masked_fill(done, 0) for name, x in previous.items()}
-        self._previous = previous
+            self._previous = {name: x.masked_fill(done, 0) for name, x in previous.items()}
         return self._joined(observations), rewards, terminated, truncated, infos
+
+    def _with_joined_finals(self, infos: Any, observations: Tensor, ended: Tensor) -> Any:
+        """A final observation gets the action and the reward of its episode's last step."""
+        if not isinstance(infos, dict) or environments.FINAL_OBS not in infos:
+            return infos
+        given = infos[environments.FINAL_OBS]
+        if not (finals := environments.final_observations(infos, [observations], ended)):
+            return infos
+        joined: Any = self._joined(finals[0])
+        if isinstance(given, dict) and "critic" in given:
+            joined = given | {"policy": joined}
+        return infos | {environments.FINAL_OBS: joined}
 
     def _joined(self, observations: Tensor) -> Tensor:
         space = self._env.observation_space

@@ -18,6 +18,7 @@ class Noise(Wrapper):
     state_space = None
     num_envs = 4
     device = DEVICE
+    gives_finals = False
 
     def __init__(self, termination=0.15, truncation=0.15, reuse=False, width=3, **attributes):
         super().__init__(None)
@@ -34,7 +35,11 @@ class Noise(Wrapper):
     def step(self, actions):
         self.rewards = torch.randn(self.num_envs, 1, generator=self.generator)
         ended = torch.rand(self.num_envs, 2, generator=self.generator) < self.rates
-        return self.reset()[0], self.rewards, *ended.split(1, dim=1), {}
+        infos = {}
+        if self.gives_finals:
+            self.finals = 5 + 3 * torch.randn(self.shown.shape, generator=self.generator)
+            infos["final_obs"] = {"policy": self.finals, "critic": self.finals[:, :2].square()}
+        return self.reset()[0], self.rewards, *ended.split(1, dim=1), infos
 
     def state(self):
         return None if self.state_space is None else self.shown[:, :2].square()
@@ -77,6 +82,7 @@ def corridors(kind=gymnasium.vector.SyncVectorEnv, **options):
 
 WAYS_TO_RESET = {
     "within the step": Noise,
+    "with final_obs": lambda: Noise(0.3, 0.3, gives_finals=True),
     "by the trainer": lambda: wrap_env(Corridor(), verbose=False),
     "on the next step": lambda: wrap_env(corridors(), verbose=False),
 }
@@ -101,6 +107,11 @@ class Logged:
         names = "observations", "actions", "rewards", "terminated", "truncated"
         values = self.last, actions, *result[1:4]
         self.log.append({n: value.detach().clone() for n, value in zip(names, values, strict=True)})
+        # What an episode that ends here shows last. A corridor is one step further on.
+        finals = self.env.finals if getattr(self.env, "gives_finals", False) else None
+        if finals is None and self.last.shape[1] == 3 and not isinstance(self.env, Noise):
+            finals = self.last + torch.tensor([0, 0, 1])
+        self.log[-1]["finals"] = finals
         self.last = result[0].clone()
         return result
 

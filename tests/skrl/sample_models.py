@@ -33,11 +33,33 @@ class Headed(Model):
         observations = env.logged("observations")
         if self.rnn is None:
             return observations
+        done = env.logged("terminated") | env.logged("truncated")
+        return by_episode(self.torch_layer(), observations.double(), done=done)[0].detach().float()
+
+    def at_the_ends(self, env):
+        """For each logged step that ends an episode, the features of the final observation.
+
+        Where the environment loses that, they are the step's own.
+        """
+        features = self.living_through(env).clone()
+        if env.log[0]["finals"] is None:
+            return features
+        observations, finals = env.logged("observations"), env.logged("finals")
+        done, starts = env.logged("terminated") | env.logged("truncated"), [0] * env.num_envs
+        layer = self.rnn and self.torch_layer()
+        for step, row, _ in done.nonzero().tolist():
+            episode = torch.cat(
+                [observations[starts[row] : step + 1, row], finals[step, row, None]]
+            )
+            features[step, row] = (layer(episode.double())[0] if layer else episode)[-1].detach()
+            starts[row] = step + 1
+        return features
+
+    def torch_layer(self):
         sizes = self.rnn.input_size, self.rnn.hidden_size, self.rnn.num_layers
         layer = getattr(nn, self.rnn.mode)(*sizes, dtype=torch.float64)
         layer.load_state_dict(self.rnn.state_dict())
-        done = env.logged("terminated") | env.logged("truncated")
-        return by_episode(layer, observations.double(), done=done)[0].detach().float()
+        return layer
 
 
 class Mixed(RecurrentMixin, Headed):

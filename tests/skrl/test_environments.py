@@ -4,8 +4,9 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from skrl.envs.wrappers import torch as stock
 
-from fastrnn.skrl import wrap_env
+from fastrnn.skrl import Runner, wrap_env
 from tests.skrl.environments import Logged, corridors
+from tests.skrl.lab import ppo
 
 
 def assert_resets_within_the_step(env):
@@ -46,3 +47,9 @@ def test_discrete_actions():
     env.reset()
     observations, *_ = env.step(torch.tensor([[0], [1]], device=env.device))
     assert observations[0, 1] < 0 < observations[1, 1]  # the carts' velocities
+
+
+def test_the_runner_mends_skrls_own_wrapper():
+    env = stock.wrap_env(corridors(), verbose=False)
+    Runner(env, ppo())
+    assert_resets_within_the_step(env)

@@ -25,8 +25,9 @@ class SAC_RNN(OffPolicyAgent, sac.SAC_RNN):
     - Windows never cross the ring's write position, and training waits until there is one.
 
     Args:
-        time_limit_bootstrap: whether a truncated step adds the discounted value of that same step,
-            or ends the return. By default as skrl behaves: True on 2.x, and False on 1.4.
+        time_limit_bootstrap: whether a return goes on after a truncation, with the value of the
+            final observation. Where the environment has lost that, True takes the step's own
+            value, and the default does as skrl: the same on 2.x, and it ends the return on 1.4.
         burn_in: steps that are replayed without gradient before each window.
         cuda_graph: "auto", True or False.
     """

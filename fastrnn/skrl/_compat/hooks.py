@@ -19,6 +19,7 @@ class Transition(NamedTuple):
     rewards: Tensor
     terminated: Tensor
     truncated: Tensor
+    infos: Any
     timestep: int
     timesteps: int
 

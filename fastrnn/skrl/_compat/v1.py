@@ -79,7 +79,7 @@ class Adapter(Hooks, Agent):
         timesteps: int,
     ) -> None:
         ended, time = (terminated, truncated), (timestep, timesteps)
-        self._record(Transition({"states": next_states}, actions, rewards, *ended, *time))
+        self._record(Transition({"states": next_states}, actions, rewards, *ended, infos, *time))
 
     def post_interaction(self, timestep: int, timesteps: int) -> None:
         # To evaluate without training, trainers skip one class. That is not enough for a subclass.

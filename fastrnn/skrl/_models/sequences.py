@@ -21,19 +21,23 @@ class Output(NamedTuple):
 def forward(
     model: Any, role: str, inputs: Sequences, states: list[Tensor], length: int, final: bool = False
 ) -> Output:
-    """The sequences have `length` steps, which is the model's own, or one more."""
+    """The sequences have `length` steps, which is the model's own, or more."""
     steps = inputs["terminated"].shape[1]
     if steps == length or not states or isinstance(model, RecurrentMixin):
         return _call(model, role, inputs, states, final)
-    # A hand-written model takes exactly `length` steps, so the last one fills a second sequence.
-    head = _call(model, role, cut(inputs, 0, length), states, final=True)
-    last = {name: x[:, -1:].repeat_interleave(length, dim=1) for name, x in inputs.items()}
-    last |= dict.fromkeys(("terminated", "truncated"), torch.zeros_like(last["terminated"]))
-    tail = _call(model, role, last, head.states, final=False)
-    result = torch.cat([head.result, tail.result[:, :1]], 1)
-    if head.log_prob is None or tail.log_prob is None:
-        return Output(result, None, [])
-    return Output(result, torch.cat([head.log_prob, tail.log_prob[:, :1]], 1), [])
+    # A hand-written model takes exactly `length` steps, so the last step fills its last sequence.
+    order = torch.arange(steps + -steps % length, device=states[0].device)
+    padded = {name: x.index_select(1, order.clamp(max=steps - 1)) for name, x in inputs.items()}
+    for name in ("terminated", "truncated"):
+        padded[name][:, steps - 1 :].fill_(False)
+    pieces = []
+    for start in range(0, steps, length):
+        piece = cut(padded, start, start + length)
+        pieces.append(_call(model, role, piece, states, final=start + length < steps))
+        states = pieces[-1].states
+    result = torch.cat([piece.result for piece in pieces], 1)[:, :steps]
+    log_probs = [piece.log_prob for piece in pieces if piece.log_prob is not None]
+    return Output(result, torch.cat(log_probs, 1)[:, :steps] if log_probs else None, [])
 
 
 def advance(

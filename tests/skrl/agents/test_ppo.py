@@ -147,6 +147,7 @@ def test_returns_end_with_the_episode(kind, way, bootstrap):
     trainer(env, agent, 9).train()
 
     values = agent.value.head(torch.cat([env.logged("observations"), env.last[None]])).detach()
+    at_limit = agent.value.head(agent.value.at_the_ends(env)).detach()
     rewards, terminated, truncated = map(env.logged, ("rewards", "terminated", "truncated"))
     assert (terminated & truncated).any()
     expected = torch.zeros_like(rewards)
@@ -154,7 +155,7 @@ def test_returns_end_with_the_episode(kind, way, bootstrap):
         later = values[-1, row]  # the return that follows, for a step that ends nothing
         for step in reversed(range(9)):
             if terminated[step, row] or truncated[step, row]:
-                later = values[step, row] * (bootstrap and not terminated[step, row])
+                later = at_limit[step, row] * (bootstrap and not terminated[step, row])
             else:
                 later = decay * later + (1 - decay) * values[step + 1, row]
             later = expected[step, row] = rewards[step, row] + discount * later

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from fastrnn.skrl import SAC_RNN, SquashedGaussianMixin
-from tests.skrl.environments import WAYS_TO_RESET, Logged, Noise
+from tests.skrl.environments import Logged, Noise
 from tests.skrl.sample_models import ByHand, Certain, critics, policy, value
 from tests.skrl.setups import sac, scaler, train_and_expect_change, trainer, weights
-from tests.skrl.versions import OBSERVATIONS, V1, needs_v2, ours_and_stock, stock
+from tests.skrl.versions import OBSERVATIONS, needs_v2, ours_and_stock, stock
 
 SETUPS = {
     "alike": lambda env, **o: {"policy": policy(env, **o)} | critics(env, **o),
@@ -139,61 +139,6 @@ def test_sampling_never_permutes_the_memory(kind):
     with mock.patch.object(torch, "randperm", wraps=torch.randperm) as permutations:
         run(env, sac(env, kind=kind), 12)
     assert not permutations.called
-
-
-def assert_targets(env, kind, cell, bootstrap, keywords):
-    discount, alpha, found = 0.9, 0.3, []
-    models = {"policy": Certain(env, 2, cell)} | critics(env, cell=cell)
-    entropy = {"learn_entropy": False, "initial_entropy_value": alpha}
-    cfg = {"learning_rate": 0.0, "discount_factor": discount, "batch_size": 16, **entropy}
-    agent = sac(env, models, kind, keywords=keywords, **cfg)
-    runner = trainer(env, agent, 20)
-
-    def watch(head, inputs, q):
-        """The loss is half a mean square, so its gradient gives the targets away."""
-        given, _ = agent.critic_1.calls[-1]
-        if q.requires_grad and not given["taken_actions"].requires_grad:
-            q.register_hook(
-                lambda grad: found.append((given[OBSERVATIONS], q.detach() - len(q) * grad))
-            )
-
-    with agent.critic_1.head.register_forward_hook(watch):
-        runner.train()
-
-    actions = agent.policy.head(agent.policy.living_through(env))
-    q1, q2 = (
-        c.head(torch.cat([c.living_through(env), actions], -1))
-        for c in (agent.critic_1, agent.critic_2)
-    )
-    soft = (torch.min(q1, q2) - alpha * agent.policy.log_prob(actions)).detach()
-    rewards, terminated, truncated = map(env.logged, ("rewards", "terminated", "truncated"))
-    observations, targets = map(torch.cat, zip(*found, strict=True))
-    endings = set()
-    for position, target in zip(env.find(observations).tolist(), targets, strict=True):
-        step, row = here = divmod(position, env.num_envs)
-        if terminated[here] or truncated[here]:
-            endings.add((bool(terminated[here]), bool(truncated[here])))
-            later = soft[here] * (bootstrap and not terminated[here])
-        elif step + 1 < len(soft):
-            later = soft[step + 1, row]
-        else:
-            continue
-        torch.testing.assert_close(target, rewards[here] + discount * later, rtol=1e-4, atol=1e-4)
-    assert len(endings) == 3
-
-
-@pytest.mark.parametrize("way", WAYS_TO_RESET)
-@pytest.mark.parametrize("bootstrap", [False, True, None])
-def test_targets_follow_the_rules(way, bootstrap):
-    keywords = {} if bootstrap is None else {"time_limit_bootstrap": bootstrap}
-    expected = not V1 if bootstrap is None else bootstrap
-    assert_targets(Logged(WAYS_TO_RESET[way]()), SAC_RNN, "gru", expected, keywords)
-
-
-@ours_and_stock("sac")
-def test_a_time_limit_can_be_bootstrapped_from_its_own_episode(kind):
-    keywords = {"time_limit_bootstrap": True} if kind is SAC_RNN else {}
-    assert_targets(Logged(Noise()), kind, None, True, keywords)
 
 
 class Still(Noise):

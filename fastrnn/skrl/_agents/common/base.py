@@ -94,8 +94,8 @@ class AgentBase(Checkpoints, Statistics, api.Adapter):
     def _scaled(self, observed: Observed, train: bool = False) -> Inputs:
         """With `train`, the scalers first take these rows into account."""
         own = {name: getattr(self, f"_{api.OBSERVED[name][1]}") for name in observed}
-        if train:
-            return {name: scalers.learn(own[name], x) for name, x in observed.items()}
+        for name, x in observed.items() if train else ():
+            scalers.learn(own[name], scalers.without_outliers(own[name], x))
         return {name: own[name](x) for name, x in observed.items()}
 
     def _scalers(self) -> list[Any]:

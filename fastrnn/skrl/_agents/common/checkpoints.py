@@ -27,6 +27,8 @@ _EXTRAS, _FORMAT = "fastrnn", 1
 
 
 class Checkpoints(Agent):
+    _just_loaded = False
+
     def save(self, path: File) -> None:
         """Saves the agent. If that is interrupted, an earlier file stays whole."""
         if not isinstance(path, (str, os.PathLike)):
@@ -69,6 +71,7 @@ class Checkpoints(Agent):
         stored = api.rename_scalers(stored, wanted)
         self._schedules.before_loading()
         _load_all_or_none({name: wanted[name] for name in wanted if name in stored}, stored, path)
+        self._just_loaded = True
         # What an agent that only plays has no use for is no loss; a scaler is.
         unused = [name for name in stored if name.endswith("preprocessor") and name not in wanted]
         if unused:

@@ -1,7 +1,7 @@
 """Keeps a NaN or an infinity from the environment out of the states, scalers and weights.
 
-In training, the models see 0 in its place. The step is stored with a reward of NaN, by which the
-update knows to leave it out.
+The models see 0 in its place. In training, the step is stored with a reward of NaN, by which the
+update knows to leave it out. A number that is too large to compute with counts as infinite.
 """
 
 import math
@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from fastrnn._rl.flags import Flags
+from fastrnn._rl.returns import LARGEST_REWARD
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Observed
 
+LARGEST_OBSERVATION = 1e18  # float32 holds its square
 KEY = "nonfinite"  # of what `zeroed` found, from acting until recording
 SKIPPED_STEP = (
     "the gradients were NaN or infinite by timestep {}, though the environment's data was not. "
@@ -24,9 +26,12 @@ SKIPPED_STEP = (
 
 def zeroed(observed: Observed) -> tuple[Observed, Tensor]:
     """Copies, and `[rows, len(observed)]` of where they were not finite."""
-    sums = [x.reshape(len(x), -1).sum(1, dtype=torch.float32) for x in observed.values()]
-    copies = {name: x.nan_to_num(0, 0, 0) for name, x in observed.items()}
-    return copies, ~torch.stack(sums, 1).isfinite()
+    copies, peaks = {}, []
+    for name, x in observed.items():
+        sizes = x.float().abs()
+        copies[name] = torch.where(sizes < LARGEST_OBSERVATION, x, x.new_zeros(()))
+        peaks.append(sizes.reshape(len(x), -1).amax(1))
+    return copies, ~(torch.stack(peaks, 1) < LARGEST_OBSERVATION)
 
 
 class Warnings:
@@ -44,7 +49,7 @@ class Warnings:
     def mark(self, rewards: Tensor, sample: dict[str, Tensor], timestep: int) -> Tensor:
         """The rewards to store. It takes `KEY` out of the sample."""
         rewards = rewards.float().reshape(-1, 1)
-        found = torch.cat([sample.pop(KEY), ~rewards.isfinite()], 1)
+        found = torch.cat([sample.pop(KEY), ~(rewards.abs() < LARGEST_REWARD)], 1)
         if self._flags is None or self._flags.shape != found.shape:
             self._flags = Flags(found.shape, found.device)
         self._flags.set(found)
@@ -54,8 +59,10 @@ class Warnings:
                 if rows.any() and self.is_new(source):
                     warnings.warn(
                         f"the {source} of environment {rows.argmax()} were NaN or infinite by "
-                        f"timestep {timestep}. Such steps are left out of training, but the "
-                        "environment should be mended. This warning is given once",
+                        f"timestep {timestep}; a reward of {LARGEST_REWARD:g} or an observation of "
+                        f"{LARGEST_OBSERVATION:g} counts as infinite. Such steps are left out of "
+                        "training, but the environment should be mended. This warning is given "
+                        "once",
                         stacklevel=2,
                     )
         return rewards.masked_fill(found.any(1, keepdim=True), math.nan)

@@ -14,7 +14,7 @@ from fastrnn._rl.statistics import Episodes
 from fastrnn.skrl._agents.common import nonfinite, scalers
 from fastrnn.skrl._agents.common.base import AgentBase
 from fastrnn.skrl._agents.common.exploration import RandomActions
-from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import api, environments
 from fastrnn.skrl._compat.hooks import Inputs, Observed, Result, Transition
 from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.states import States
@@ -75,7 +75,7 @@ class RecurrentAgent(AgentBase):
     def _explore(self, actions: Tensor, timestep: int, timesteps: int) -> Tensor:
         return actions
 
-    def _before_storing(self, sample: dict[str, Tensor]) -> None:
+    def _before_storing(self, sample: dict[str, Tensor], finals: Observed | None) -> None:
         raise NotImplementedError
 
     def _update_weights(self) -> None:
@@ -160,6 +160,9 @@ class RecurrentAgent(AgentBase):
             self._end_episodes(moved.reshape(rows, -1).any(1, keepdim=True))
         # An agent of skrl 1.4 is in training until told otherwise, even one that can only play.
         training = self.training and not self._why_untrainable(rows)
+        if training and self._just_loaded:  # an agent that only plays keeps the file's scalers
+            self._just_loaded = False
+            scalers.restart_ruined(self._scalers())
         exploring, chosen = training and timesteps, {}  # loops that play give 0 of 0 timesteps
         if exploring and timestep < self._common.random_timesteps:
             # The policy still runs, so that its state is right when it takes over.
@@ -178,9 +181,9 @@ class RecurrentAgent(AgentBase):
         self, observed: Observed, chosen: Inputs, before: StatesByRole, training: bool
     ) -> tuple[Tensor, Inputs, dict[str, Tensor], StatesByRole]:
         """The policy's results, what to store, and the new states. It changes nothing."""
-        to_store = {}
-        if training:  # copies too, since an environment may overwrite its observations
-            observed, to_store[nonfinite.KEY] = nonfinite.zeroed(observed)
+        # Copies too, since an environment may overwrite its observations.
+        observed, faults = nonfinite.zeroed(observed)
+        to_store = {nonfinite.KEY: faults} if training else {}
         states, inputs = self._started().holding(before), self._model_inputs(observed)
         with self._autocast():
             actions, outputs = calls.act(
@@ -193,6 +196,12 @@ class RecurrentAgent(AgentBase):
         return actions, outputs, to_store, states.own()
 
     def _record(self, step: Transition) -> None:
+        if isinstance(step.infos, dict) and environments.RESETS_LATE in step.infos:
+            raise ValueError(
+                "expected an environment that resets within the step, found a gymnasium vector "
+                "environment that resets on the next one, which is then no transition: wrap it "
+                "with fastrnn.skrl.wrap_env in place of skrl's"
+            )
         done = step.terminated.logical_or(step.truncated)
         self._track_step(step.rewards, done)
         if self.training:
@@ -209,7 +218,9 @@ class RecurrentAgent(AgentBase):
             if self._last_stored is None and self.checkpoint_interval > 0:
                 sigterm.save_first(self._write_last_checkpoint)
             self._acted, self._following = None, _in_float32(step.following)
-            self._before_storing(sample)
+            names, following = list(self._following), list(self._following.values())
+            finals = environments.final_observations(step.infos, following, step.truncated)
+            self._before_storing(sample, dict(zip(names, finals, strict=True)) if finals else None)
             self._last_stored = self.memory.memory_index
             for memory in (self.memory, *getattr(self, "secondary_memories", ())):
                 memory.add_samples(**sample)

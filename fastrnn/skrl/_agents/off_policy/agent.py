@@ -10,15 +10,18 @@ from skrl.models.torch import Model
 from torch import Tensor
 
 from fastrnn import _torch_private
+from fastrnn._rl.finals import FinalObservations
 from fastrnn._rl.graphs import CudaGraph
 from fastrnn._rl.graphs.conditions import Conditions
 from fastrnn._rl.optimizers import weights_of
 from fastrnn._rl.replay import Replay, States, Window
+from fastrnn.skrl._agents.common import nonfinite
 from fastrnn.skrl._agents.common.recurrent import RecurrentAgent
 from fastrnn.skrl._agents.common.settings import Settings, read
 from fastrnn.skrl._agents.off_policy import checks
 from fastrnn.skrl._agents.off_policy.batch import TARGET, Networks, ReplayBatch
 from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat.hooks import Observed
 from fastrnn.skrl._models import calls, sequences
 from fastrnn.skrl._models.sequences import Sequences
 
@@ -37,12 +40,13 @@ class OffPolicyAgent(RecurrentAgent):
     _WITH_TARGETS: tuple[str, ...]  # the roles that a target network follows
     _ACTING = ("policy",)
     _replay: Replay | None = None
+    _finals: FinalObservations | None = None
     _steps_taken = 0
 
     def __init__(
         self,
         *args: Any,
-        time_limit_bootstrap: bool = api.BOOTSTRAPS_AT_TIME_LIMITS,
+        time_limit_bootstrap: bool | None = None,
         burn_in: int = 0,
         cuda_graph: CudaGraph = "auto",
         **kwargs: Any,
@@ -50,6 +54,9 @@ class OffPolicyAgent(RecurrentAgent):
         if isinstance(burn_in, bool) or not hasattr(burn_in, "__index__") or burn_in < 0:
             raise ValueError(f"expected burn_in to be a whole number of steps, found {burn_in!r}")
         super().__init__(*args, cuda_graph=cuda_graph, **kwargs)
+        self._keeps_finals = time_limit_bootstrap is None or time_limit_bootstrap
+        if time_limit_bootstrap is None:
+            time_limit_bootstrap = api.BOOTSTRAPS_AT_TIME_LIMITS
         self._time_limit_bootstrap, self._burn_in = time_limit_bootstrap, int(burn_in)
         self._report_tags: dict[bool, tuple[str, ...]] = {}  # as the last eager step left them
 
@@ -83,8 +90,17 @@ class OffPolicyAgent(RecurrentAgent):
         return None
 
     @torch.no_grad()
-    def _before_storing(self, sample: dict[str, Tensor]) -> None:
+    def _before_storing(self, sample: dict[str, Tensor], finals: Observed | None) -> None:
         replay = self._replay_of_memory()
+        if finals and self._keeps_finals:
+            if self._finals is None:
+                self._finals = FinalObservations({n: self.memory.tensors[n] for n in finals})
+            finals, faults = nonfinite.zeroed(finals)
+            lost = faults.any(1, keepdim=True).logical_or(sample["terminated"])
+            present = sample["truncated"].logical_and(~lost)
+            self._finals.add(self.memory.memory_index, finals, present)
+        elif self._finals:
+            self._finals.present[self.memory.memory_index].fill_(False)
         if replay.at_window_start():
             policy = [sample[name].transpose(0, 1) for name in self._started().to_store()]
             replay.keep_states({"policy": policy} | self._critics_states(replay))
@@ -104,6 +120,8 @@ class OffPolicyAgent(RecurrentAgent):
         if added or memory.env_index:
             checks.check_demonstration(memory, min(added, size))
             memory.tensors["truncated"][index - 1].fill_(True)
+            if self._finals:
+                self._finals.present[torch.arange(index - min(added, size), index)] = False
             replay.add_demonstration(added, lambda sample: self._final_states(*sample))
         return replay
 
@@ -126,15 +144,27 @@ class OffPolicyAgent(RecurrentAgent):
                 finals[role] = sequences.advance(model, role, inputs, first, self._length)
         return finals
 
-    def _gather(self, positions: Tensor, train: bool) -> Sequences:
-        """The transitions at `positions`, as `ReplayBatch` takes them."""
-        flat = positions.flatten()
+    def _gather(self, positions: Tensor, train: bool, spare: int | None = None) -> Sequences:
+        """The transitions at `positions`, as `ReplayBatch` takes them.
+
+        With `spare` further steps, the final observations are spliced in.
+        """
+        spliced = None
+        if self._finals and spare is not None:
+            spliced = self._finals.splice(positions, self._burn_in, spare)
+            positions = spliced.positions
+        flat, inputs = positions.flatten(), {}
         actions, rewards, terminated, truncated = (
             self._stored(name, flat) for name in ("actions", "rewards", "terminated", "truncated")
         )
-        inputs = self._scaled(self._stored_observed(flat), train) | calls.flags(
-            terminated, truncated
-        )
+        observed = self._stored_observed(flat)
+        if self._finals and spliced:
+            _, is_final, has_final, inputs["trained"] = (x.view(-1, 1) for x in spliced)
+            truncated = torch.where(has_final, is_final, truncated)
+            for name, table in self._finals.tables.items():
+                finals = table.flatten(0, 1).index_select(0, flat)
+                observed[name] = torch.where(is_final, finals, observed[name])
+        inputs |= self._scaled(observed, train) | calls.flags(terminated, truncated)
         inputs |= {"taken_actions": actions, "rewards": rewards, "ended": terminated}
         return {name: x.unflatten(0, positions.shape) for name, x in inputs.items()}
 
@@ -152,10 +182,11 @@ class OffPolicyAgent(RecurrentAgent):
             for name in ("policy", "critic")
             if (scheduler := getattr(self, f"{name}_scheduler", None))
         }
+        spare = self._finals.spare_steps(self._length) if self._finals else None
         for drawn in replay.draw(settings.gradient_steps, settings.batch_size):
             self._steps_taken += 1
             whole = self._steps_taken % delay == 0
-            fixed = settings, replay, self._time_limit_bootstrap, reporting, whole
+            fixed = settings, replay, spare, self._time_limit_bootstrap, reporting, whole
             if (report := step_for(whole)(*fixed, drawn)) is not None:
                 self._track(self._report_tags[whole], report)
             for tag, scheduler in schedulers.items():
@@ -167,6 +198,7 @@ class OffPolicyAgent(RecurrentAgent):
         self,
         settings: Any,
         replay: Replay,
+        spare: int | None,
         bootstrap: bool,
         report: bool,
         whole: bool,
@@ -177,7 +209,7 @@ class OffPolicyAgent(RecurrentAgent):
         critics, policy = weights_of(self.critic_optimizer), set(weights_of(self.policy_optimizer))
         unshared = [weight for weight in critics if weight not in policy]
         networks = Networks(self.models, self._CRITICS, unshared, len(unshared) < len(critics))
-        stored = self._gather(sample.positions, train=True)
+        stored = self._gather(sample.positions, train=True, spare=spare)
         batch = ReplayBatch(networks, replay.window, stored, sample.states, bootstrap, report)
 
         algorithm = self._losses(batch, settings)
@@ -219,4 +251,5 @@ class OffPolicyAgent(RecurrentAgent):
     def _training_conditions(self, *roles: str) -> Conditions:
         held = super()._training_conditions(*roles)
         held.add_tensors("the replay", self._replay.tensors() if self._replay is not None else [])
+        held.add_tensors("the final observations", self._finals.tensors() if self._finals else [])
         return held

@@ -39,17 +39,23 @@ class ReplayBatch:
         bootstrap: bool,
         reporting: bool,
     ) -> None:
-        """`stored` has a critic's inputs, "rewards", and "ended", which is `terminated` alone."""
+        """`stored` has a critic's inputs, "rewards", and "ended", which is `terminated` alone.
+
+        Where final observations are spliced in, it also has "trained".
+        """
         self.networks, self.report = networks, dict[str, Tensor]()
         self._length, self._bootstrap, self._reporting = window.train, bootstrap, reporting
         rewards, ended = (stored.pop(name)[:, window.burn_in :] for name in ("rewards", "ended"))
+        trained, steps = stored.pop("trained", None), rewards.shape[1] - 1
         self._burn_in = sequences.cut(stored, 0, window.burn_in) if window.burn_in else None
-        self._ahead = sequences.cut(stored, window.burn_in, window.steps)
-        self._trained = sequences.cut(self._ahead, 0, window.train)
+        self._ahead = sequences.cut(stored, window.burn_in, window.burn_in + steps + 1)
+        self._trained = sequences.cut(self._ahead, 0, steps)
         self._stored_states, self._states = states, States()
 
         finite = rewards.isfinite()
         usable = returns.usable_steps(finite[:, :-1], finite[:, 1:], self._trained["terminated"])
+        if trained is not None:
+            usable &= trained[:, window.burn_in : -1]
         self._weights = returns.loss_weights(usable)
         self._rewards, self._ended = rewards[:, :-1].nan_to_num(0), ended[:, :-1]
 

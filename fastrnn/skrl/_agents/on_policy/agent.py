@@ -12,7 +12,7 @@ from fastrnn._rl import returns
 from fastrnn._rl.graphs import on_host
 from fastrnn._rl.windows import Minibatch, Windows
 from fastrnn.skrl._agents.common import nonfinite, scalers, schedules
-from fastrnn.skrl._agents.common.recurrent import RecurrentAgent
+from fastrnn.skrl._agents.common.recurrent import RecurrentAgent, StatesByRole
 from fastrnn.skrl._agents.common.settings import Settings, read
 from fastrnn.skrl._agents.on_policy import checks
 from fastrnn.skrl._compat.hooks import Inputs, Observed
@@ -68,7 +68,14 @@ class OnPolicyAgent(RecurrentAgent):
         self._rollout = 0  # skrl's count of steps towards the next update
         if self.memory is not None:
             states = {name: state.shape[1:] for name, state in self._started().to_store().items()}
-            columns = ("log_prob", "values", "returns", "advantages", "loss_weights")
+            columns = (
+                "log_prob",
+                "values",
+                "final_values",
+                "returns",
+                "advantages",
+                "loss_weights",
+            )
             self._allocate(torch.float32, **dict.fromkeys(columns, 1), **states)
             self.memory.reset()
 
@@ -101,7 +108,27 @@ class OnPolicyAgent(RecurrentAgent):
             )
         return self._value_preprocessor(values.float(), inverse=True), outputs
 
-    def _before_storing(self, sample: dict[str, Tensor]) -> None:
+    @torch.no_grad()
+    def _values_ahead(self, observed: Observed, own: StatesByRole) -> tuple[Tensor, Tensor]:
+        """The values of observations that follow the last step, and where those were finite."""
+        observed, faults = nonfinite.zeroed(observed)
+        states, inputs = self._started().holding(own), self._model_inputs(observed)
+        if self.policy is self.value:  # which may keep its trunk from the policy's call
+            with self._autocast():
+                calls.act(self.policy, inputs | states.inputs("policy"), "policy")
+        return self._values(inputs, states)[0], ~faults.any(1, keepdim=True)
+
+    def _before_storing(self, sample: dict[str, Tensor], finals: Observed | None) -> None:
+        sample["final_values"] = sample["values"]
+        if finals and self._settings.time_limit_bootstrap:
+            values, finite = self._graphs.call(
+                "valuing final observations",
+                self._acting_conditions,
+                self._values_ahead,
+                finals,
+                self._started().own(),
+            )
+            sample["final_values"] = torch.where(finite, values, sample["values"])
         if self._windows is None:
             rollouts, rows = self.memory.memory_size, self.memory.num_envs
             self._windows = Windows(rollouts, rows, self._length, self.memory.device)
@@ -152,30 +179,30 @@ class OnPolicyAgent(RecurrentAgent):
 
     @torch.no_grad()
     def _write_targets(self, settings: OnPolicySettings, has_spread: bool) -> None:
-        following, faults = nonfinite.zeroed(self._following)
-        states, inputs = self._started(), self._model_inputs(following)
         self.value.eval()
-        if self.policy is self.value:  # which may keep its trunk from the policy's call
-            with self._autocast():
-                calls.act(self.policy, inputs | states.inputs("policy"), "policy")
-        last_values, _ = self._values(inputs, states)
+        last_values, last_finite = self._values_ahead(self._following, self._started().own())
         self.value.train()
 
-        names = ("rewards", "values", "terminated", "truncated")
-        rewards, values, terminated, truncated = map(self.memory.get_tensor_by_name, names)
-        finite = torch.cat([rewards.isfinite(), ~faults.any(1)[None, :, None]])
+        names = ("rewards", "values", "final_values", "terminated", "truncated")
+        rewards, values, final_values, terminated, truncated = map(
+            self.memory.get_tensor_by_name, names
+        )
+        finite = torch.cat([rewards.isfinite(), last_finite[None]])
         done, later = terminated | truncated, torch.cat([values[1:], last_values[None]])
         usable = returns.usable_steps(finite[:-1], finite[1:], done)
         later = returns.successor_values(
-            values, later, terminated, truncated, settings.time_limit_bootstrap
+            final_values, later, terminated, truncated, settings.time_limit_bootstrap
         )
-        advantages = returns.estimate_advantages(
-            rewards, values, later, usable, done, settings.discount_factor, settings.gae_lambda
-        )
-        scaler = self._value_preprocessor
-        for name, raw in (("values", values), ("returns", advantages + values)):
-            scaled = scalers.learn(scaler, raw) if has_spread else scaler(raw)
-            self.memory.set_tensor_by_name(name, scaled)
+        rest = values, later, usable, done, settings.discount_factor, settings.gae_lambda
+        advantages, scaler = returns.estimate_advantages(rewards, *rest), self._value_preprocessor
+        usual = returns.estimate_advantages(scalers.clip_outliers(scaler, rewards), *rest)
+        for name, raw, seen in (
+            ("values", values, values),
+            ("returns", advantages + values, usual + values),
+        ):
+            if has_spread:
+                scalers.learn(scaler, seen)
+            self.memory.set_tensor_by_name(name, scaler(raw))
         if has_spread:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         self.memory.set_tensor_by_name("advantages", advantages)

@@ -1,0 +1,100 @@
+"""Finds out how an environment ends its episodes, and reads their final observations.
+
+An agent never sees its environment, only the `infos` of each step. skrl's gymnasium wrapper hides
+how the environment resets, so importing this module makes it add one of two keys where needed.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from skrl.envs.wrappers.torch.gymnasium_envs import GymnasiumWrapper
+from torch import Tensor
+
+FINAL_OBS = "final_obs"  # gymnasium's key, and Isaac Lab's
+SHOWS_FINAL_OBS = "shows_final_obs"  # the step's own observation is final: no reset has come yet
+RESETS_LATE = "resets_late"  # the step after an episode's last is a reset, and no transition
+
+_GROUPS = ("policy", "critic")  # Isaac Lab's names for the observations and the privileged states
+
+
+def autoreset_mode(vector: Any) -> Any:
+    # The attribute first: environments of one class can share a dictionary of metadata.
+    mode = getattr(vector.unwrapped, "autoreset_mode", vector.metadata.get("autoreset_mode"))
+    return getattr(mode, "name", None)
+
+
+def is_vector(env: Any) -> bool:
+    """Whether `env` is skrl's wrapper of one of gymnasium's vector environments."""
+    return isinstance(env, GymnasiumWrapper) and env._vectorized
+
+
+def final_observations(infos: Any, following: list[Tensor], ended: Tensor) -> list[Tensor] | None:
+    """What the episodes that have just ended showed last, or None if the environment lost that.
+
+    `following` holds the step's observations and any privileged states, and the result has their
+    shapes. Rows whose episode goes on mean nothing. `ended` is one of the step's flags.
+    """
+    if not isinstance(infos, Mapping):
+        return None
+    if infos.get(SHOWS_FINAL_OBS):
+        return following
+    if (given := infos.get(FINAL_OBS)) is None:
+        return None
+    rows, widths = len(ended), [x[0].numel() for x in following]
+    if isinstance(given, list) or getattr(given, "dtype", None) == np.object_:
+        # One entry for each row, with None where the episode goes on.
+        found = {i: _parts(x, widths, 1) for i, x in enumerate(given) if x is not None}
+        if not found or not all(found.values()):
+            return None
+        places = torch.tensor(list(found))
+        parts = [torch.cat(column) for column in zip(*found.values(), strict=True)]
+        parts = [
+            x.new_full((len(given), x.shape[1]), math.nan).index_copy_(0, places.to(x.device), x)
+            for x in parts
+        ]
+    elif not (parts := _parts(given, widths, -1)) or len(parts[0]) < rows:
+        return None
+    # A trainer of several agents gives each a slice of the flags, but all of the infos.
+    first = ended.storage_offset() // ended.stride(0) if len(parts[0]) > rows else 0
+    pairs = zip(parts, following, strict=True)
+    return [x[first : first + rows].reshape(like.shape).to(like.device) for x, like in pairs]
+
+
+def _parts(given: Any, widths: list[int], rows: int) -> list[Tensor]:
+    """Flat observations and states. None are returned unless their widths are the expected ones."""
+    grouped = isinstance(given, Mapping) and [given[name] for name in _GROUPS if name in given]
+    for candidates in (grouped or [], [given]):
+        parts = [_flat(x, rows) for x in candidates[: len(widths)]]
+        if [x.shape[1] for x in parts] == widths:
+            return parts
+    return []
+
+
+def _flat(value: Any, rows: int) -> Tensor:
+    """Lays a value out as skrl does. With -1 for `rows`, its first axis counts them."""
+    if isinstance(value, Mapping):
+        value = tuple(value[key] for key in sorted(value))
+    if isinstance(value, tuple):
+        return torch.cat([_flat(part, rows) for part in value], 1)
+    x = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, np.float32))
+    return x.detach().reshape(len(x) if rows < 0 else rows, -1).float()
+
+
+@functools.wraps(_stock_step := GymnasiumWrapper.step)
+def _labelled_step(env: Any, actions: Tensor) -> Any:
+    *results, truncated, infos = _stock_step(env, actions)
+    if not env._vectorized:
+        label = truncated.item() and SHOWS_FINAL_OBS
+    else:
+        timely = hasattr(env._env, "resets_ended_rows") or autoreset_mode(env._env) == "SAME_STEP"
+        label = not timely and RESETS_LATE
+    if label and isinstance(infos, Mapping):
+        infos = {**infos, label: True}
+    return *results, truncated, infos
+
+
+GymnasiumWrapper.step = _labelled_step
