@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fastrnn._ops import choice, preferences, registry, verify
+from fastrnn._ops import choice, preferences, verify
 from tests import mock_gpu
 from tests.oracle import ALL_CELLS, GPU
 
@@ -92,7 +92,7 @@ def _kernels(request, monkeypatch):
     if not request.node.get_closest_marker("first_use"):
         monkeypatch.setattr(verify, "fault", lambda candidate: None)
     if parameter(request.node, "backend") == "segments":  # the last resort has no public name
-        monkeypatch.setattr(registry, "NAMES", (*registry.NAMES, "segments"))
+        monkeypatch.setattr(choice, "NAMES", (*choice.NAMES, "segments"))
         monkeypatch.setattr(choice, "choose", lambda *call: None)
     with contextlib.ExitStack() as stack:
         if request.node.get_closest_marker("emulated"):

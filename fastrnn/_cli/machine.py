@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import fastrnn
-from fastrnn._ops import preferences, registry
+from fastrnn._ops import choice, preferences
 
 
 class Gpu(NamedTuple):
@@ -60,7 +60,7 @@ def _triton() -> str:
 
 
 def _nvrtc() -> str:
-    if isinstance(registry.load("cuda"), str):
+    if isinstance(choice.load("cuda"), str):
         return "unused, without the C++ extension"
     from fastrnn._kernels.cuda import nvrtc
 

@@ -8,7 +8,7 @@ from fastrnn._bench import meters, timing
 from fastrnn._bench.arms import BASELINES
 from fastrnn._cli import bench, main
 from fastrnn._kernels import cpu
-from fastrnn._ops import choice, preferences, registry
+from fastrnn._ops import choice, preferences
 
 SHAPE = "GRU,B=3,T=4,I=2,H=5,done=0.5"
 ROUTES = [f"cpu/{name}" for name in cpu.INSTRUCTION_SETS]
@@ -57,7 +57,7 @@ def test_times_every_route_beside_the_baselines(tmp_path, capsys, saved_routes):
 def test_times_and_saves_an_elman_cell(word, cell, capsys):
     assert main(["bench", "--shape", f"{word},B=3,T=4,I=2,H=5,done=0.5", "--save"]) == 0
     assert "FAILED" not in capsys.readouterr().out
-    saved = preferences.load(torch.device("cpu")).routes
+    saved = preferences.load(torch.device("cpu"))
     assert list(saved) == [f"{cell.upper()},B=3,T=4,I=2,H=5,float32"]
 
 
@@ -89,7 +89,7 @@ def test_a_wrong_route_is_reported_and_not_saved(launched, monkeypatch, capsys):
     monkeypatch.setattr(cpu._Launcher, "forward", wrong)
     assert main(["bench", "--shape", SHAPE, "--save"]) == 1
     assert "FAILED: ValueError: it differs from the reference" in capsys.readouterr().out
-    assert [*preferences.load(torch.device("cpu")).routes.values()] == [ROUTES[0]]
+    assert [*preferences.load(torch.device("cpu")).values()] == [ROUTES[0]]
 
 
 def test_a_shape_that_does_not_fit_leaves_the_others(monkeypatch, capsys):
@@ -109,7 +109,7 @@ def test_a_shape_that_does_not_fit_leaves_the_others(monkeypatch, capsys):
 def test_without_kernels_it_times_what_auto_takes_and_saves_nothing(
     monkeypatch, capsys, saved_routes
 ):
-    monkeypatch.setattr(registry, "load", lambda name: "the extension did not load")
+    monkeypatch.setattr(choice, "load", lambda name: "the extension did not load")
     choice.forget()
     with pytest.warns(UserWarning, match="did not load"):
         assert main(["bench", "--shape", SHAPE, "--save"]) == 0
