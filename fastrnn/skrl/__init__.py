@@ -6,6 +6,7 @@ from fastrnn.skrl._agents.ppo import PPO_RNN
 from fastrnn.skrl._agents.sac import SAC_RNN
 from fastrnn.skrl._agents.td3 import TD3_RNN
 from fastrnn.skrl._environments import wrap_env
+from fastrnn.skrl._evaluation import evaluate
 from fastrnn.skrl._models.recurrent import RecurrentMixin
 from fastrnn.skrl._models.squashed import SquashedGaussianMixin
 from fastrnn.skrl._runner.export import export_policy
@@ -19,6 +20,7 @@ __all__ = [
     "RecurrentMixin",
     "Runner",
     "SquashedGaussianMixin",
+    "evaluate",
     "export_policy",
     "wrap_env",
 ]

@@ -39,6 +39,8 @@ class PreviousStep(Wrapper):
 
     def _widened(self, space: Any, widths: dict[str, int]) -> Any:
         added = {name: _vectors(width) for name, width in widths.items()}
+        for name, vector in added.items():  # `export_policy` names the inputs by their `parts`
+            vector.parts = [(name, self.action_space if "action" in name else _vectors(1))]
         if isinstance(space, spaces.Tuple):
             return spaces.Tuple([*space, *added.values()])
         if isinstance(space, spaces.Dict):
@@ -52,7 +54,9 @@ class PreviousStep(Wrapper):
             return spaces.Dict({"observation": space, **added})
         if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
             self._encode_observation = _OneHot(space, self.device)
-        return _vectors(spaces.flatdim(space) + sum(widths.values()))
+        joined = _vectors(spaces.flatdim(space) + sum(widths.values()))
+        joined.parts = [("", space), *added.items()]
+        return joined
 
     def reset(self) -> tuple[Tensor, Any]:
         # skrl resets a vector environment only once; after that, its episodes go on.
@@ -115,7 +119,7 @@ class PreviousStep(Wrapper):
     device = property(lambda self: self._env.device)
 
 
-def _vectors(width: int) -> spaces.Box:
+def _vectors(width: int) -> Any:
     return spaces.Box(-np.inf, np.inf, (width,))
 
 

@@ -32,6 +32,15 @@ def is_vector(env: Any) -> bool:
     return isinstance(env, GymnasiumWrapper) and env._vectorized
 
 
+def allow_reset(env: Any) -> None:
+    """Makes the next `reset` a real one: skrl's wrappers of vectors pass on only their first."""
+    while env is not None:
+        attributes = getattr(env, "__dict__", {})
+        if "_reset_once" in attributes:
+            env._reset_once = True
+        env = attributes.get("_env", attributes.get("env"))
+
+
 def final_observations(infos: Any, following: list[Tensor], ended: Tensor) -> list[Tensor] | None:
     """What the episodes that have just ended showed last, or None if the environment lost that.
 

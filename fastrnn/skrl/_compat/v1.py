@@ -26,6 +26,10 @@ def pack_gaussian(mean: Tensor, log_std: Tensor, outputs: Inputs) -> Any:
     return mean, log_std, outputs
 
 
+def play(agent: Any, env: Any, observations: Tensor) -> Result:
+    return unpack(agent.act(observations, timestep=0, timesteps=0))
+
+
 def read_configuration(cfg: Any) -> dict[str, Any]:
     clip = cfg["value_clip"] if cfg.get("clip_predicted_values") else None
     return {**cfg, "gae_lambda": cfg.get("lambda"), "value_clip": clip}

@@ -35,6 +35,11 @@ def pack_gaussian(mean: Tensor, log_std: Tensor, outputs: Inputs) -> Any:
     return mean, {"log_std": log_std, **outputs}
 
 
+def play(agent: Any, env: Any, observations: Tensor) -> Result:
+    """Calls the agent's `act` as a loop that trains nothing does."""
+    return unpack(agent.act(observations, env.state(), timestep=0, timesteps=0))
+
+
 def read_configuration(cfg: Any) -> dict[str, Any]:
     clip = getattr(cfg, "value_clip", 0)
     return {"random_timesteps": 0, **vars(cfg), "value_clip": clip if clip > 0 else None}

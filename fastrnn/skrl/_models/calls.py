@@ -54,6 +54,12 @@ def sequence_length(models: dict[str, Any]) -> int:
     return int(next(iter(lengths.values()), 1))
 
 
+def likeliest(scores: Tensor, space: Any) -> Tensor:
+    """Picks the best action by a categorical policy's scores, in each part of a MultiDiscrete."""
+    parts = scores.split(space.nvec.tolist(), dim=1) if hasattr(space, "nvec") else [scores]
+    return torch.stack([part.argmax(dim=1) for part in parts], dim=1)
+
+
 def flags(terminated: Tensor, truncated: Tensor) -> Inputs:
     """For training. Models written after skrl's examples reset on `terminated` alone."""
     return {"terminated": terminated | truncated, "truncated": truncated}

@@ -1,6 +1,8 @@
 """Acting, recording, and the states in between."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +15,11 @@ from fastrnn._rl.graphs.conditions import Conditions
 from fastrnn._rl.statistics import Episodes
 from fastrnn.skrl._agents.common import nonfinite, scalers
 from fastrnn.skrl._agents.common.base import AgentBase
-from fastrnn.skrl._agents.common.exploration import RandomActions
+from fastrnn.skrl._agents.common.exploration import RandomActions, check_actions
 from fastrnn.skrl._compat import api, environments
 from fastrnn.skrl._compat.hooks import Inputs, Observed, Result, Transition
 from fastrnn.skrl._models import calls
+from fastrnn.skrl._models.actions import ScaledActions
 from fastrnn.skrl._models.states import States
 
 StatesByRole = dict[str, list[Tensor]]
@@ -60,7 +63,19 @@ class RecurrentAgent(AgentBase):
             # A replay has to forget at the same place.
             self.memory.tensors["truncated"][self._last_stored] |= done.to(self.memory.device)
 
+    def check_trainable(self, num_envs: int) -> None:
+        """Raises ValueError if the agent cannot train on that many environments."""
+        if reason := self._why_untrainable(num_envs):
+            raise ValueError(reason)
+        # One that has learnt, as from a checkpoint, may go on as it began.
+        if not any(optimizer.state for optimizer in self._schedules.optimizers().values()):
+            self._check_actions()
+
     # What the two bases fill in.
+
+    def _check_actions(self) -> None:
+        space = self.policy.action_space if self.action_space is None else self.action_space
+        check_actions(self.policy, space)
 
     def _why_untrainable(self, rows: int) -> str | None:
         raise NotImplementedError
@@ -127,6 +142,20 @@ class RecurrentAgent(AgentBase):
         else:
             self._end_episodes()
 
+    @contextlib.contextmanager
+    def _playing(self, rows: int) -> Iterator[None]:
+        """Acts from zero states, out of training, and then puts back all that it found."""
+        found, mode = dict(vars(self)), self.policy.training
+        try:
+            self._states = States({"policy": self.policy.eval()}, rows)
+            self._states.restart(rows)
+            self.training, self._resumed, self._last_stored = False, False, None
+            yield
+        finally:
+            self.policy.train(mode)
+            for name in ("training", "_states", "_resumed", "_last_stored"):
+                setattr(self, name, found.get(name))
+
     def _resume(self) -> None:
         if self._paused:
             rows, own, self._episodes, self._acted, self._timestep = self._paused
@@ -164,6 +193,8 @@ class RecurrentAgent(AgentBase):
             self._just_loaded = False
             scalers.restart_ruined(self._scalers())
         exploring, chosen = training and timesteps, {}  # loops that play give 0 of 0 timesteps
+        if exploring and self._last_stored is None:
+            self.check_trainable(rows)
         if exploring and timestep < self._common.random_timesteps:
             # The policy still runs, so that its state is right when it takes over.
             chosen["taken_actions"] = self._random_actions(self.policy, self._scaled(observed))
@@ -175,7 +206,12 @@ class RecurrentAgent(AgentBase):
         states.take(after)
         if exploring and not chosen:
             actions = self._explore(actions, timestep, timesteps)
-        return chosen.get("taken_actions", actions), outputs
+        actions = chosen.get("taken_actions", actions)
+        if isinstance(self.policy, ScaledActions):
+            if training and self._acted is not None:
+                self._acted["actions"] = actions  # the drawn ones, whose probability is stored
+            actions = self.policy.action_scale.nearest(actions)
+        return actions, outputs
 
     def _step(
         self, observed: Observed, chosen: Inputs, before: StatesByRole, training: bool
@@ -212,9 +248,11 @@ class RecurrentAgent(AgentBase):
             if shaper := self._common.rewards_shaper:
                 rewards = shaper(rewards, step.timestep, step.timesteps)
             sample["rewards"] = self._nonfinite.mark(rewards, sample, step.timestep)
-            sample.update(
-                actions=step.actions, terminated=step.terminated, truncated=step.truncated
-            )
+            actions = step.actions
+            if (drawn := sample.get("actions")) is not None:  # unless the caller took others
+                sent = self.policy.action_scale.nearest(drawn)
+                actions = torch.where(actions == sent, drawn, actions)
+            sample.update(actions=actions, terminated=step.terminated, truncated=step.truncated)
             if self._last_stored is None and self.checkpoint_interval > 0:
                 sigterm.save_first(self._write_last_checkpoint)
             self._acted, self._following = None, _in_float32(step.following)

@@ -1,0 +1,73 @@
+"""`evaluate`, which measures an agent's returns."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrnn.skrl._compat import api, environments
+from fastrnn.skrl._environments import wrap_env
+from fastrnn.skrl._models import calls
+
+
+@torch.no_grad()
+def evaluate(agent: Any, env: Any, episodes: int) -> Tensor:
+    """Plays whole episodes with the mean or likeliest action, and returns each one's return.
+
+    The agent's mode, recurrent states, memory and statistics, and the random numbers of torch,
+    NumPy and Python, are afterwards as they were. So training can go on, if `env` is not its own.
+
+    Args:
+        agent: one of fastrnn's agents.
+        env: anything that `wrap_env` takes. It is reset, and must end its episodes by itself.
+        episodes: shared evenly among the environments, since the first to end are the short ones.
+
+    Returns:
+        `[episodes]` in float64, in the order that they ended. A reward that is not finite counts
+        as 0, with a warning.
+    """
+    if not hasattr(agent, "_playing"):
+        raise TypeError(f"expected one of fastrnn's agents, found {type(agent)}")
+    if isinstance(episodes, bool) or not hasattr(episodes, "__index__") or episodes < 1:
+        raise ValueError(f"expected episodes to be a positive integer, found {episodes!r}")
+    env = wrap_env(env, verbose=False)
+    rows, returns = env.num_envs, []
+    left = (torch.arange(episodes, device=env.device) % rows).bincount(minlength=rows)[:, None]
+    totals = torch.zeros(rows, 1, dtype=torch.float64, device=env.device)
+    with _own_random_numbers(agent.device), agent._playing(rows):
+        environments.allow_reset(env)
+        observations, _ = env.reset()
+        while left.any():
+            actions, outputs = api.play(agent, env, observations.to(agent.device))
+            if "net_output" in outputs:
+                actions = calls.likeliest(outputs["net_output"], env.action_space)
+            actions = outputs.get("mean_actions", actions).to(env.device)
+            observations, rewards, terminated, truncated, _ = env.step(actions)
+            if not rewards.isfinite().all():
+                warnings.warn("a reward was NaN or infinite, and counts as 0", stacklevel=3)
+            totals += rewards.reshape(rows, 1).nan_to_num(0, 0, 0)
+            if (done := terminated.logical_or(truncated).reshape(rows, 1)).any():
+                counted = done & (left > 0)
+                returns.append(totals[counted])
+                left -= counted.long()
+                totals.masked_fill_(done, 0)
+                agent.reset_states(done)
+                if rows == 1:  # as skrl's trainers do; one that has reset itself ignores it
+                    observations, _ = env.reset()
+    return torch.cat(returns)
+
+
+@contextlib.contextmanager
+def _own_random_numbers(device: torch.device) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
