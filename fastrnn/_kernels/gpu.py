@@ -2,6 +2,8 @@
 
 import functools
 import threading
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -63,6 +65,15 @@ def ensure_context(x: torch.Tensor) -> None:
     if x.is_cuda and str(x.device) not in known:
         x.new_zeros(1)  # unlike a query of the stream, a graph capture allows it
         known[str(x.device)] = True
+
+
+def aligned(fields: Iterable[Any]) -> list[Any]:
+    """Replaces each tensor that does not begin at a multiple of 16 bytes with a copy."""
+    found = list(fields)
+    for index, field in enumerate(found):
+        if isinstance(field, torch.Tensor) and field.data_ptr() % 16:
+            found[index] = field.clone()
+    return found
 
 
 def saved_layout(job: Job, weights: Layout) -> Layout:

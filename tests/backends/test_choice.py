@@ -104,6 +104,21 @@ def test_what_a_machine_lacks_gives_the_next_backend(
 
 
 @pytest.mark.parametrize(
+    ("capability", "arch"),
+    [((10, 3), 100), ((10, 1), 101), ((8, 8), 80), ((8, 9), 89), ((12, 1), 120)],
+)
+def test_a_card_that_nvrtc_does_not_know_gets_no_jetsons_code(
+    monkeypatch, machine, capability, arch
+):
+    machine(capability)
+    compiler = mock.Mock(archs=[75, 80, 86, 87, 89, 90, 100, 101, 120])  # those of NVRTC 12.8
+    monkeypatch.setattr(nvrtc, "load", lambda: compiler)
+    monkeypatch.setattr(card, "_open_libraries", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", mock.Mock())
+    assert card.find(CUDA).arch == arch
+
+
+@pytest.mark.parametrize(
     ("capability", "version", "refused"),
     [((12, 0), "3.3.0", True), ((12, 0), "3.3.1+git96", False), ((8, 9), "3.3.0", False)],
 )

@@ -6,11 +6,13 @@ from unittest import mock
 import pytest
 import torch
 
+import fastrnn
 from fastrnn._kernels.contract import Job, Sizes
 from fastrnn._kernels.triton import packing, plan, routes
 from fastrnn._kernels.triton.kernels import gemm
-from fastrnn._ops import choice
-from tests.oracle import ALL_CELLS, Problem, device_of, tf32
+from fastrnn._ops import choice, verify
+from tests.backends.programs import triton_programs
+from tests.oracle import ALL_CELLS, Problem, as_hx, build, device_of, parts, tf32
 from tests.rounding import assert_error_of_rounded_operands
 
 pytestmark = [pytest.mark.device, pytest.mark.parametrize("cell", ALL_CELLS)]
@@ -65,6 +67,35 @@ def test_one_launch_each_way_whatever_the_mask(cell, precision, hidden):
     assert seen[0] == seen[1] == seen[2]
     ways = [name.split("_")[1] for name, _ in seen[0] if name.endswith(("forward", "backward"))]
     assert ways == ["forward", "backward"]
+
+
+def off_alignment(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor.detach())
+
+
+@pytest.mark.parametrize("route", ["resident", "streamed", "stepwise"])
+@pytest.mark.parametrize("change", ["unaligned", "one bias"])
+def test_a_call_runs_only_programs_that_its_first_use_has_checked(monkeypatch, cell, route, change):
+    """cuDNN's flat buffer leaves the weights of a GRU(17, 50) unaligned, for one."""
+    device, checks = device_of("triton"), []
+    place = off_alignment if change == "unaligned" else torch.clone
+    monkeypatch.setattr(verify, "fault", checks.append)
+    layer = build(fastrnn, cell, 17, 50, backend=f"triton/{route}", device=device)
+    for weight in layer.parameters():
+        weight.data = place(weight.data)
+    if change == "one bias":  # as the functions allow
+        layer.bias_ih_l0 = None
+    x, done = place(torch.zeros(5, 3, 17, device=device)), torch.zeros(5, 3, device=device)
+    hx = as_hx([place(torch.zeros(1, 3, 50, device=device)) for _ in layer.state_sizes])
+    moved = torch.autograd.graph.saved_tensors_hooks(place, lambda tensor: tensor)
+    with tf32(), triton_programs() as used, moved:
+        out, final = layer(x.requires_grad_(), hx, place(done.bool()))
+        results = [out, *parts(final)]
+        torch.autograd.backward(results, [place(result) for result in results])
+    with triton_programs() as checked:
+        verify.error(checks[0])
+    assert len(used) >= 7
+    assert used == checked
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ using Index = long long;
 constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
 
 constexpr Word kTf32Bits = ~0u << 13;
+constexpr float kLargest = 0x1.fffffep127f;
 
 // A precision has a `Stored` type, which converts to and from float, and `multiply`. Every route
 // puts every operand of a product through `round`, so that a rollout step and a training pass agree
@@ -43,7 +44,8 @@ struct Float32 {
   static FASTRNN_INLINE void split(Word word, Word& high, Word& low) {
     // Pinned, or a resident weight would keep both its parts in registers for the whole time loop.
     const float whole = pinned(__uint_as_float(word));
-    high = __float_as_uint(whole) & kTf32Bits;
+    // An infinity goes whole into `low`, which never meets the other's `low`, where inf * 0 is NaN.
+    high = fabsf(whole) <= kLargest ? __float_as_uint(whole) & kTf32Bits : 0;
     low = __float_as_uint(whole - __uint_as_float(high));
   }
 };

@@ -45,8 +45,9 @@ def find(device: torch.device) -> Card | str:
     if isinstance(compiler, str):
         return compiler
     major, minor = torch.cuda.get_device_capability(device)
-    # A CUBIN runs on the later cards of its major version.
-    archs = [arch for arch in compiler.archs if 10 * major <= arch <= 10 * major + minor]
+    # A CUBIN for sm_X0 runs on every card of that major version. One for a minor version in between
+    # may be a Jetson's, such as sm_87 or sm_101, which runs nowhere else.
+    archs = {10 * major, 10 * major + minor} & set(compiler.archs)
     if not archs:
         return f"{compiler.version} cannot compile for sm_{major}{minor}"
     if reason := _open_libraries():

@@ -10,7 +10,7 @@ from fastrnn import _native
 from fastrnn._kernels import gpu
 from fastrnn._kernels.contract import Call, Gradients, Results, addresses
 from fastrnn._kernels.cuda import arguments, programs
-from fastrnn._kernels.cuda.arguments import PIECE_BYTES, Geometry, padded
+from fastrnn._kernels.cuda.arguments import Geometry, padded
 from fastrnn._kernels.cuda.card import Card
 from fastrnn._kernels.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
 
@@ -49,8 +49,7 @@ class CudaLauncher:
         if needs not in self._backward:
             schedule = self._schedule_backward(Needs(*needs))
             self._backward[needs] = _Pass(self._card, self._geometry, arguments.BACKWARD, schedule)
-        # A hook on saved tensors may have moved them.
-        saved = [array.clone() if array.data_ptr() % PIECE_BYTES else array for array in saved]
+        saved = gpu.aligned(saved)  # a hook on saved tensors may have moved them
         own, blas = self._backward[needs], 0
         if own.uses_blas:
             gpu.ensure_context(call.x)

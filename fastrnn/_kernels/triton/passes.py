@@ -4,7 +4,8 @@ Forward is the packing, the input's product, then the time loop. Backward is the
 the products for the input's and the weights' gradients.
 
 An array that a kernel will not touch is stood in for by another of its dtype, so that rollouts and
-training run the same compiled code, and round alike.
+training run the same compiled code, and round alike. An unaligned array is copied, since Triton
+would compile other code for it than the first use has checked.
 """
 
 import torch
@@ -35,6 +36,7 @@ class TritonLauncher:
         )  # fmt: skip
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
+        call = _as_checked(call)
         x, (out, h_n, c_n) = call.x, results
         if saved:
             slots, saved_h, saved_c = saved[0], saved[1], saved[0 if call.c is None else 2]
@@ -60,6 +62,7 @@ class TritonLauncher:
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
     ) -> None:
+        call, saved = _as_checked(call), gpu.aligned(saved)
         closed = saved[-1].view(torch.uint8)
         # The gradients of the input's products and of the hidden state's.
         from_x = call.x.new_empty(self._gates)
@@ -68,7 +71,7 @@ class TritonLauncher:
         grad_h = torch.empty_like(call.h) if grads.h is None else grads.h
         arguments = (
             saved[0], saved[self._cell.states],
-            *(_either(grad, grad_h) for grad in incoming),
+            *(_either(grad, grad_h) for grad in gpu.aligned(incoming)),
             *(int(grad is not None) for grad in incoming),
             from_x, from_h, grad_h, _either(grads.c, grad_h),
         )  # fmt: skip
@@ -90,6 +93,14 @@ class TritonLauncher:
         launch = loop.kernel[loop.grid]
         for span in loop.spans:
             launch(*arguments, *span, *self._constants, **loop.settings)
+
+
+def _as_checked(call: Call) -> Call:
+    """Gives a call the form of its check: all but the masks aligned, and `bias_ih` given."""
+    if call.bias_ih is None and call.bias_hh is not None:
+        call = call._replace(bias_ih=torch.zeros_like(call.bias_hh))
+    x, *rest = gpu.aligned((call.x, *call[5:]))
+    return Call(call.cell, call.batch_first, x, call.done, call.reset, *rest)
 
 
 def _either(tensor: Tensor | None, stand_in: Tensor) -> Tensor:

@@ -13,7 +13,17 @@ from fastrnn._kernels.cuda import arguments, card, programs
 from fastrnn._kernels.cuda.routes import ROUTES
 from tests import emulator
 from tests.backends.cuda.jobs import job, kernels
-from tests.oracle import ALL_CELLS, CELLS, GPU, Problem, assert_close, build, relative_error, tf32
+from tests.oracle import (
+    ALL_CELLS,
+    CELLS,
+    GPU,
+    Problem,
+    assert_close,
+    build,
+    by_episode,
+    relative_error,
+    tf32,
+)
 from tests.rounding import assert_error_of_rounded_operands
 
 DEVICE = "cuda" if GPU else "cpu"
@@ -139,6 +149,27 @@ def test_nan_or_inf_stays_in_its_episode(route, cell, poison):
     out, found = run(x)
     assert out[1, 1].isnan().any()
     torch.testing.assert_close(found, clean, rtol=0, atol=0)
+
+
+@on_a_card
+@each_route
+@pytest.mark.parametrize("cell", [*CELLS, "rnn_tanh"])
+def test_an_infinite_input_saturates_the_gates_in_true_float32(route, cell):
+    """The three tf32 products must meet neither `inf - inf` nor `inf * 0`."""
+
+    def infinite(run):
+        def call(layer, x, *rest):
+            x = x.clone()
+            x[1, 0, 2], x[3, 2, 0] = torch.inf, -torch.inf
+            layer.weight_ih_l0.data[::2, 2] = 0.5  # which tf32 holds with no remainder
+            return run(layer, x, *rest)
+
+        return call
+
+    problem = Problem(cell, frozen=("",))
+    expected = problem.solve(None, call=infinite(by_episode))
+    assert expected["out"].isfinite().all()
+    assert_close(problem.solve(route, call=infinite(torch.nn.Module.__call__)), expected)
 
 
 @pytest.mark.emulated
