@@ -1,4 +1,4 @@
-"""`fastrnn check`: every route of every backend against the reference, on this machine.
+"""`fastrnn check` compares every route of every backend with the reference, on this machine.
 
 Each backend's kernels run in a process of their own, since one that faults ends its process.
 """
@@ -17,14 +17,23 @@ from fastrnn._kernels.contract import Job, KernelFailure, Sizes
 from fastrnn._ops import choice, verify
 from fastrnn._ops.launch import Candidate
 
-# Compiled code may depend on H in steps of 32 up to 128, on whether sizes are aligned, on whether
-# T is 1, and on whether rows are few. Each route turns these into its own check jobs.
-_WIDTHS = ((19, 30), (24, 64), (37, 90), (32, 128))
-_SHAPES = [  # T, B, I, H
-    *((5, rows, inputs, hidden) for inputs, hidden in _WIDTHS for rows in (5, 70)),
-    *((steps, rows, 48, 264) for steps in (1, 3) for rows in (5, 70)),
-    (1, 5, 24, 64),
+# I and H. Compiled code may depend on H in steps of 32 up to 128, and on whether sizes are aligned.
+_NARROW, _ALIGNED, _RAGGED, _FULL, _WIDE = (19, 30), (24, 64), (37, 90), (32, 128), (48, 264)
+_WIDTHS = _NARROW, _ALIGNED, _RAGGED, _FULL, _WIDE
+_LENGTHS = list(itertools.product((5, 1), (5, 70)))  # T and B, which rarely change compiled code
+# A GPU compiles a dozen programs for each layer, so it checks only these. Between them, each route
+# meets every cell, and every precision that it serves. A user's own layer is checked at first use.
+_GPU_LAYERS = [
+    ("lstm", "tf32", _FULL),
+    ("lstm", "tf32", _WIDE),
+    ("lstm", "bfloat16", _ALIGNED),
+    ("gru", "tf32", _RAGGED),
+    ("gru", "float32", _NARROW),
+    ("gru", "float16", _ALIGNED),
+    ("rnn_tanh", "tf32", _NARROW),
+    ("rnn_relu", "tf32", _ALIGNED),
 ]
+_CPU_LAYERS = list(itertools.product(CELLS, ("float32", "float16", "bfloat16"), _WIDTHS))
 _TIMEOUT = 300.0  # seconds for one job, compilation included
 _WORKER = "from fastrnn._cli import check; check.work(*sys.argv[1:])"
 _BEGINS = "begins "  # a worker says so before each job, in case it is its last word
@@ -40,7 +49,7 @@ def run(backends: Sequence[str] = ()) -> int:
     for name, value in machine.describe().items():
         print(f"{name:<10} {value}")
     if torch.cuda.is_available():
-        print("\nThe first check compiles every kernel, which takes minutes.", end="")
+        print("\nThe first check compiles the kernels, which takes a minute or two.", end="")
     print(flush=True)
 
     chosen = [name for name in choice.NAMES[1:] if name in backends or not backends]
@@ -60,7 +69,7 @@ def run(backends: Sequence[str] = ()) -> int:
 def _report(backend: str) -> Iterator[str]:
     device = _device(backend)
     if backend == "reference":
-        jobs = [job for job in _jobs(device, "float32") if job.sizes[:4] == _SHAPES[0]]
+        jobs = list(_jobs(device, [(cell, "float32", _NARROW) for cell in CELLS]))
         errors = [verify.error_of_the_reference(job) for job in jobs]
         yield _summary(f"float32 on {device}", jobs, errors)
     elif reason := choice.refusal(backend, device, torch.float32):
@@ -76,7 +85,7 @@ def _device(backend: str) -> torch.device:
 
 
 def _supervise(backend: str) -> Iterator[str]:
-    """A worker's report. If it dies on a route, another goes on with the routes after that."""
+    """Yields a worker's report. If it dies on a route, another goes on with the later routes."""
     # With `-m`, a checkout in the working directory would hide the installed package.
     code = f"import sys; sys.path[:] = {sys.path!r}; {_WORKER}"
     begun: set[str] = set()
@@ -125,28 +134,26 @@ def work(backend: str, *skipped: str) -> None:
             print(_check(list(candidates.values())), flush=True)
 
 
-def _jobs(device: torch.device, precision: str) -> Iterator[Job]:
-    dtype = getattr(torch, precision, torch.float32)
-    for cell, shape, gradients in itertools.product(CELLS, _SHAPES, (True, False)):
-        yield Job(cell, False, Sizes.of(cell, *shape), device, dtype, precision, gradients, True)
+def _jobs(device: torch.device, layers: list[tuple[str, str, tuple[int, int]]]) -> Iterator[Job]:
+    for layer, lengths, gradients in itertools.product(layers, _LENGTHS, (True, False)):
+        cell, precision, widths = layer
+        sizes, dtype = Sizes.of(cell, *lengths, *widths), getattr(torch, precision, torch.float32)
+        yield Job(cell, False, sizes, device, dtype, precision, gradients, True)
 
 
 def _check_jobs(backend: str) -> dict[str, dict[str, dict[Job, Candidate]]]:
-    """All that the backend offers for the shapes, by route, then by precision."""
+    """Lists the cases that the backend's routes serve, by route, then by precision."""
     found: dict[str, dict[str, dict[Job, Candidate]]] = {}
-    for precision in verify.TOLERANCES:
-        if backend == "cpu" and precision == "tf32":
-            continue
-        for job in _jobs(_device(backend), precision):
-            for candidate in choice.candidates(job, backend):
-                small = candidate.route.check_job(candidate.job) or candidate.job
-                group = found.setdefault(candidate.route.name, {}).setdefault(small.precision, {})
-                group[small] = candidate._replace(job=small)
+    for job in _jobs(_device(backend), _CPU_LAYERS if backend == "cpu" else _GPU_LAYERS):
+        for candidate in choice.candidates(job, backend):
+            small = candidate.route.check_job(job) or job
+            group = found.setdefault(candidate.route.name, {}).setdefault(job.precision, {})
+            group[small] = candidate._replace(job=small)
     return found
 
 
 def _check(candidates: list[Candidate]) -> str:
-    """They are one route in one precision."""
+    """Checks the cases of one route in one precision, and returns their line of the report."""
     route, first = candidates[0].route, candidates[0].job
     errors = []
     for candidate in candidates:

@@ -10,6 +10,8 @@ import torch
 from fastrnn._cli import check, machine, main
 from fastrnn._ops import verify
 from tests.backends import stand_ins
+from tests.backends.cuda.jobs import kernels
+from tests.backends.programs import triton_programs
 from tests.backends.stand_ins import StandIn
 from tests.oracle import ALL_CELLS, GPU
 from tests.processes import python
@@ -18,10 +20,10 @@ without_a_gpu = pytest.mark.skipif(GPU, reason="the stand-ins run on the CPU")
 
 
 def at(stage, action):
-    """A fault in a single case: the LSTM of 90 in tf32."""
+    """A fault in a single case: the GRU of 90 in tf32."""
 
     def fault(now, job, filled):
-        if (now, job.cell, job.sizes.hidden, job.precision) == (stage, "lstm", 90, "tf32"):
+        if (now, job.cell, job.sizes.hidden, job.precision) == (stage, "gru", 90, "tf32"):
             action(filled)
 
     return fault
@@ -46,7 +48,6 @@ ROUTES = [
 
 def work(names, *arguments):
     torch.set_num_threads(1)
-    check._SHAPES = [shape for shape in check._SHAPES if shape[3] in (64, 90)]
     with stand_ins.installed(cuda=[route for route in ROUTES if route.name in names]):
         check.work(*arguments)
 
@@ -75,19 +76,41 @@ def test_lists_the_machine_and_every_backend():
 
 
 def test_checks_every_cell_on_the_cpu_and_in_the_reference(monkeypatch, capsys):
-    monkeypatch.setattr(check, "_SHAPES", check._SHAPES[:1])
+    monkeypatch.setattr(check, "_LENGTHS", check._LENGTHS[:1])
     assert main(["check", "--backend", "reference"]) == 0
     check.work("cpu")
     output = capsys.readouterr().out
-    assert_lines(output, "reference +ok: .* 8 cases", r"ok: route \w+ in bfloat16 on cpu, 8 cases")
+    assert_lines(output, "reference +ok: .* 8 cases", r"ok: route \w+ in bfloat16 on cpu, 40 cases")
     assert_lines(output, *(f"begins .* {cell.upper()},B=5" for cell in ALL_CELLS))
     assert not any(failure in output for failure in check._FAILURES)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(("backend", "routes", "most"), [("cuda", 5, 50), ("triton", 3, 110)])
+def test_few_programs_give_each_gpu_route_every_cell_and_precision(backend, routes, most):
+    """Each takes about 0.4 s to compile, so two minutes leave room for a slower processor."""
+    found, programs = check._check_jobs(backend), set()
+    assert len(found) == routes
+    for name, by_precision in found.items():
+        cases = [case for group in by_precision.values() for case in group.values()]
+        unserved = {"float32"} if (backend, name) == ("triton", "resident") else set()
+        assert set(by_precision) == set(verify.TOLERANCES) - unserved
+        assert {case.job.cell for case in cases} == set(ALL_CELLS)
+        assert {case.job.gradients for case in cases} == {False, True}
+        for case in cases:
+            if backend == "cuda":
+                programs |= {kernel.program for kernel in kernels(case.route, case.job)}
+            elif case.job.gradients and case.job.sizes.steps > 1:  # the others add no program
+                with triton_programs() as compiled:
+                    verify.error(case)
+                programs |= compiled
+    assert routes < len(programs) <= most
 
 
 @without_a_gpu
 def test_covers_each_route_and_precision_and_outlives_a_crash(monkeypatch, capsys):
     output = report(monkeypatch, capsys, "wrong", "nan", "broken", "crashes", "rollout", status=1)
-    case = "LSTM,B=19,T=3,I=37,H=90 in tf32"
+    case = "GRU,B=19,T=3,I=37,H=90 in tf32"
     assert_lines(
         output,
         "cuda +ok: route wrong in float32",
