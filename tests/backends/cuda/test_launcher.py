@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import re
 from unittest import mock
 
 import pytest
@@ -84,7 +85,7 @@ def test_every_status_is_checked(route, hidden):
     assert {"cuDeviceGet", "cuModuleLoadData", PUSH, POP, GEMM} < set(calls)
     assert ("cuFuncSetAttribute" in calls) == (route == "row")
     for index, call in enumerate(calls):
-        name = call if call.startswith("cu") else "cuLaunchKernel"
+        name = call if call == GEMM or re.match("cu[A-Z]", call) else "cuLaunchKernel"
         with (
             emulator.reloaded(),
             emulator.setting("calls_until_failure", index),
