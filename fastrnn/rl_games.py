@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastrnn._convert import convert
-from fastrnn._rl.adapters import decline, objection, recurrent_layers
+from fastrnn._rl.adapters import decline, serve_layer, serve_wrappers
 
 try:
     from rl_games import torch_runner
@@ -40,43 +39,29 @@ class _Factory(ObjectFactory):
 def _adapt(owner: Any, title: str) -> None:
     """`owner` is an agent, a player, or a central value's trainer."""
     model = getattr(owner, "model", None)
-    for name, layer in recurrent_layers(model).items() if isinstance(model, nn.Module) else ():
-        wrapper = model.get_submodule(name.rpartition(".")[0])  # type: ignore[union-attr]
-        if reason := _objection(owner, wrapper) or objection(layer):
-            decline(f"{title}'s {name}", "rl_games", reason)
-        else:
-            convert(layer)
-            wrapper.__class__ = _OURS.get(type(wrapper), type(wrapper))
-
-
-def _objection(owner: Any, wrapper: nn.Module) -> str | None:
-    if type(wrapper) not in (*_OURS, *_OURS.values()):
-        found = type(wrapper).__name__
-        return f"expected it in an LSTMWithDones or a GRUWithDones, found it in {found}"
-    if 1 < getattr(owner, "seq_length", 1) == getattr(owner, "minibatch_size", None):
-        return (
-            f"expected a minibatch_size above seq_length, found {owner.seq_length} for both; in a "
+    if not isinstance(model, nn.Module):
+        return
+    is_recurrent = any(isinstance(part, nn.RNNBase) for part in model.modules())
+    length = getattr(owner, "seq_length", 1)
+    if is_recurrent and 1 < length == getattr(owner, "minibatch_size", None):
+        reason = (
+            f"expected a minibatch_size above seq_length, found {length} for both; in a "
             "minibatch of one sequence, rl_games overlooks the episodes' ends"
         )
-    return None
+        decline(model, title, "rl_games", reason)
+    else:
+        serve_wrappers(model, _RnnWithDones, title, "rl_games")
 
 
 class _RnnWithDones(recurrent.RnnWithDones):
     def forward(
-        self, input: Tensor, states: Any, done_masks: Tensor | None = None, bptt_len: int = 0
+        self, input: Tensor, states: Any, done_masks: Tensor | None = None, *rest: Any, **named: Any
     ) -> Any:
-        """`done_masks` is `[T, B, 1]`, and marks first steps. rl_games ignores `bptt_len` too."""
+        """`done_masks` is `[T, B, 1]`, and marks first steps. rl_games ignores the rest too."""
+        # The layer may have been replaced since it was served.
+        if done_masks is None or not serve_layer(self.rnn, "a network's layer", "rl_games"):
+            return super().forward(input, states, done_masks, *rest, **named)
         return self.rnn(input, states, reset=done_masks)
 
 
-class _LSTMWithDones(_RnnWithDones, recurrent.LSTMWithDones): ...
-
-
-class _GRUWithDones(_RnnWithDones, recurrent.GRUWithDones): ...
-
-
-_OURS: dict[type, type] = {
-    recurrent.RnnWithDones: _RnnWithDones,
-    recurrent.LSTMWithDones: _LSTMWithDones,
-    recurrent.GRUWithDones: _GRUWithDones,
-}
+_LSTMWithDones = _GRUWithDones = _RnnWithDones  # pickled networks name these

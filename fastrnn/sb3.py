@@ -1,10 +1,8 @@
 """sb3-contrib's `RecurrentPPO`, on fastrnn's LSTM. Needs the extra `fastrnn[sb3]`."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastrnn._convert import convert
-from fastrnn._rl.adapters import decline, objection
-from fastrnn.modules import LSTM
+from fastrnn._rl.adapters import decline, serve_layer
 
 try:
     import sb3_contrib
@@ -28,21 +26,21 @@ class RecurrentPPO(sb3_contrib.RecurrentPPO):
         policy = self.policy
         if policy._process_sequence is not RecurrentActorCriticPolicy._process_sequence:
             found = f"found that {type(policy).__name__} overrides it"
-            return decline("the policy", "sb3-contrib", f"expected its _process_sequence, {found}")
-        layers = {"lstm_actor": policy.lstm_actor, "lstm_critic": policy.lstm_critic}
-        layers = {name: layer for name, layer in layers.items() if layer is not None}
-        for name, layer in layers.items():
-            if reason := objection(layer):
-                return decline(f"the policy, for its {name},", "sb3-contrib", reason)
-        for layer in layers.values():
-            convert(layer)
+            reason = f"expected its _process_sequence, {found}"
+            return decline(policy, "the policy", "sb3-contrib", reason)
+        for name in ("lstm_actor", "lstm_critic"):
+            if (layer := getattr(policy, name)) is not None:
+                serve_layer(layer, f"the policy's {name}", "sb3-contrib")
         policy._process_sequence = _process_sequence
 
 
 def _process_sequence(
-    features: Tensor, lstm_states: _State, episode_starts: Tensor, lstm: LSTM
+    features: Tensor, lstm_states: _State, episode_starts: Tensor, lstm: nn.LSTM
 ) -> tuple[Tensor, _State]:
     """`features` is `[B * T, I]` and `episode_starts` is `[B * T]`, one sequence after another."""
+    if not serve_layer(lstm, "the policy's LSTM", "sb3-contrib"):  # it may have been replaced
+        stock = RecurrentActorCriticPolicy._process_sequence
+        return stock(features, lstm_states, episode_starts, lstm)  # type: ignore[no-any-return]
     rows = lstm_states[0].shape[1]
     x = features.reshape(rows, -1, lstm.input_size).transpose(0, 1)
     out, state = lstm(x, lstm_states, reset=episode_starts.reshape(rows, -1).transpose(0, 1))

@@ -3,27 +3,28 @@
 from typing import Any
 from unittest import mock
 
-import gymnasium
 import numpy as np
 import torch
 from rl_games import torch_runner
-from rl_games.common import env_configurations, vecenv
+from rl_games.common import a2c_common, env_configurations, vecenv
 from rl_games.common.ivecenv import IVecEnv
 from torch import Tensor
 
 import fastrnn.rl_games
 from benchmarks.frameworks.setups import Session, Sizes, Task, Weights, parameters
 
+spaces = a2c_common.gym.spaces  # gym's in rl_games 1.6.1, and gymnasium's later
+
 
 class Environment(IVecEnv):
     def __init__(self, *_: object, sizes: Sizes, device: str, discrete: bool, **rest: Any) -> None:
         self.task, self.discrete = Task(sizes, device), discrete
 
-    def get_env_info(self) -> dict[str, gymnasium.Space]:
+    def get_env_info(self) -> dict[str, spaces.Space]:
         sizes = self.task.sizes
-        seen = gymnasium.spaces.Box(-np.inf, np.inf, (sizes.observations,))
-        actions = gymnasium.spaces.Box(-1, 1, (sizes.actions,))
-        actions = gymnasium.spaces.Discrete(sizes.actions) if self.discrete else actions
+        seen = spaces.Box(-np.inf, np.inf, (sizes.observations,))
+        actions = spaces.Box(-1, 1, (sizes.actions,))
+        actions = spaces.Discrete(sizes.actions) if self.discrete else actions
         return {"observation_space": seen, "state_space": seen, "action_space": actions}
 
     def reset(self) -> dict[str, Tensor]:

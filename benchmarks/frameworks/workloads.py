@@ -20,6 +20,7 @@ WORKLOADS = {
         Sizes(16, 256, 256, layers=2, mlp=(256, 128, 64)),
         {"environments": 256, "steps": 512},
     ),
+    "rsl_rl-short": Workload("rsl_rl", Sizes(64, 64, 128, ends=0.02), {"environments": 4096}),
     "rsl_rl-distillation": Workload(
         "rsl_rl",
         Sizes(128, 60, 256, window=15),

@@ -1,12 +1,19 @@
 import pytest
 import torch
 
+from benchmarks.frameworks.with_rsl_rl import MAJOR
 from fastrnn import GRU, LSTM, RNN
+from fastrnn._rl import trial
 
 # rl_games sets these for the whole process when it is imported.
 with torch._dynamo.config.patch(cache_size_limit=torch._dynamo.config.cache_size_limit):
     import rl_games.torch_runner  # noqa: F401
 torch.set_printoptions(profile="default")
+
+# rsl_rl 4 replaced the policy with a model for each role, and 5 gave those their present arguments.
+collect_ignore = ["test_rsl_rl_policies.py"] * (MAJOR >= 4) + ["test_rsl_rl_models.py"] * (
+    MAJOR < 5
+)
 
 
 @pytest.fixture(autouse=True)
@@ -18,8 +25,17 @@ def _on_one_thread_with_flags_restored(_repeatable):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Lists the shape of the input of each call that trains one of our layers."""
-    found = []
+    """Lists the shape of the input of each call that trains one of our layers, outside a trial."""
+    found, observe = [], trial._observe
+
+    def unlisted(*arguments):
+        count = len(found)
+        try:
+            return observe(*arguments)
+        finally:
+            del found[count:]
+
+    monkeypatch.setattr(trial, "_observe", unlisted)
 
     def listing(forward):
         def listed(layer, x, *rest, **masks):

@@ -16,7 +16,7 @@ def test_each_frameworks_lines_train_on_our_layers(tmp_path, monkeypatch, calls)
     monkeypatch.chdir(tmp_path)
     names = {
         "env": with_rsl_rl.Environment(SMALL, "cpu"),
-        "train_cfg": with_rsl_rl.configuration(SMALL, "PPO", ours=False),
+        "train_cfg": with_rsl_rl.configuration(SMALL, "PPO"),
         "config": {"params": with_rl_games.configuration(SMALL, "cpu", "runs")},
     }
     found = blocks("docs/frameworks.md", "python")
@@ -28,10 +28,11 @@ def test_each_frameworks_lines_train_on_our_layers(tmp_path, monkeypatch, calls)
 
 
 def test_the_isaac_lab_pages_lines_name_our_classes():
-    runners = []
-    for block in blocks("docs/isaac-lab.md", "python"):
-        exec(block, names := {})
-        runners.append(names["Runner"])
-    assert runners == [fastrnn.rl_games.Runner, fastrnn.skrl.Runner]
-    named = re.findall(r"fastrnn\.rsl_rl:(\w+)", (ROOT / "docs/isaac-lab.md").read_text())
-    assert set(named) == set(fastrnn.rsl_rl.__all__)
+    page = (ROOT / "docs/isaac-lab.md").read_text()
+    found = set()
+    for line in re.findall(r"from fastrnn\.\w+ import [\w, ]+", page):
+        exec(line, names := {})
+        found |= {value for value in names.values() if isinstance(value, type)}
+    found |= {getattr(fastrnn.rsl_rl, name) for name in re.findall(r"\.rsl_rl:(\w+)", page)}
+    of_rsl_rl = [getattr(fastrnn.rsl_rl, name) for name in fastrnn.rsl_rl.__all__]
+    assert found == {fastrnn.rl_games.Runner, fastrnn.skrl.Runner, *of_rsl_rl}

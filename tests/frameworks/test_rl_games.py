@@ -1,5 +1,7 @@
 import copy
 import functools
+import importlib.metadata
+import pickle
 
 import pytest
 import torch
@@ -93,6 +95,7 @@ def test_with_no_memory_it_is_stock():
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
 
 
+@pytest.mark.skipif(importlib.metadata.version("rl-games") < "1.6.5", reason="it does not compile")
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_under_its_default_torch_compile(backend, monkeypatch):
     # With torch's own random numbers, or it would sample other actions than stock does.
@@ -115,7 +118,8 @@ def test_under_its_default_torch_compile(backend, monkeypatch):
 def test_under_mixed_precision(monkeypatch):
     """rl_games names CUDA in its autocast, so here that is redirected. Stock stays in float32."""
     autocast, dtypes = torch.amp.autocast, set()
-    monkeypatch.setattr(torch.amp, "autocast", lambda _, **options: autocast("cpu", **options))
+    for module in (torch.amp, torch.cuda.amp):
+        monkeypatch.setattr(module, "autocast", lambda *_, **options: autocast("cpu", **options))
 
     def note(layer, inputs):
         if isinstance(layer, fastrnn.LSTM):
@@ -161,15 +165,51 @@ class Halving(LSTMWithDones):
         return super().forward(input / 2, *rest)
 
 
+def test_a_subclass_that_calls_rl_games_forward_is_served(calls, monkeypatch):
+    assert_learns_as_stock(training(with_layer(lambda: Halving(8, 8, 2), "lstm", monkeypatch)))
+    assert set(calls) == {(4, 6, 8)}
+
+
+class Stepping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(8, 8, 2)
+
+    def forward(self, input, states, *_):
+        return self.cell(input, states)
+
+
 @pytest.mark.parametrize(
-    ("layer", "reason"),
+    ("cell", "layer", "reason"),
     [
-        (lambda: Halving(8, 8, 2), "found it in Halving"),
-        (lambda: LSTMWithDones(8, 8, 2, dropout=0.5), "a2c_network.rnn.rnn .* expected dropout=0"),
+        ("gru", Stepping, "found it in Stepping"),
+        ("lstm", lambda: LSTMWithDones(8, 8, 2, dropout=0.5), "rnn.rnn .* expected dropout=0"),
     ],
 )
-def test_a_network_that_it_cannot_serve_is_left_to_stock(layer, reason, monkeypatch):
-    assert_declines(training(with_layer(layer, "lstm", monkeypatch)), reason)
+def test_a_network_that_it_cannot_serve_is_left_to_stock(cell, layer, reason, monkeypatch):
+    assert_declines(training(with_layer(layer, cell, monkeypatch)), reason)
+
+
+def test_a_layer_that_is_replaced_later_is_served(calls):
+    def outputs(ours):
+        player = with_rl_games.runner(configuration(), ours).create_player()
+        wrapper = player.model.a2c_network.rnn
+        wrapper.rnn = nn.LSTM(8, 8)
+        starts = (torch.rand(4, 6, 1) < 0.3).float()
+        return wrapper(torch.randn(4, 6, 8), tuple(torch.randn(2, 1, 6, 8)), starts)
+
+    torch.testing.assert_close(outputs(True), outputs(False))
+    assert calls == [(4, 6, 8)]
+
+
+def test_a_wrapper_that_was_pickled_under_its_released_name_opens():
+    stock, x, starts = LSTMWithDones(8, 8), torch.randn(4, 6, 8), torch.eye(4, 6)[..., None]
+    stored = pickle.dumps(stock, protocol=2).replace(
+        b"rl_games.common.layers.recurrent\nLSTMWithDones", b"fastrnn.rl_games\n_LSTMWithDones"
+    )
+    opened, state = pickle.loads(stored), tuple(torch.randn(2, 1, 6, 8))
+    torch.testing.assert_close(opened(x, state, starts), stock(x, state, starts))
+    assert isinstance(opened.rnn, fastrnn.LSTM)
 
 
 def test_a_minibatch_of_one_sequence_is_left_to_stock_which_does_not_reset_there():

@@ -1,53 +1,30 @@
-"""Runs on the installed rsl_rl. `make frameworks` runs it on the other versions."""
+"""rsl_rl's own models and algorithms, on the installed version. `make frameworks` has others."""
 
+import copy
 import functools
-import importlib.metadata
+import pickle
 
-import onnxruntime
+import numpy as np
 import pytest
 import torch
 from rsl_rl.algorithms import PPO
-from rsl_rl.models import RNNModel
-from rsl_rl.storage import RolloutStorage
-from rsl_rl.utils import unpad_trajectories
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import fastrnn.rsl_rl
 from benchmarks.frameworks import with_rsl_rl
+from benchmarks.frameworks.with_rsl_rl import MAJOR, Environment
+from fastrnn.rsl_rl._versions import RESOLVES_MODULES, STATE
 from tests.frameworks.checks import SMALL, assert_declines, assert_learns_as_stock, networks
+from tests.frameworks.rsl_rl_runs import ROWS, build, memory, policy, training
 
 pytestmark = pytest.mark.filterwarnings("error:fastrnn leaves", "ignore:The product of")
-MAJOR = int(importlib.metadata.version("rsl-rl-lib").split(".")[0])
 ALGORITHMS = pytest.mark.parametrize("algorithm", ["PPO", "Distillation"])
-
-
-def build(ours, algorithm="PPO", sizes=SMALL, **changes):
-    """A change that is a dict is merged into that section."""
-    cfg = with_rsl_rl.configuration(sizes, algorithm, ours)
-    for key, change in changes.items():
-        key = "algorithm" if key == "settings" else key
-        cfg[key] = cfg[key] | change if isinstance(change, dict) else change
-        if isinstance(change, dict) and change.get("class_name") == "MLPModel":
-            cfg[key] = {name: value for name, value in cfg[key].items() if "rnn" not in name}
-    torch.manual_seed(0)
-    return with_rsl_rl.runner(sizes, cfg)
-
-
-def training(*arguments, **changes):
-    def train(ours):
-        runner = build(ours, *arguments, **changes)
-        start = with_rsl_rl.weights(runner)
-        runner.learn(3)
-        return start, with_rsl_rl.weights(runner)
-
-    return train
 
 
 @networks("lstm", "gru")
 def test_ppo_learns_stocks_weights_from_whole_rows(sizes, calls):
     assert_learns_as_stock(training("PPO", sizes))
-    assert calls == [(8, 3, 5)] * (3 * 2 * 2 * 2)  # iterations, epochs, minibatches and models
+    assert calls == [ROWS] * (3 * 2 * 2 * 2)  # iterations, epochs, minibatches and models
 
 
 @networks("lstm", "gru")
@@ -56,11 +33,24 @@ def test_distillation_learns_stocks_weights_in_a_call_for_each_gradient_step(siz
     assert calls == [(4, 6, 5)] * (3 * 2 * 2)
 
 
+@ALGORITHMS
+@pytest.mark.parametrize("our_runner", [False, True] if RESOLVES_MODULES else [True])
+def test_the_configuration_may_name_our_algorithm(algorithm, our_runner, calls):
+    def train(ours):
+        named = {"class_name": f"fastrnn.rsl_rl:{algorithm}"} if ours else {}
+        return training(algorithm, settings=named)(ours and our_runner)
+
+    assert_learns_as_stock(train)
+    assert set(calls) == {ROWS if algorithm == "PPO" else (4, 6, 5)}
+
+
 @pytest.mark.parametrize("window", [1, 3, 7, 11, 16])
 def test_a_gradient_step_may_span_epochs_or_leave_steps_over(window):
-    sizes = SMALL._replace(window=window)
-    settings = {"loss_type": "huber", "max_grad_norm": 0.1}
-    assert_learns_as_stock(training("Distillation", sizes, settings=settings))
+    def clip(runner):
+        runner.alg.max_grad_norm = 0.1
+
+    sizes, settings = SMALL._replace(window=window), {"loss_type": "huber"}
+    assert_learns_as_stock(training("Distillation", sizes, settings=settings, then=clip))
 
 
 @ALGORITHMS
@@ -74,19 +64,12 @@ def test_it_reports_stocks_losses(algorithm):
     torch.testing.assert_close(losses(True), losses(False), rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "plain"),
-    [("PPO", "critic"), ("PPO", "actor"), ("Distillation", "teacher")],
-)
-def test_one_model_may_have_no_memory(algorithm, plain, calls):
-    assert_learns_as_stock(training(algorithm, **{plain: {"class_name": "MLPModel"}}))
-    assert calls
-
-
-@pytest.mark.parametrize("roles", [("actor", "critic"), ("student", "teacher")])
-def test_with_no_memory_at_all_it_is_stock(roles):
-    plain = dict.fromkeys(roles, {"class_name": "MLPModel"})  # noqa: RUF024, since it is only read
-    train = training("PPO" if "actor" in roles else "Distillation", **plain)
+@pytest.mark.parametrize("algorithm", ["PPO", "Distillation"])
+def test_with_no_memory_at_all_it_is_stock(algorithm):
+    roles = ("actor", "critic") if algorithm == "PPO" else ("student", "teacher")
+    plain = {role: {"class_name": "MLPModel"} for role in roles}
+    older = {"policy": {"class_name": "ActorCritic" if algorithm == "PPO" else "StudentTeacher"}}
+    train = training(algorithm, **plain if MAJOR >= 4 else older)
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
 
 
@@ -101,80 +84,14 @@ def test_more_minibatches_than_environments_are_refused():
         build(True, "PPO", SMALL._replace(minibatches=7)).learn(1)
 
 
-def test_rnd_is_served_where_stock_keeps_padding_from_it():
+def test_rnd_is_served_though_it_learns_the_padding_before_version_6(calls):
     def train(ours):
         sizes = {"num_outputs": 2, "predictor_hidden_dims": [4], "target_hidden_dims": [4]}
         changes = {"settings": {"rnd_cfg": sizes | {"weight": 1.0}}}
         return training(obs_groups={"rnd_state": ["policy"]}, **changes)(ours)
 
-    if MAJOR >= 6:
-        assert_learns_as_stock(train)
-    else:
-        assert_declines(train, "expected rsl_rl 6 with RND")
-
-
-class Skipping(RNNModel):
-    """Adds the observations to the memory's output, as a user might."""
-
-    def get_latent(self, obs, masks=None, hidden_state=None):
-        seen = obs["policy"] if masks is None else unpad_trajectories(obs["policy"], masks)
-        assert seen.dim() == (2 if masks is None else 3)
-        return super().get_latent(obs, masks, hidden_state) + seen.mean(-1, keepdim=True)
-
-
-def test_a_model_of_the_users_gets_the_masks_that_it_expects(calls):
-    models = {"actor": {"class_name": Skipping}, "critic": {"class_name": "MLPModel"}}
-    assert_learns_as_stock(training(**models))
-    assert set(calls) == {(8, 3, 5)}
-
-
-class Remembering(RNNModel):
-    def reset(self, dones=None, hidden_state=None):
-        if dones is None:
-            super().reset(dones, hidden_state)
-
-
-class Subclassed(nn.LSTM): ...
-
-
-def changed(change):
-    def make(*arguments, **keywords):
-        model = RNNModel(*arguments, **keywords)
-        change(model)
-        return model
-
-    return make
-
-
-@pytest.mark.parametrize(
-    ("model", "reason"),
-    [
-        (Remembering, "inherit RNNModel.reset"),
-        (changed(lambda m: m.mlp.append(nn.Dropout(0.5))), "no batch norm or dropout .* mlp"),
-        (changed(lambda m: setattr(m, "other", nn.GRU(1, 1))), "other in RNNModel"),
-        (changed(lambda m: setattr(m.rnn, "rnn", Subclassed(5, 8))), "found Subclassed"),
-        (
-            changed(lambda m: setattr(m.rnn, "rnn", nn.LSTM(5, 8, 2, dropout=0.5))),
-            "critic's rnn.rnn, expected dropout=0",
-        ),
-    ],
-)
-def test_a_network_that_it_cannot_serve_is_left_to_stock(model, reason):
-    assert_declines(training(critic={"class_name": model}), reason)
-
-
-def test_a_student_of_the_users_is_left_to_stock():
-    assert_declines(training("Distillation", student={"class_name": Skipping}), "found Skipping")
-
-
-def test_a_storage_of_the_users_is_kept():
-    class Own(RolloutStorage): ...
-
-    stock = build(False).alg
-    stock.storage.__class__ = Own
-    with pytest.warns(UserWarning, match="expected a RolloutStorage, found Own"):
-        ours = fastrnn.rsl_rl.PPO(stock.actor, stock.critic, stock.storage)
-    assert type(ours.storage) is Own
+    assert_learns_as_stock(train)
+    assert set(calls) == {ROWS}
 
 
 def test_only_the_first_states_are_stored():
@@ -187,8 +104,8 @@ def test_only_the_first_states_are_stored():
     assert (stored(False), stored(True)) == (8 * 4 * 6 * 8, 4 * 6 * 8)
 
 
-class HostReads(TorchDispatchMode):
-    """Counts the ops that would wait for a GPU."""
+class Selections(TorchDispatchMode):
+    """Counts the ops whose results' sizes the host must wait for."""
 
     count = 0
 
@@ -197,22 +114,90 @@ class HostReads(TorchDispatchMode):
         by_mask = name == "index" and any(
             part is not None and part.dtype == torch.bool for part in arguments[1]
         )
-        self.count += by_mask or name in ("_local_scalar_dense", "nonzero")
+        self.count += by_mask or name == "nonzero"
         return op(*arguments, **keywords or {})
 
 
-def test_minibatches_and_models_read_nothing_on_the_host():
-    def reads(ours):
-        runner = build(ours, critic={"class_name": "MLPModel"})
+def test_an_update_selects_nothing_by_a_mask():
+    def selections(ours):
+        runner = build(ours, **{"critic": {"class_name": "MLPModel"}} if MAJOR >= 4 else {})
         runner.learn(1)
-        with HostReads() as mode:
-            for batch in runner.alg.storage.recurrent_mini_batch_generator(2, 1):
-                models = runner.alg.actor, runner.alg.critic
-                for model, state in zip(models, batch.hidden_states, strict=True):
-                    model(batch.observations, batch.masks, state).sum().backward()
+        with Selections() as mode:
+            runner.alg.update()
         return mode.count
 
-    assert reads(False) > reads(True) == 0
+    assert selections(False) > selections(True) == 0
+
+
+@pytest.mark.parametrize(
+    "dones",
+    [
+        np.array([0, 1, 0, 0, 1, 0]),
+        True,
+        False,
+        [1, 0],
+        torch.tensor([1]),
+        torch.tensor([0, 2] * 3),
+    ],
+    ids=["numpy", "true", "false", "list", "one element", "twos"],
+)
+def test_reset_takes_and_refuses_the_masks_that_stock_does(dones):
+    def after_reset(ours):
+        runner = build(ours)
+        memory(runner)(torch.randn(6, 5))
+        try:
+            policy(runner).reset(dones)
+        except IndexError as error:
+            return str(error)
+        return getattr(memory(runner), STATE)
+
+    stock, ours = after_reset(False), after_reset(True)
+    if isinstance(stock, str):
+        assert ours == stock
+    else:
+        torch.testing.assert_close(ours, stock)
+
+
+def test_reset_takes_a_mask_on_the_host_for_a_state_on_a_device():
+    for ours in (False, True):
+        runner = build(ours, sizes=SMALL._replace(cell="gru"))
+        setattr(memory(runner), STATE, torch.zeros(1, 6, 8, device="meta"))
+        policy(runner).reset(torch.tensor([0, 1, 0, 0, 1, 0]))
+        assert getattr(memory(runner), STATE).is_meta
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_a_layer_that_is_replaced_later_is_served(cell, calls):
+    def replace(runner):
+        layer = (nn.LSTM if cell == "lstm" else nn.GRU)(5, 8, bias=False)
+        memory(runner).rnn = layer
+        runner.alg.optimizer.add_param_group({"params": list(layer.parameters())})
+
+    assert_learns_as_stock(training("PPO", SMALL._replace(cell=cell), then=replace))
+    assert calls == [ROWS] * (3 * 2 * 2 * 2)
+
+
+@pytest.mark.parametrize("after", [0, 1])
+def test_a_layer_with_dropout_is_left_to_stock(after):
+    def add_dropout(runner):
+        runner.learn(after)
+        memory(runner).rnn.dropout = 0.5
+
+    train = training("PPO", SMALL._replace(layers=2), then=add_dropout)
+    assert_declines(train, "expected dropout=0, found 0.5", tolerance=1e-5)
+
+
+@ALGORITHMS
+def test_an_update_that_is_interrupted_leaves_a_policy_that_acts(algorithm):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    runner = build(True, algorithm)
+    runner.alg.optimizer.register_step_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt) as held:  # noqa: F841, as a notebook holds its frames
+        runner.learn(1)
+    policy(runner).reset()
+    assert memory(runner)(torch.randn(7, 5)).shape == (1, 7, 8)
 
 
 @ALGORITHMS
@@ -227,28 +212,42 @@ def test_checkpoints_load_both_ways(algorithm, saved_by_us, tmp_path):
     loader.learn(1)
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
-@pytest.mark.parametrize("kind", ["jit", pytest.param("onnx", marks=pytest.mark.slow)])
-def test_its_exporters_write_the_policy(cell, kind, tmp_path):
-    sizes = SMALL._replace(cell=cell, layers=2)
-    runner, stock = build(True, "PPO", sizes), build(False, "PPO", sizes).get_inference_policy()
-    runner.learn(1)
-    stock.load_state_dict(runner.get_inference_policy().state_dict())
-    getattr(runner, f"export_policy_to_{kind}")(str(tmp_path), "policy")
-    if kind == "jit":
-        act = torch.jit.load(tmp_path / "policy")
-        assert "fastrnn::" not in str(act.inlined_graph)
-    else:
-        session = onnxruntime.InferenceSession(tmp_path / "policy")
-        states = {each.name: torch.zeros(2, 1, 8).numpy() for each in session.get_inputs()[1:]}
+def test_a_teacher_is_trained_loaded_and_distilled_as_by_isaac_labs_script(tmp_path, calls):
+    def train(ours):
+        cfgs = [with_rsl_rl.configuration(SMALL, name) for name in ("PPO", "Distillation")]
+        if MAJOR < 3:  # which cannot load a teacher's memory
+            cfgs[0]["policy"]["class_name"] = "ActorCritic"
+            cfgs[1]["policy"]["teacher_recurrent"] = False
+        torch.manual_seed(0)
+        teacher = with_rsl_rl.runner(Environment(SMALL, "cpu"), cfgs[0], ours, str(tmp_path))
+        teacher.learn(num_learning_iterations=1)
+        student = with_rsl_rl.runner(Environment(SMALL, "cpu"), cfgs[1], ours, str(tmp_path))
+        student.load(str(tmp_path / "model_0.pt"))
+        start = with_rsl_rl.weights(student)
+        student.learn(num_learning_iterations=2)
+        own = [name for name in start if "teacher" not in name and "memory_t" not in name]
+        return [
+            {name: each[name] for name in own} for each in (start, with_rsl_rl.weights(student))
+        ]
 
-        def act(x):
-            actions, *following = session.run(None, {"obs": x.numpy(), **states})
-            states.update(zip(states, following, strict=False))
-            return torch.from_numpy(actions)
+    assert_learns_as_stock(train)
+    assert (4, 6, 5) in calls
 
-    for x in torch.randn(5, 1, 5):
-        torch.testing.assert_close(act(x), stock({"policy": x}))
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_the_memory_has_rsl_rls_class(duplicate):
+    ours, stock, x = duplicate(memory(build(True))), memory(build(False)), torch.randn(6, 5)
+    assert type(ours) is type(stock)
+    torch.testing.assert_close(ours(x), stock(x))
+
+
+def test_a_memory_that_was_pickled_under_its_released_name_opens():
+    stock, x = memory(build(False)), torch.randn(6, 5)
+    named = f"c{type(stock).__module__}\n{type(stock).__name__}\n".encode()
+    stored = pickle.dumps(stock, protocol=2)
+    assert named in stored
+    opened = pickle.loads(stored.replace(named, b"cfastrnn.rsl_rl\n_RNN\n"))
+    torch.testing.assert_close(opened(x), stock(x))
 
 
 @pytest.mark.skipif(not hasattr(PPO, "compile"), reason="this rsl_rl has neither")

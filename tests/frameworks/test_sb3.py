@@ -89,12 +89,36 @@ class Halving(MlpLstmPolicy):
     ("changes", "reason"),
     [
         ({"policy": Halving}, "Halving overrides it"),
-        ({"lstm_kwargs": {"dropout": 0.5}}, "lstm_actor.* expected dropout=0, found 0.5"),
+        (
+            {"lstm_kwargs": {"dropout": 0.5}, "enable_critic_lstm": False},
+            "lstm_actor.* expected dropout=0, found 0.5",
+        ),
     ],
 )
 def test_a_policy_that_it_cannot_serve_is_left_to_stock(changes, reason):
     sizes = SMALL._replace(layers=2)
     assert_declines(lambda ours: learn(build(ours, sizes=sizes, **changes)), reason)
+
+
+def replacing(layer):
+    def train(ours):
+        model = build(ours)
+        model.policy.lstm_actor = layer()
+        model.policy.optimizer.add_param_group({"params": model.policy.lstm_actor.parameters()})
+        return learn(model)
+
+    return train
+
+
+def test_a_layer_that_is_replaced_later_is_served(calls):
+    assert_learns_as_stock(replacing(lambda: torch.nn.LSTM(5, 8)))
+    assert len(calls) == 2 * 2 * 2 * 2
+
+
+def test_a_layer_of_the_users_that_is_put_in_later_is_left_to_stock():
+    class Own(torch.nn.LSTM): ...
+
+    assert_declines(replacing(lambda: Own(5, 8)), "found Own", tolerance=1e-5)
 
 
 def predictions(model):

@@ -1,0 +1,125 @@
+"""Runs a user's model in two ways, compares the results, and leaves no trace of either."""
+
+import contextlib
+import copy
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Way = Callable[[], list[Tensor]]
+
+# Relative to a tensor's norm. A GPU may multiply in tf32, which rounds to 1e-3.
+_CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2
+# A gradient whose terms cancel is held to this share of the largest gradient, not to its own norm.
+_GRADIENT_FLOOR = 1e-2
+
+
+def discrepancy(model: nn.Module, stock: Way, ours: Way) -> str | None:
+    """What differs between two ways of calling `model`, or None. An error is a difference too."""
+    try:
+        expected, found = _observe(model, stock), _observe(model, ours)
+        for name, tensors in expected.items():
+            if not _close(tensors, found[name], _GRADIENT_FLOOR if name == "gradients" else 0):
+                return f"other {name}"
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _observe(model: nn.Module, way: Way) -> dict[str, list[Tensor]]:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    device = weights[0].device
+    with _undone(model, device), torch.enable_grad():
+        outputs = way()
+        flat = torch.cat([output.flatten() for output in outputs])
+        direction = torch.arange(len(flat), dtype=flat.dtype, device=device).cos()
+        gradients = torch.autograd.grad(flat, weights, direction, materialize_grads=True)
+        draws = [torch.rand(4), torch.rand(4, device=device), np.random.rand(), random.random()]
+        return {
+            "random numbers": [torch.as_tensor(draw) for draw in draws],
+            "outputs": [output.detach() for output in outputs],
+            "gradients": list(gradients),
+            "buffers": [buffer.clone() for buffer in model.buffers()],
+            "attributes": [_counters(model)],
+        }
+
+
+def _numbers(model: nn.Module) -> list[tuple[dict[str, Any], str, float]]:
+    """The numbers in each module and in the objects that it holds, such as a schedule of noise."""
+    holders = [each for part in model.modules() for each in (part, *vars(part).values())]
+    return [
+        (attributes, name, value)
+        for attributes in (getattr(holder, "__dict__", {}) for holder in holders)
+        for name, value in attributes.items()
+        if isinstance(value, (int, float))
+    ]
+
+
+def _counters(model: nn.Module) -> Tensor:
+    """All by which a model may count its calls: its numbers, and the lengths of its lists."""
+    values = [value for part in model.modules() for value in vars(part).values()]
+    lengths = [len(value) for value in values if isinstance(value, (list, deque))]
+    return torch.tensor([hash(number) for *_, number in _numbers(model)] + lengths)
+
+
+def _close(expected: list[Tensor], found: list[Tensor], floor: float) -> bool:
+    if [each.shape for each in expected] != [each.shape for each in found]:
+        return False
+    norms = [float(each.double().norm()) for each in expected]
+    least = floor * max(norms, default=0)
+    return all(
+        one.is_floating_point()
+        and float((one.double() - other.double()).norm())
+        <= max(norm, least) * (_CPU_TOLERANCE if one.is_cpu else _GPU_TOLERANCE)
+        for one, other, norm in zip(expected, found, norms, strict=True)
+        if not one.equal(other)
+    )
+
+
+@contextlib.contextmanager
+def _undone(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Gives every module copies of its attributes to change, and restores the random numbers."""
+    kept = [(vars(module), dict(vars(module))) for module in model.modules()]
+    numbers = _numbers(model)
+    # A scripted module's buffers are not among its attributes.
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(
+            [] if device.type == "cpu" else [device], device_type=device.type
+        ):
+            for attributes, values in kept:
+                attributes.update(_scratch(values))
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+        for attributes, values in kept:
+            attributes.clear()
+            attributes.update(values)
+        for attributes, name, number in numbers:
+            if attributes.get(name) is not number:
+                attributes[name] = number
+        with torch.inference_mode():  # where any tensor may be written
+            for buffer, before in buffers:
+                buffer.copy_(before)
+
+
+def _scratch(value: Any) -> Any:
+    """Copies plain data. Weights are shared, and so is any other object, such as a simulator."""
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        return value if value.requires_grad else value.clone()
+    if isinstance(value, (np.ndarray, set, torch.Generator, np.random.Generator, random.Random)):
+        return copy.deepcopy(value)
+    if type(value) is tuple:
+        return tuple(map(_scratch, value))
+    if isinstance(value, (dict, list, deque)):
+        value = copy.copy(value)
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = _scratch(value[key])
+    return value

@@ -1,0 +1,106 @@
+"""Distillation, which calls its student once for each gradient step."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fastrnn._rl.adapters import decline
+from fastrnn.rsl_rl import _models, _versions
+from fastrnn.rsl_rl._memory import Memory, parts, told
+from fastrnn.rsl_rl._storage import map_steps
+
+
+class Distillation(_versions.Distillation):
+    """rsl_rl's Distillation, which takes the steps between two gradient steps in one call.
+
+    The student is given those steps as one large batch, and its memory puts them back in order.
+    """
+
+    gradient_length: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._serve()
+
+    @functools.cached_property
+    def _judge(self) -> _models.Judge:
+        return _models.Judge()
+
+    def _serve(self) -> None:
+        _models.serve_memories(self)
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        """rsl_rl's loop, over pieces of several steps where it expects single ones."""
+        student = _versions.student(self)
+        memories = [each for each in _models.serve_memories(self) if each in student.modules()]
+        if memories and (reason := self._objection(memories)):
+            decline(self, "the loop over the student's steps", "rsl_rl", reason)
+            memories = []
+        if not memories:
+            return super().update(*args, **kwargs)
+        storage, length, loss = self.storage, self.gradient_length, self.loss_fn
+        sizes: list[int] = []
+
+        def pieces() -> Iterator[Any]:
+            """One epoch. A gradient step may span several, and so take a piece from each."""
+            before, steps = sum(sizes), storage.num_transitions_per_env
+            cuts = [0, *range(length - before % length, steps, length), steps]
+            for start, stop in itertools.pairwise(cuts):
+                sizes.append(stop - start)
+                # The loop steps the optimiser when this divides its count of batches.
+                self.gradient_length = len(sizes) + 1 if (before + stop) % length else 1
+                yield _piece(storage, slice(start, stop), tell)
+
+        def summed_loss(actions: Tensor, targets: Tensor) -> Any:
+            steps = sizes[-1]
+            if loss in (functional.mse_loss, functional.huber_loss):  # these are means
+                return steps * loss(actions, targets)
+            return sum(map(loss, actions.chunk(steps), targets.chunk(steps)))
+
+        with (
+            told(memories) as tell,
+            _models.replaced(storage, generator=pieces),
+            _models.replaced(self, gradient_length=length, loss_fn=summed_loss),
+        ):
+            result = super().update(*args, **kwargs)
+        _versions.losses(result)["behavior"] *= len(sizes) / sum(sizes)  # to a mean over steps
+        return result
+
+    def _objection(self, memories: list[Memory]) -> str | None:
+        """Why the student would learn other weights from pieces, or None."""
+        if not _models.is_defined_with(super().update, _versions.Distillation):
+            return "expected rsl_rl's own update, found another"
+        if not _models.is_defined_with(self.storage.generator, _versions.RolloutStorage):
+            return "expected the storage's generator to be rsl_rl's own, found another"
+        student = _versions.student(self)
+
+        def run(batches: Callable[[Any, Any], Any]) -> list[Tensor]:
+            few = map_steps(self.storage, lambda x: x[:4].clone())
+            few.dones.zero_()
+            few.dones[0, 0] = few.dones[-1, 0] = few.dones[len(few.dones) // 2, -1] = 1
+            student.reset()
+            with told(memories) as tell:
+                actions = [_versions.imitate(self, batch) for batch in batches(few, tell)]
+            states = [getattr(memory, _versions.STATE) for memory in memories]
+            final = [part for state in states if state is not None for part in parts(state)]
+            return [torch.cat(actions), *final]
+
+        found = self._judge.discrepancy(
+            student,
+            lambda: run(lambda few, tell: few.generator()),
+            lambda: run(lambda few, tell: [_piece(few, slice(None), tell)]),
+        )
+        return found and f"expected the same from several steps as from single ones, found {found}"
+
+
+def _piece(storage: Any, steps: slice, tell: Callable[[Tensor], None]) -> Any:
+    """Several steps in the form of one, with the `dones` of the last. `tell` is given them all."""
+    tell(done := storage.dones[steps])
+    merged = map_steps(storage, lambda x: x[steps].flatten(0, 1).unsqueeze(0))
+    merged.dones = done[-1:]
+    return next(_versions.RolloutStorage.generator(merged))

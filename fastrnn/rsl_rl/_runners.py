@@ -1,0 +1,38 @@
+"""The runners, which serve whatever algorithm they are given."""
+
+from typing import Any
+
+from fastrnn._rl.adapters import insert_base
+from fastrnn.rsl_rl import _models, _versions
+from fastrnn.rsl_rl._distillation import Distillation
+from fastrnn.rsl_rl._ppo import PPO
+
+
+class _Serving:
+    def __init__(self, env: Any, train_cfg: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if not _versions.RESOLVES_MODULES:
+            settings = train_cfg["algorithm"]
+            settings["class_name"] = settings["class_name"].removeprefix("fastrnn.rsl_rl:")
+        super().__init__(env, train_cfg, *args, **kwargs)  # type: ignore[call-arg]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Sees the algorithm also where a subclass constructs it, or replaces it later."""
+        if name == "alg" and value is not None:
+            _serve(value)
+        super().__setattr__(name, value)
+
+
+class OnPolicyRunner(_Serving, _versions.OnPolicyRunner):
+    """rsl_rl's runner, with fastrnn's layers in the algorithm that its configuration names."""
+
+
+class DistillationRunner(_Serving, _versions.DistillationRunner):
+    """rsl_rl's runner for distillation, with fastrnn's layers in its algorithm."""
+
+
+def _serve(algorithm: Any) -> None:
+    for ours in (PPO, Distillation):
+        if isinstance(algorithm, ours.__bases__):
+            insert_base(algorithm, ours)
+            return algorithm._serve()  # type: ignore[no-any-return]
+    _models.serve_memories(algorithm)

@@ -1,0 +1,119 @@
+"""Whole rows from rsl_rl's storage, and a storage that keeps only the states which those need."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrnn.rsl_rl import _versions
+from fastrnn.rsl_rl._memory import State, parts
+from fastrnn.rsl_rl._versions import SAVED_STATES, RolloutStorage
+
+
+class LeanStorage(RolloutStorage):
+    """Saves the states of a rollout's first step alone, since later episodes start from zeros.
+
+    It turns back into rsl_rl's storage if one does not, or if padded episodes are asked for.
+    """
+
+    def _save_hidden_states(self, hidden_states: tuple[State | None, ...] | None) -> None:
+        roles = zip(SAVED_STATES, hidden_states or (), strict=False)
+        states = {name: parts(state) for name, state in roles if state is not None}
+        for name, state in states.items():
+            if getattr(self, name) is None:
+                setattr(self, name, [torch.zeros(1, *s.shape, device=self.device) for s in state])
+            if self.step == 0:
+                for saved, part in zip(getattr(self, name), state, strict=True):
+                    saved[0].copy_(part)
+        if self.step and len(ended := self.dones[self.step - 1].nonzero()[:, 0]):
+            starts = [part[:, ended].flatten() for state in states.values() for part in state]
+            if starts and torch.cat(starts).any():
+                self._turn_back()
+                self._save_hidden_states(hidden_states)
+
+    def recurrent_mini_batch_generator(self, *args: Any, **kwargs: Any) -> Any:
+        self._turn_back()
+        return self.recurrent_mini_batch_generator(*args, **kwargs)
+
+    def _turn_back(self) -> None:
+        later = len(self.dones) - 1
+        _map_states(self, lambda s: torch.cat([s, torch.zeros_like(s).expand(later, *s.shape[1:])]))
+        self.__class__ = RolloutStorage
+
+
+def has_rows(storage: Any) -> bool:
+    """Whether the storage is rsl_rl's, has states, and its later episodes start from zeros."""
+    if type(storage) not in (RolloutStorage, LeanStorage):
+        return False
+    if "recurrent_mini_batch_generator" in vars(storage):
+        return False
+    saved = [part for name in SAVED_STATES for part in getattr(storage, name) or ()]
+    if not saved or isinstance(storage, LeanStorage):
+        return bool(saved)
+    step, row, _ = storage.dones[:-1].nonzero().T
+    return not any(part[step + 1, :, row].any() for part in saved)
+
+
+def minibatches(
+    storage: Any,
+    tell: Callable[[Tensor], None],
+    masked: bool,
+    num_mini_batches: int,
+    num_epochs: int = 8,
+) -> Iterator[Any]:
+    """rsl_rl's minibatches as whole rows. `tell` is given the `done` of each."""
+    count, total = num_mini_batches, storage.num_envs
+    if not 1 <= count <= total:
+        raise ValueError(
+            f"expected num_mini_batches from 1 to the {total} environments, found {count}"
+        )
+    if _versions.DROPS_SPARE_ROWS:
+        total -= total % count
+    for _, index in itertools.product(range(num_epochs), range(count)):
+        rows = slice(index * total // count, (index + 1) * total // count)
+        tell(done := storage.dones[:, rows])
+        states = tuple(_first_state(getattr(storage, name), rows) for name in SAVED_STATES)
+        # Masks say which steps are not padding. Selecting by them waits for the device.
+        masks = torch.ones_like(done[..., 0], dtype=torch.bool) if masked else None
+        yield _versions.minibatch(storage, rows, states, masks)
+
+
+def _first_state(saved: list[Tensor] | None, rows: slice) -> State | None:
+    if saved is None:
+        return None
+    # Copies, since autograd refuses inference mode's tensors.
+    state = tuple(part[0, :, rows].clone(memory_format=torch.contiguous_format) for part in saved)
+    return state[0] if len(state) == 1 else state
+
+
+def example(storage: Any) -> Any:
+    """A copy of three rows of PPO's storage, with episode ends made up so that each row differs."""
+    few = map_steps(storage, lambda x: x[:, :3].clone())
+    _map_states(few, lambda saved: saved[:1, :, :3].clone())
+    few.__class__ = LeanStorage
+    few.dones.zero_()
+    few.dones[0, 0] = few.dones[len(few.dones) // 2, 0] = few.dones[len(few.dones) // 3, -1] = 1
+    return few
+
+
+def map_steps(storage: Any, function: Callable[[Any], Any]) -> Any:
+    """A storage that holds `function` of each of this one's `[T, B, ...]` arrays."""
+
+    def mapped(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(mapped, value))
+        return function(value) if getattr(value, "shape", ())[:2] == shape else value
+
+    shape, result = storage.dones.shape[:2], copy.copy(storage)
+    vars(result).update({name: mapped(value) for name, value in vars(storage).items()})
+    result.num_transitions_per_env, result.num_envs = result.dones.shape[:2]
+    return result
+
+
+def _map_states(storage: Any, function: Callable[[Tensor], Tensor]) -> None:
+    for name in SAVED_STATES:
+        if saved := getattr(storage, name):
+            setattr(storage, name, list(map(function, saved)))
