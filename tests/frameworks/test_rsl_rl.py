@@ -179,11 +179,14 @@ def test_a_layer_that_is_replaced_later_is_served(cell, calls):
 
 @pytest.mark.parametrize("after", [0, 1])
 def test_a_layer_with_dropout_is_left_to_stock(after):
-    def add_dropout(runner):
+    def train(ours):
+        runner = build(ours, "PPO", SMALL._replace(layers=2))
+        start = with_rsl_rl.weights(runner)
         runner.learn(after)
         memory(runner).rnn.dropout = 0.5
+        runner.learn(2)
+        return start, with_rsl_rl.weights(runner)
 
-    train = training("PPO", SMALL._replace(layers=2), then=add_dropout)
     assert_declines(train, "expected dropout=0, found 0.5", tolerance=1e-5)
 
 
