@@ -27,7 +27,7 @@ from skrl.agents.torch import ppo
 
 from benchmarks import machine, tables
 from fastrnn import _cli
-from fastrnn._cli import folder
+from fastrnn._cli import episodes, folder
 from fastrnn._files import write_whole
 from fastrnn.skrl._runner.agents import AGENTS
 
@@ -88,7 +88,9 @@ def learn(name: str, arm: str, seed: int) -> dict[str, Any]:
         if arm == STOCK:
             _cli.main(["eval", out, "--device", "cpu"])
         seconds = round(time.perf_counter() - start)
-        curve = [(at, round(value, 3)) for at, value in folder.curve(Path(out), points=20)]
+        curve = [
+            (at, round(value, 3)) for at, value in episodes.curve(Path(out, folder.EPISODES), 20)
+        ]
     score = float(re.findall(r"mean: (\S+),", printed.getvalue())[-1])
     return run | {"return": score, "seconds": seconds, "curve": curve}
 
@@ -99,9 +101,9 @@ def _stock_agent() -> Iterator[None]:
     with (
         mock.patch.dict(AGENTS, PPO=AGENTS["PPO"]._replace(implementation=ppo.PPO_RNN)),
         mock.patch("fastrnn.skrl._runner.runner.report_episode_ends"),
-        mock.patch.object(ppo.PPO_RNN, "_why_untrainable", return_value=None, create=True),
+        mock.patch.object(ppo.PPO_RNN, "check_trainable", create=True),
         mock.patch("fastrnn._cli.train.report"),
-        mock.patch("fastrnn._cli.train._Training._write_events_to"),  # it would init() again
+        mock.patch("fastrnn._cli.settings.Settings.interval", return_value=0),  # no second init()
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "skrl's own")

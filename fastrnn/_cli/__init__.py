@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 import fastrnn
-from fastrnn._ops.registry import NAMES
+from fastrnn._ops.choice import NAMES
 
 CELLS = ("lstm", "gru", "rnn", "none")
 EPISODES = 200  # of an evaluation
@@ -38,7 +38,7 @@ class _Refusal(Exception):
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
-    """Around what reads the user's input: an error there ends the command with one line."""
+    """Ends the command with one line if the block, which reads the user's input, refuses it."""
     try:
         yield
     except (ValueError, ImportError) as error:

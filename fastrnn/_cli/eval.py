@@ -1,4 +1,4 @@
-"""`fastrnn eval`: the mean return of a run's latest agent."""
+"""`fastrnn eval`: measures the mean return of a run's latest agent."""
 
 from pathlib import Path
 from typing import Any
@@ -6,30 +6,19 @@ from typing import Any
 import torch
 
 from fastrnn._cli import EPISODES, folder, refusing, tasks
-from fastrnn._cli.monitor import Progress
 from fastrnn._cli.settings import Settings
 
 
 def run(path: Path, episodes: int, device: torch.device | None) -> int:
     with refusing():
-        settings, agent, _ = load(path, device or tasks.default_device())
+        settings = folder.settings(path)
+        agent, _ = folder.load(path, settings, device or tasks.default_device())
     report(settings, agent, episodes)
     return 0
 
 
-def load(path: Path, device: torch.device) -> tuple[Settings, Any, Progress]:
-    folder.check_holds_a_run(path)
-    settings = Settings(path / folder.CONFIGURATION)
-    env = settings.environments(1, device, seed=0)
-    agent = settings.runner(env).agent
-    progress = Progress(agent)
-    agent.load(path / folder.LATEST)
-    env.close()
-    return settings, agent, progress
-
-
 def report(settings: Settings, agent: Any, episodes: int) -> None:
-    """On episodes that the run has not trained on, and the same ones each time."""
+    """Prints the mean return of episodes that the run has not trained on, the same each time."""
     env = settings.environments(min(episodes, EPISODES), agent.device, settings.cfg["seed"] + 1)
     returns = tasks.evaluate(agent, env, episodes)
     env.close()

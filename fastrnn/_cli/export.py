@@ -1,11 +1,10 @@
-"""`fastrnn export`: a run's latest policy, in a file that runs without fastrnn."""
+"""`fastrnn export`: writes a run's latest policy to a file that runs without fastrnn."""
 
 from pathlib import Path
 
 import torch
 
-from fastrnn._cli import refusing
-from fastrnn._cli.eval import load
+from fastrnn._cli import folder, refusing
 from fastrnn.skrl import export_policy
 
 
@@ -13,7 +12,8 @@ def run(path: Path, file: Path) -> int:
     with refusing():
         if file.exists():
             raise ValueError(f"{file} exists: remove it, or give another name")
-        settings, agent, _ = load(path, torch.device("cpu"))
+        settings = folder.settings(path)
+        agent, _ = folder.load(path, settings, torch.device("cpu"))
         export_policy(agent, file)
     appended = [name for name in ("action", "reward") if settings.own[f"previous_{name}"]]
     inputs = ", then the previous ".join(["the observation", *appended])

@@ -1,21 +1,37 @@
 """A run's folder: which files it holds, and who may write them."""
 
 import contextlib
-import csv
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
+import torch
+
+from fastrnn._cli.settings import Settings
 
 CONFIGURATION, EPISODES, CURVE = "config.yaml", "episodes.csv", "learning-curve.png"
 LATEST, CHECKPOINTS = "agent.pt", "checkpoints"
 BEST = f"{CHECKPOINTS}/best_agent.pt"
-COLUMNS = ("transitions", "return", "length")  # of an episode; the first says when it ended
+
+
+class Progress:
+    """How far a run has come. It is saved in each checkpoint, so it agrees with the weights."""
+
+    def __init__(self, agent: Any) -> None:
+        self.transitions, self.best_return = 0, -float("inf")
+        agent.checkpoint_modules["run"] = self
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored)
 
 
 def numbered(name: str) -> Path:
-    """A new folder in runs/, which no other process has been given."""
+    """Makes a new folder in runs/, which no other process has been given."""
     for number in itertools.count(1):
         with contextlib.suppress(FileExistsError):
             (path := Path("runs", f"{name}-{number}")).mkdir(parents=True)
@@ -33,18 +49,28 @@ def check_unused(path: Path) -> None:
             raise ValueError(f"{path / name} exists: give another --out{advice}")
 
 
-def check_holds_a_run(path: Path) -> None:
+def settings(path: Path) -> Settings:
     for name in (CONFIGURATION, LATEST):
         if not (path / name).is_file():
             raise ValueError(
                 f"expected a run's folder, found no {path / name}: give the folder that "
                 "`fastrnn train` saved to"
             )
+    return Settings(path / CONFIGURATION)
+
+
+def load(path: Path, settings: Settings, device: torch.device) -> tuple[Any, Progress]:
+    """The run's latest agent, for playing."""
+    with contextlib.closing(settings.environments(1, device, seed=0)) as env:
+        agent = settings.agent_for(env)
+    progress = Progress(agent)
+    agent.load(path / LATEST)
+    return agent, progress
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Until the block ends, or the process does."""
+    """Keeps other runs out of the folder until the block ends, or the process does."""
     path.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(path / ".lock").acquire(timeout=0)
@@ -54,16 +80,3 @@ def locked(path: Path) -> Iterator[None]:
         ) from None
     with held:
         yield
-
-
-def curve(path: Path, points: int = 50) -> list[tuple[int, float]]:
-    """The mean return of the episodes that ended in each stretch of transitions."""
-    episodes = []
-    with (path / EPISODES).open(newline="") as file:
-        for row in csv.reader(file):
-            with contextlib.suppress(ValueError, IndexError):  # the header, or a line cut short
-                episodes.append((int(row[0]), float(row[1])))
-    episodes.sort()
-    stretches = itertools.groupby(episodes, lambda e: (e[0] - 1) * points // episodes[-1][0])
-    groups = [list(group) for _, group in stretches]
-    return [(group[-1][0], sum(total for _, total in group) / len(group)) for group in groups]

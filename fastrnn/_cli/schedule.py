@@ -9,7 +9,7 @@ from fastrnn.skrl._compat import api
 
 class Schedule:
     def __init__(self, agent: Any, own: dict[str, Any]) -> None:
-        """Before a checkpoint is loaded, while the rates are those of the configuration."""
+        """Notes the configuration's rates, so it comes before a checkpoint is loaded."""
         self._cfg = agent.cfg
         self._rates = {
             optimizer: [float(group["lr"]) for group in optimizer.param_groups]
@@ -19,7 +19,7 @@ class Schedule:
         self._final_lambda = own["final_gae_lambda"]
 
     def __call__(self, spent: float) -> None:
-        """`spent` is a share of the budget."""
+        """Sets the rates and lambda for the share of the budget that is `spent`."""
         for optimizer, rates in self._rates.items():
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["initial_lr"], group["lr"] = rate, rate * (1 - spent)  # as a scheduler would

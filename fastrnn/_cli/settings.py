@@ -16,7 +16,7 @@ from gymnasium import spaces
 from fastrnn._cli import CELLS, tasks
 from fastrnn._files import write_whole
 from fastrnn.skrl import Runner
-from fastrnn.skrl._runner import agents, networks, values
+from fastrnn.skrl._runner import agents, models, networks, values
 
 SECTION = "x-fastrnn"  # the Runner passes over a key that begins with x-
 _DEFAULTS: dict[str, Any] = {
@@ -36,7 +36,7 @@ _SMALLEST_MEMORY = 1024  # steps; it leaves room for any usual window
 
 class Settings:
     def __init__(self, path: Path) -> None:
-        """Checks what the command itself reads. The Runner checks the rest."""
+        """Reads a file, and checks what the command itself uses. The Runner checks the rest."""
         self.cfg = cfg = values.parsed(Runner.load_cfg_from_yaml(path))
         own = values.mapping(SECTION, cfg.get(SECTION, {}), _DEFAULTS)
         if own.get("num_envs", "auto") != "auto":
@@ -56,14 +56,14 @@ class Settings:
             cfg["agent"].setdefault("relative_noise", True)
         cfg["agent"]["class"] = f"{self.agent}_RNN"  # ours, even with no recurrent layer
         self.experiment = values.mapping("agent.experiment", cfg["agent"].get("experiment", {}))
-        cfg["seed"] = values.read("seed", cfg.get("seed") or 0, None)
+        cfg["seed"] = values.number("seed", cfg.get("seed") or 0, values.SEED)
 
     @property
     def transitions(self) -> int:
         return int(self.cfg["trainer"]["timesteps"] * self.own["num_envs"])
 
     def set_budget(self, transitions: int | None, timesteps: int | None) -> None:
-        """With neither, it is the configuration's. A part of a timestep is left out."""
+        """Sets the timesteps from a flag or the configuration. A part of a timestep is left out."""
         if transitions is None:
             timesteps = timesteps or self.cfg["trainer"].get("timesteps")
             timesteps = values.number("trainer.timesteps", timesteps, values.Range(1, whole=True))
@@ -81,7 +81,7 @@ class Settings:
         self.cfg["trainer"]["timesteps"] = transitions // count if transitions else timesteps
 
     def set_cell(self, cell: str) -> None:
-        """In place of every recurrent layer. For "none", that is a dense layer of its size."""
+        """Replaces every recurrent layer: for "none", with a dense layer of its size."""
         replaced = False
         for role, model in self.cfg["models"].items():
             if isinstance(model, dict):
@@ -103,11 +103,12 @@ class Settings:
 
     @property
     def cell(self) -> str:
-        found = (cell for cell in CELLS[:-1] if networks.mentions(self.cfg["models"], cell))
-        return next(found, "none")
+        return next(
+            (kind for kind in models.layer_kinds(self.cfg["models"]) if kind in CELLS), "none"
+        )
 
     def fit_to(self, actions: Any) -> None:
-        """What depends on the action space."""
+        """Gives the policy the class that the action space needs."""
         policy = self.cfg["models"].get("policy")
         if isinstance(actions, (spaces.Discrete, spaces.MultiDiscrete)):
             if self.agent != "PPO":
@@ -123,31 +124,30 @@ class Settings:
         previous = self.own["previous_action"], self.own["previous_reward"]
         return tasks.make(self.own["env"], count, device, seed, *previous)
 
-    def runner(self, env: Any, timesteps: int = 0, **agent: Any) -> Runner:
-        """It writes nothing. With no timesteps, it is for playing."""
+    def agent_for(self, env: Any, timesteps: int = 0, **agent: Any) -> Any:
+        """Builds an agent that writes no files. With no timesteps, it is for playing."""
         cfg = copy.deepcopy(self.cfg)
         silent = {"write_interval": 0, "checkpoint_interval": 0, "wandb": False}
         cfg["agent"] |= agent | {"experiment": self.experiment | silent}
-        cfg["trainer"] |= {"timesteps": timesteps, "headless": True, "disable_progressbar": True}
-        cfg["trainer"] |= {"close_environment_at_exit": False}
+        cfg["trainer"] |= {"timesteps": timesteps, "close_environment_at_exit": False}
         policy, memory = cfg["models"].get("policy"), cfg.get("memory")
         if not timesteps and _is_gaussian(policy) and tasks.has_bounds(env.action_space):
             policy["clip_actions"] = True  # as the environments do, so that an export does too
         if self.agent != "PPO" and isinstance(memory, dict):
             size = values.number("memory.memory_size", memory.get("memory_size"), values.Range(1))
             memory["memory_size"] = min(size, max(timesteps, _SMALLEST_MEMORY))
-        skrl.logger.setLevel(
-            logging.ERROR
-        )  # it would tell of the seed, and of keys that it renames
+        skrl.logger.setLevel(logging.ERROR)  # or it tells of the seed, and of renamed keys
         # The networks are small, and this way a seed repeats whatever the number of cores.
         torch.set_num_threads(1)
         with contextlib.redirect_stdout(io.StringIO()):  # skrl 1.4 prints each model's source
-            return Runner(env, cfg)
+            return Runner(env, cfg).agent
 
     def interval(self, name: str, parts: int) -> int:
-        """In timesteps. "auto" cuts the run into `parts`."""
+        """The timesteps between two writes or checkpoints. "auto" cuts the run into `parts`."""
         key = f"{name}_interval"
-        given = values.read(f"agent.experiment.{key}", self.experiment.get(key, "auto"), "auto")
+        given = values.read(
+            f"agent.experiment.{key}", self.experiment.get(key, "auto"), "auto", values.Range()
+        )
         return max(self.cfg["trainer"]["timesteps"] // parts, 1) if given == "auto" else int(given)
 
     def save(self, path: Path) -> None:

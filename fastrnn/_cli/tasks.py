@@ -25,7 +25,7 @@ def default_device() -> torch.device:
 
 
 def action_space(name: str | None) -> Any:
-    """If the command's policies can act in it."""
+    """The task's action space. Raises ValueError if the command's policies cannot act in it."""
     env = make(name, 1, torch.device("cpu"), seed=0)
     space = env.action_space
     env.close()
@@ -99,7 +99,7 @@ def _plain(env: Any) -> Any:
 
 
 class _WithoutInfo(gymnasium.Wrapper):
-    """Nothing reads it, and merging it across rows can take longer than the step itself."""
+    """Drops a step's info, since merging it across rows can take longer than the step itself."""
 
     def step(self, action: Any) -> Any:
         return *self.env.step(action)[:4], {}

@@ -14,8 +14,7 @@ import yaml
 from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastrnn._cli import RECIPES, _parser, folder, monitor, tasks
-from fastrnn._cli.eval import load
+from fastrnn._cli import RECIPES, _parser, folder, tasks
 from fastrnn._rl import returns
 from fastrnn.skrl import Runner, wrap_env
 from tests.cli.conftest import Brief
@@ -45,6 +44,10 @@ def stored(name="agent.pt"):
     return torch.load(RUN / name, weights_only=True)
 
 
+def latest_agent():
+    return folder.load(RUN, folder.settings(RUN), CPU)[0]
+
+
 def contents():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
@@ -57,7 +60,7 @@ def episodes():
 def mean_return_of_the_file(path, kind):
     """The loop of a robot, on the episodes that `fastrnn eval` plays."""
     policy, total = torch.jit.load(path), 0
-    sizes = load(RUN, CPU)[1].policy.get_specification().get("rnn", {}).get("sizes", [])
+    sizes = latest_agent().policy.get_specification().get("rnn", {}).get("sizes", [])
     for row in range(4):
         env = Brief(kind)
         env.reset(seed=2**16 + row)
@@ -192,20 +195,21 @@ def test_relative_noise_in_the_commands_section_reaches_the_agent(fastrnn):
 
 
 def after_steps(monkeypatch, count, action):
-    step, steps = monitor.Monitor.step, iter(range(10**6))
+    """Calls `action` within the environment's step that follows `count` others."""
+    step, steps = tasks._Task.step, iter(range(10**6))
 
     def acting(self, actions):
         if next(steps) == count:
             action()
         return step(self, actions)
 
-    monkeypatch.setattr(monitor.Monitor, "step", acting)
+    monkeypatch.setattr(tasks._Task, "step", acting)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_keeps_what_was_learnt_and_the_run_can_go_on(fastrnn, monkeypatch, number):
     before = signal.getsignal(number)
-    after_steps(monkeypatch, 5, lambda: signal.raise_signal(number))
+    after_steps(monkeypatch, 4, lambda: signal.raise_signal(number))
     line = f"train {shortened('ppo')} --env BriefBox-v0 --timesteps 8"
     output = fastrnn(line, status=128 + number)
     final_return(output)
@@ -341,7 +345,7 @@ def test_the_seed_reaches_the_environment():
 
 def test_each_row_plays_its_share_of_the_episodes_from_a_fresh_state(fastrnn):
     fastrnn(f"train {shortened('ppo')} --env BriefBox-v0 --timesteps 1")
-    settings, agent, _ = load(RUN, CPU)
+    settings, agent = folder.settings(RUN), latest_agent()
     together = tasks.evaluate(agent, settings.environments(2, CPU, seed=0), episodes=5)
     apart = []
     for row, count in enumerate((3, 2)):
@@ -349,11 +353,6 @@ def test_each_row_plays_its_share_of_the_episodes_from_a_fresh_state(fastrnn):
         env.envs[0].reset(seed=row)
         apart += [tasks.evaluate(agent, env) for _ in range(count)]
     torch.testing.assert_close(together.sort()[0], torch.cat(apart).sort()[0], rtol=1e-5, atol=1e-4)
-
-
-def test_the_curve_averages_stretches_and_survives_a_line_cut_short(tmp_path):
-    (tmp_path / "episodes.csv").write_text("transitions,return,length\n2,1,2\n4,3,4\n8,-5,4\n1")
-    assert folder.curve(tmp_path, points=2) == [(4, 2), (8, -5)]
 
 
 def test_the_pages_commands_parse():

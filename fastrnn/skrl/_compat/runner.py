@@ -1,4 +1,4 @@
-"""What a Runner's configuration may hold. An agent takes either version's names for its keys."""
+"""What the Runner and the command need from skrl that is private, or differs by version."""
 
 import dataclasses
 import importlib
@@ -25,7 +25,7 @@ _RENAMED = {
     "state_preprocessor": "observation_preprocessor",
     "state_preprocessor_kwargs": "observation_preprocessor_kwargs",
 }
-_RATES = ("actor_learning_rate", "critic_learning_rate", "entropy_learning_rate")
+RATES = ("actor_learning_rate", "critic_learning_rate", "entropy_learning_rate")
 
 
 def seed_environment(env: Any, seed: int | None) -> None:
@@ -54,6 +54,16 @@ def clips_only_samples(policy: Any) -> bool:
     return isinstance(policy, MultivariateGaussianMixin) and bool(policy._mg_clip_actions)
 
 
+def start_training(agent: Any) -> None:
+    agent.set_running_mode("train") if _V1 else agent.enable_training_mode(True)
+
+
+def observed(observations: Any, prefix: str = "") -> dict[str, Any]:
+    """The keywords that give observations to an agent, for a task with no privileged state."""
+    keywords = {"states": observations} if _V1 else {"observations": observations, "states": None}
+    return {prefix + name: value for name, value in keywords.items()}
+
+
 def trainer_defaults() -> dict[str, Any]:
     if _V1:
         return dict(sequential.SEQUENTIAL_TRAINER_DEFAULT_CONFIG)
@@ -61,14 +71,14 @@ def trainer_defaults() -> dict[str, Any]:
 
 
 def agent_defaults(name: str) -> dict[str, Any]:
-    """Of skrl's agent of that name, such as "PPO"."""
+    """The keys and defaults of skrl's agent of that name, with the other version's keys too."""
     module = importlib.import_module(f"skrl.agents.torch.{name.lower()}")
     if not _V1:
         defaults = dataclasses.asdict(getattr(module, f"{name}_CFG")())
         return defaults | _V1_KEYS | (_V1_PPO_KEYS if "gae_lambda" in defaults else {})
     defaults = dict(getattr(module, f"{name}_DEFAULT_CONFIG"))
     defaults |= {new: defaults[old] for old, new in _RENAMED.items() if old in defaults}
-    defaults.setdefault("learning_rate", defaults.get(_RATES[0]))
+    defaults.setdefault("learning_rate", defaults.get(RATES[0]))
     if "exploration" in defaults:
         defaults["exploration"] = defaults["exploration"] | {"noise_kwargs": {}}
         defaults |= {"exploration_noise": None, "exploration_noise_kwargs": {}}
@@ -78,12 +88,12 @@ def agent_defaults(name: str) -> dict[str, Any]:
 
 
 def in_own_keys(name: str, agent: dict[str, Any]) -> dict[str, Any]:
-    """An agent's section, for the version that is installed."""
+    """Translates an agent's section into the keys of the version that is installed."""
     if not _V1:
         return agent
     agent = dict(agent)
     agent |= {old: agent.pop(new) for old, new in _RENAMED.items() if new in agent}
-    rates = [key for key in _RATES if key in agent_defaults(name)] or ["learning_rate"]
+    rates = [key for key in RATES if key in agent_defaults(name)] or ["learning_rate"]
     if "learning_rate" in agent:
         given = agent.pop("learning_rate")
         each = given if isinstance(given, list) else [given] * len(rates)

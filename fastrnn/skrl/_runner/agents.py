@@ -13,7 +13,7 @@ from fastrnn.skrl._agents.sac import SAC_RNN
 from fastrnn.skrl._agents.td3 import TD3_RNN
 from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._runner import values
-from fastrnn.skrl._runner.values import invalid
+from fastrnn.skrl._runner.values import Range, invalid
 
 
 class Agent(NamedTuple):
@@ -51,6 +51,25 @@ _COMPONENTS = {
     "preprocessor": (RunningStandardScaler,),
     "noise": (GaussianNoise, OrnsteinUhlenbeckNoise),
 }
+_COUNTS = (
+    "rollouts sequence_length learning_epochs mini_batches gradient_steps batch_size policy_delay"
+)
+_SHARES = "discount_factor lambda gae_lambda polyak"
+_RANGES = {
+    **dict.fromkeys(_COUNTS.split(), Range(1, 10**6, whole=True)),
+    **dict.fromkeys((*_SHARES.split(), "learning_rate", *version.RATES), values.SHARE),
+    **dict.fromkeys(("ratio_clip", "value_loss_scale", "initial_entropy_value"), Range(0)),
+    "smooth_regularization_clip": Range(0),
+    "burn_in": Range(0, 10**6, whole=True),
+    "target_entropy": Range(),
+}
+_INNER_RANGES = {
+    "experiment": {"write_interval": Range(), "checkpoint_interval": Range()},
+    "exploration": {"timesteps": Range(0, whole=True)},
+}
+_NOISE_RANGES = dict.fromkeys(("mean", "theta", "base_scale"), Range()) | dict.fromkeys(
+    ("std", "sigma"), Range(0)
+)
 _SUPPLIED = ("size", "device")  # by the Runner, over any that are given
 
 
@@ -67,7 +86,7 @@ def names_ours(section: Any) -> bool:
 
 
 def keys(name: str) -> dict[str, Any]:
-    """All that an agent's section may hold, with the defaults."""
+    """The keys that an agent's section may hold, with the defaults."""
     own = {"class": None, "rewards_shaper_scale": 1.0, "sequence_length": 1}
     return version.agent_defaults(name) | AGENTS[name].keywords | own
 
@@ -84,10 +103,15 @@ def read(section: Any) -> AgentSection:
     name = name_in(section, advice)
     defaults, optional = keys(name), ("rewards_shaper_scale", "exploration_scheduler")
     found = {key: item for key, item in section.items() if item is not None or key not in optional}
-    found = values.section("agent", found, defaults) | {"class": name}
-    for key in ("experiment", "exploration"):
-        if key in found:
-            found[key] = defaults[key] | values.section(f"agent.{key}", found[key], defaults[key])
+    rates = found.pop("learning_rate") if isinstance(found.get("learning_rate"), list) else None
+    found = values.section("agent", found, defaults, **_RANGES) | {"class": name}
+    if rates is not None:  # one for each optimizer
+        found["learning_rate"] = [
+            values.read("agent.learning_rate", x, 0.0, values.SHARE) for x in rates
+        ]
+    for key in found.keys() & _INNER_RANGES:
+        given = values.section(f"agent.{key}", found[key], defaults[key], **_INNER_RANGES[key])
+        found[key] = defaults[key] | given
     _resolve_components("agent", found)
     _resolve_components("agent.exploration", found.get("exploration", {}))
     if found.get("rewards_shaper") is not None and not callable(shaper := found["rewards_shaper"]):
@@ -115,5 +139,7 @@ def _resolve_components(where: str, section: dict[str, Any]) -> None:
         defaults |= {name: None for name in _SUPPLIED if name in defaults}
         arguments = section.get(f"{key}_kwargs") or {}
         if not isinstance(arguments, list):  # which has one entry for each optimizer
-            arguments = values.section(f"{where}.{key}_kwargs", arguments, defaults)
+            arguments = values.section(
+                f"{where}.{key}_kwargs", arguments, defaults, **_NOISE_RANGES
+            )
         section[f"{key}_kwargs"] = arguments

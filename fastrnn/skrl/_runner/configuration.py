@@ -13,8 +13,8 @@ from fastrnn.skrl._runner import agents, models, values
 from fastrnn.skrl._runner.values import invalid
 
 _TOP_KEYS = ("seed", "models", "memory", "agent", "trainer")
-_MEMORY_KEYS = values.keywords(RandomMemory, without=("num_envs", "device")) | {"class": None}
-_TRAINER_KEYS = version.trainer_defaults() | {"class": None}
+_MEMORY_KEYS = values.keywords(RandomMemory, without=("num_envs", "device")) | {"class": ""}
+_TRAINER_KEYS = version.trainer_defaults() | {"class": "", "disable_progressbar": None}
 
 
 class Configuration(NamedTuple):
@@ -40,9 +40,11 @@ def read(cfg: Any, env: Any) -> Configuration:
             raise invalid(str(key), f"a key among {list(_TOP_KEYS)}", key, f"write {meant}")
     agent = agents.read(found.get("agent"))
     _check_other_keys(found, agents.keys(agent.name))
-    trainer = values.section("trainer", found.get("trainer"), _TRAINER_KEYS)
+    trainer = values.section(
+        "trainer", found.get("trainer"), _TRAINER_KEYS, timesteps=values.Range(0, whole=True)
+    )
     checked = {
-        "seed": values.read("seed", found.get("seed"), None),
+        "seed": values.read("seed", found.get("seed"), None, values.SEED),
         "models": models.read_for(agent.name, found.get("models"), env),
         "memory": _memory(found.get("memory", {}), agent.for_skrl.get("rollouts"), env.num_envs),
         "agent": agent.for_skrl,
@@ -53,14 +55,14 @@ def read(cfg: Any, env: Any) -> Configuration:
 
 
 def _without_aliases(section: Any) -> Any:
-    """skrl deletes a model's class once it has read it, and then fails on `critic_2: *critic`."""
+    """Copies each model, since skrl deletes the class that `critic_2: *critic` shares."""
     if not isinstance(section, Mapping):
         return section
     return {role: copy.copy(model) for role, model in section.items()}
 
 
 def _check_other_keys(cfg: dict[str, Any], agent_keys: Mapping[str, Any]) -> None:
-    """skrl ignores them. Some only hold an anchor, for the sections to refer to."""
+    """Refuses or warns of top-level keys that skrl ignores, unless they only hold an anchor."""
     sections = {"agent": agent_keys, "trainer": _TRAINER_KEYS, "memory": _MEMORY_KEYS}
     for key, value in cfg.items():
         if key in _TOP_KEYS or str(key).startswith("x-"):

@@ -15,12 +15,12 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from fastrnn import _files
-from fastrnn.modules import RecurrentLayer
+from fastrnn._layers import Layer
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.actions import ActionBounds, ScaledActions
-from fastrnn.skrl._models.recurrent import RecurrentMixin
+from fastrnn.skrl._models.recurrent import states_by_layer
 
 _OPSET = 17  # of 2022, for the older runtimes that robots have
 _TRACED_ROWS, _CHECKED_ROWS = 3, (1, 5)
@@ -77,7 +77,7 @@ class _Step(nn.Module):
             ActionBounds(self.policy.action_space, torch.device("cpu")) if clips else nn.Identity()
         )
         for module in list(self.modules()):
-            if isinstance(module, RecurrentLayer):
+            if isinstance(module, Layer):
                 module.backend = "reference"
             if "device" in vars(module):
                 module.device = torch.device("cpu")  # type: ignore[assignment]
@@ -97,7 +97,7 @@ class _Step(nn.Module):
         return actions, *outputs.get("rnn", ())
 
     def example(self, rows: int) -> tuple[Tensor, ...]:
-        """In [0, 1), where they also stand for a value of any discrete space."""
+        """Random inputs in [0, 1), where they also stand for a value of any discrete space."""
         size = compute_space_size(self.policy.observation_space, occupied_size=True)
         return torch.rand(rows, size), *map(torch.rand_like, calls.zero_states(self.policy, rows))
 
@@ -121,7 +121,7 @@ class _Constant(nn.Module):
 
 
 def _fix_computed_weights(module: Any) -> None:
-    """Computes them once, since a robot need not, and ONNX lacks some of their ops.
+    """Computes parametrized weights once, since a robot need not, and ONNX lacks some of their ops.
 
     `remove_parametrizations` would change the module's class, which the agent's own one shares.
     """
@@ -159,7 +159,7 @@ def _trace(step: _Step) -> Any:
 
 
 def _as_onnx(step: _Step) -> bytes:
-    """By the tracing exporter, which all supported versions of torch have."""
+    """Converts the step with the tracing exporter, which all supported versions of torch have."""
     import onnx
 
     example, file = step.example(_TRACED_ROWS), io.BytesIO()
@@ -189,14 +189,12 @@ def _as_onnx(step: _Step) -> bytes:
 
 
 def _state_names(policy: Any, count: int) -> list[str]:
-    """Isaac Lab's, with a slot for "in" or "out": h and c, and then those of further layers."""
-    if isinstance(policy, RecurrentMixin):
-        layers: list[nn.RNNBase] = [use.layer for use in policy._uses()]
-    else:
-        layers = [module for module in policy.modules() if isinstance(module, nn.RNNBase)]
-    parts = ["hc" if isinstance(layer, nn.LSTM) else "h" for layer in layers]
-    if sum(map(len, parts)) != count:  # a hand-written model with a layout of its own
-        parts = ["h"] * count
+    """Names the states as Isaac Lab does, with a slot for "in" or "out": h, c, then s2, s3..."""
+    counts = states_by_layer(policy)
+    if sum(counts) != count:  # a hand-written model with a layout of its own
+        counts = [1] * count
     return [
-        f"{p}_{{}}" + (f"_{i}" if i else "") for i, letters in enumerate(parts) for p in letters
+        ("hc"[part] if part < 2 else f"s{part}") + "_{}" + (f"_{i}" if i else "")
+        for i, parts in enumerate(counts)
+        for part in range(parts)
     ]

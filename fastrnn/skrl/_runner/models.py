@@ -21,21 +21,44 @@ SCALE_ACTIONS = "scale_actions"
 _SEPARATE = "or set models.separate to True"
 
 
+def layer_kinds(section: Any) -> Iterator[str]:
+    """The names of the layers, in lower case, in a section that is not checked yet."""
+    for _, _, container in _containers(section):
+        for layer in [container.get("type"), *_as_list(container.get("layers"))]:
+            words = layer if isinstance(layer, Mapping) else [layer]
+            yield from (word.strip().lower() for word in words if isinstance(word, str))
+
+
 def need_our_agent(section: Any) -> bool:
-    scaled = isinstance(section, Mapping) and SCALE_ACTIONS in section
-    return scaled or networks.mentions(section, *networks.RECURRENT_LAYERS)
+    """Whether there is `scale_actions`, or a recurrent layer, be it misspelt."""
+    recurrent = any(
+        values.closest(kind, networks.RECURRENT_LAYERS) for kind in layer_kinds(section)
+    )
+    return recurrent or (isinstance(section, Mapping) and SCALE_ACTIONS in section)
 
 
 def are_beyond_skrl(section: Any) -> bool:
     """Whether models with no recurrent layer still need our instantiators."""
-    containers = [container for _, _, container in _built_containers(section)]
-    squashed = networks.mentions(section, *map(str.lower, instantiators.OWN_KEYS))
-    return squashed or any(map(networks.is_beyond_skrl, containers))
+    words = set(layer_kinds(section))
+    for _, model, container in _containers(section):
+        # skrl takes any bare word among the layers for a flatten.
+        if any(
+            isinstance(x, str) and x.strip().lower() != "flatten"
+            for x in _as_list(container.get("layers"))
+        ):
+            return True
+        words |= {
+            str(x).strip().lower()
+            for x in (model.get("class"), *_as_list(container.get("activations")))
+        }
+    return bool(words & {networks.LAYER_NORM, "silu", *map(str.lower, instantiators.OWN_KEYS)})
 
 
 def check_inputs(section: Any, env: Any) -> None:
-    """skrl gives None for an input that is not there, and fails without naming it."""
-    for role, i, container in _built_containers(section):
+    """Refuses an input that is not there, on which skrl would fail without naming it."""
+    for (role, i), _, container in _containers(section):
+        if role != "policy" and "policy" in section and not section.get("separate", True):
+            continue  # a shared model builds only the policy's network
         where, source = f"models.{role}.network[{i}].input", str(container.get("input"))
         if role in ("policy", "target_policy", "value") and _READS_ACTIONS.search(source):
             advice = (
@@ -49,7 +72,7 @@ def check_inputs(section: Any, env: Any) -> None:
 
 
 def read(section: Any) -> dict[str, Any]:
-    """For any of skrl's agents, whatever its roles."""
+    """Checks the models of any of skrl's agents, whatever its roles."""
     given = dict(values.mapping("models", section))
     separate = values.read("models.separate", given.pop("separate", True), True)
     models = {role: _model(role, model) for role, model in given.items()}
@@ -59,7 +82,7 @@ def read(section: Any) -> dict[str, Any]:
 
 
 def read_for(agent: str, section: Any, env: Any) -> dict[str, Any]:
-    """For one of our agents. The policy alone is enough to play."""
+    """Checks the models of one of our agents. The policy alone is enough to play."""
     roles = AGENTS[agent].roles
     given = values.mapping("models", section, (*roles, "separate", SCALE_ACTIONS))
     separate = values.read("models.separate", given.get("separate", True), True)
@@ -113,17 +136,18 @@ def _policy_classes(agent: str, space: Any) -> list[str]:
     return [name for name in instantiators.CLASSES if any(kind in name for kind in kinds)]
 
 
-def _built_containers(section: Any) -> Iterator[tuple[str, int, Mapping[str, Any]]]:
-    """With role and index, from a section that is not checked yet."""
-    items = section.items() if isinstance(section, Mapping) else ()
-    models = {role: model for role, model in items if isinstance(model, Mapping)}
-    if "policy" in models and not section.get("separate", True):
-        models = {"policy": models["policy"]}
-    for role, model in models.items():
-        network = model.get("network")
-        for i, container in enumerate(network if isinstance(network, list) else ()):
+def _containers(section: Any) -> Iterator[tuple[tuple[str, int], Any, Any]]:
+    """Each container's role and index, its model, and itself, in a section not checked yet."""
+    for role, model in section.items() if isinstance(section, Mapping) else ():
+        for i, container in enumerate(
+            _as_list(model.get("network")) if isinstance(model, Mapping) else ()
+        ):
             if isinstance(container, Mapping):
-                yield role, i, container
+                yield (role, i), model, container
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _model(role: str, model: Any) -> dict[str, Any]:
@@ -150,13 +174,13 @@ def _model(role: str, model: Any) -> dict[str, Any]:
 
 
 def _share(first: dict[str, Any], second: dict[str, Any]) -> None:
-    """As in skrl, the second network is not built. That must not hide a recurrent layer."""
+    """Shares the first model's network, as skrl does, unless that hides a recurrent layer."""
     if first["class"] in instantiators.OWN_KEYS:
         expected = f"{first['class'].removeprefix('Squashed')} in a shared model"
         where, advice = f"models.{first['role']}.class", f"change it, {_SEPARATE}"
         raise invalid(where, expected, first["class"], advice)
     built, ignored = first["network"], second["network"]
-    if any(networks.recurrent_layers(ignored)) and ignored != built:
+    if need_our_agent({"second": second}) and ignored != built:
         where, used = (f"models.{model['role']}.network" for model in (second, first))
         if [each["layers"] for each in ignored] != [each["layers"] for each in built]:
             raise ValueError(

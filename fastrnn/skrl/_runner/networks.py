@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fastrnn
@@ -32,6 +31,7 @@ _RECURRENT_KEYS: dict[str, Any] = {
     "bidirectional": False,
     "backend": "auto",
 }
+_RECURRENT_RANGES = {"hidden_size": values.HIDDEN_SIZE, "num_layers": values.NUM_LAYERS}
 _CELL_KEYS: dict[str, dict[str, Any]] = {"lstm": {"proj_size": 0}, "rnn": {"nonlinearity": "tanh"}}
 _LAYER_NORM_KEYS = {"eps": 1e-5, "elementwise_affine": True, "bias": True}
 _WIDTH_KEYS = ("out_features", "out_channels", "features")
@@ -42,30 +42,8 @@ _TOKEN = re.compile(
 )
 
 
-def mentions(definition: Any, *words: str) -> bool:
-    """Anywhere, and mistyped too: skrl would silently take the text `lstm256` for a flatten."""
-    if isinstance(definition, Mapping):
-        definition = [item for item in definition.items() if item[0] not in values.VERBATIM]
-    if isinstance(definition, (list, tuple)):
-        return any(mentions(item, *words) for item in definition)
-    return isinstance(definition, str) and any(word in definition.lower() for word in words)
-
-
-def is_beyond_skrl(container: Mapping[str, Any]) -> bool:
-    """Whether skrl would refuse or misread a container with no recurrent layer."""
-    layers = container.get("layers")
-    words = [x for x in layers if isinstance(x, str)] if isinstance(layers, list) else []
-    misread = any(word.strip().lower() != "flatten" for word in words)
-    return misread or mentions(container, LAYER_NORM, "silu")
-
-
-def recurrent_layers(network: Network) -> Iterator[dict[str, Any]]:
-    for container in network:
-        yield from (layer for layer in container["layers"] if layer.keys() & RECURRENT_LAYERS)
-
-
 def read(where: str, network: Any) -> Network:
-    """Each layer comes out as `{kind: arguments}`; those of the layers that we add are keywords."""
+    """Checks a network. Each layer comes out as `{kind: arguments}`, with keywords for ours."""
     if not isinstance(network, list) or not network:
         raise invalid(where, "a list of containers", network)
     containers: Network = []
@@ -75,7 +53,7 @@ def read(where: str, network: Any) -> Network:
 
 
 def expression(where: str, source: Any, names: list[str]) -> str:
-    """An input or an output, which may read skrl's tokens and the containers in `names`."""
+    """Checks an input or an output, which may read skrl's tokens and the containers in `names`."""
     expected = f"an expression of OBSERVATIONS, STATES, ACTIONS, ONE or the containers {names}"
     try:
         nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
@@ -109,9 +87,9 @@ def _container(where: str, container: Any, earlier: list[str]) -> dict[str, Any]
 
 
 def _sizes_as_recurrent_layers(where: str, container: dict[str, Any]) -> list[Any]:
-    """Isaac Lab's drone tasks write `type: GRU`, `num_layers: 1` and `layers: [64]`."""
+    """Reads `type: GRU`, `num_layers: 1` and `layers: [64]`, as Isaac Lab's drone tasks write."""
     kind = values.choice(f"{where}.type", container.get("type"), RECURRENT_LAYERS)
-    count = values.read(f"{where}.num_layers", container.get("num_layers", 1), 1)
+    count = values.number(f"{where}.num_layers", container.get("num_layers", 1), values.NUM_LAYERS)
     layers = container["layers"]
     if not any(isinstance(layer, (int, float)) for layer in layers):
         raise invalid(f"{where}.layers", f"the size of its {kind}, such as [64]", layers)
@@ -135,14 +113,14 @@ def _layer(where: str, layer: Any) -> dict[str, Any]:
         if not isinstance(arguments, (dict, type(None))):
             advice = "it takes its input's size, so write `layer_norm` alone"
             raise invalid(where, f"keys among {sorted(_LAYER_NORM_KEYS)}", arguments, advice)
-        return {kind: values.section(where, arguments or {}, _LAYER_NORM_KEYS)}
+        return {kind: values.section(where, arguments or {}, _LAYER_NORM_KEYS, eps=values.Range(0))}
     if kind == "flatten":
         return {kind: arguments or {}}
     return {kind: _with_width(where, arguments)}
 
 
 def _with_width(where: str, arguments: Any) -> Any:
-    """Checks a dense layer's or a convolution's, unless it is a name such as ACTIONS."""
+    """Checks a dense layer's or a convolution's width, unless it is a name such as ACTIONS."""
     if isinstance(arguments, dict):
         return {
             key: _with_width(f"{where}.{key}", value) if key in _WIDTH_KEYS else value
@@ -161,7 +139,7 @@ def _recurrent_keywords(where: str, kind: str, arguments: Any) -> dict[str, Any]
     if not isinstance(arguments, dict):
         arguments = {"hidden_size": values.number(where, arguments, values.HIDDEN_SIZE)}
     defaults = _RECURRENT_KEYS | _CELL_KEYS.get(kind, {})
-    keywords = defaults | values.section(where, arguments, defaults)
+    keywords = defaults | values.section(where, arguments, defaults, **_RECURRENT_RANGES)
     if keywords["bidirectional"]:
         reason = "an agent acts one step at a time, and cannot see the steps to come"
         raise invalid(f"{where}.bidirectional", "False", True, reason)
