@@ -42,7 +42,7 @@ class EpisodeLog:
                 rows.writerow(_COLUMNS)
             for transitions, step in zip(unread, steps, strict=True):
                 rewards, done = step[:, 0], step[:, 1] != 0
-                self._totals[:, 0] += rewards
+                self._totals[:, 0] += np.nan_to_num(rewards, posinf=0, neginf=0)  # as in training
                 self._totals[:, 1] += 1
                 for total, length in self._totals[done].tolist():
                     rows.writerow([transitions, f"{total:.7g}", int(length)])

@@ -6,16 +6,17 @@ import torch
 
 from fastrnn._cli import folder, refusing
 from fastrnn.skrl import export_policy
+from fastrnn.skrl._runner.layout import layout
 
 
 def run(path: Path, file: Path) -> int:
     with refusing():
         if file.exists():
             raise ValueError(f"{file} exists: remove it, or give another name")
-        settings = folder.settings(path)
-        agent, _ = folder.load(path, settings, torch.device("cpu"))
+        agent, _ = folder.load(path, folder.settings(path), torch.device("cpu"))
         export_policy(agent, file)
-    appended = [name for name in ("action", "reward") if settings.own[f"previous_{name}"]]
-    inputs = ", then the previous ".join(["the observation", *appended])
-    print(f"saved {file}, whose first input is {inputs}")
+    print(f"saved {file}, whose first input has this layout:\noffset  size  part")
+    for part in layout(agent.policy.observation_space):
+        encoding = f" (one-hot of {part['one_hot']} values)" if "one_hot" in part else ""
+        print(f"{part['offset']:>6}  {part['size']:>4}  {part['name']}{encoding}")
     return 0

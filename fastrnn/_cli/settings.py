@@ -16,7 +16,7 @@ from gymnasium import spaces
 from fastrnn._cli import CELLS, tasks
 from fastrnn._files import write_whole
 from fastrnn.skrl import Runner
-from fastrnn.skrl._runner import agents, models, networks, values
+from fastrnn.skrl._runner import agents, configuration, models, networks, values
 
 SECTION = "x-fastrnn"  # the Runner passes over a key that begins with x-
 _DEFAULTS: dict[str, Any] = {
@@ -28,6 +28,14 @@ _DEFAULTS: dict[str, Any] = {
     "final_gae_lambda": None,
     "relative_noise": False,
 }
+# skrl's keys that the command has one value for, and why.
+_FIXED = {
+    "wandb": (False, "logs to TensorBoard alone"),
+    "store_separately": (False, "saves each checkpoint as one file"),
+    "headless": (True, "renders nothing"),
+    "render_interval": (1, "renders nothing"),
+    "stochastic_evaluation": (False, "evaluates the mean or likeliest action"),
+}
 _NUM_ENVS = values.Range(1, 65_536, whole=True)
 # "auto" gives a larger budget more environments, and so larger batches and cheaper transitions.
 _FEWEST_ENVS, _USUAL_ENVS, _MOST_ENVS, _USUAL_TIMESTEPS = 16, 32, 128, 6400
@@ -38,25 +46,46 @@ class Settings:
     def __init__(self, path: Path) -> None:
         """Reads a file, and checks what the command itself uses. The Runner checks the rest."""
         self.cfg = cfg = values.parsed(Runner.load_cfg_from_yaml(path))
-        own = values.mapping(SECTION, cfg.get(SECTION, {}), _DEFAULTS)
-        if own.get("num_envs", "auto") != "auto":
-            own["num_envs"] = values.number(f"{SECTION}.num_envs", own["num_envs"], _NUM_ENVS)
-        if not isinstance(own.get("env"), (str, type(None))):
+        name = (
+            SECTION
+            if SECTION in cfg
+            else next((key for key in cfg if str(key).lower() == SECTION), SECTION)
+        )
+        ranges = {"num_envs": _NUM_ENVS, "final_gae_lambda": values.SHARE}
+        own = values.section(SECTION, cfg.pop(name, {}), _DEFAULTS, **ranges)
+        self.own = cfg[SECTION] = _DEFAULTS | own
+        if not isinstance(self.own["env"], (str, type(None))):
             raise values.invalid(f"{SECTION}.env", "a gymnasium id, or null", own["env"])
-        self.own = cfg[SECTION] = _DEFAULTS | values.section(SECTION, own, _DEFAULTS)
         for key in ("models", "agent", "trainer"):
             values.mapping(key, cfg.get(key))
         self.agent = agents.name_in(cfg["agent"])
-        if (final := self.own["final_gae_lambda"]) is not None:
+        if (final := own.get("final_gae_lambda")) is not None and self.agent != "PPO":
             where = f"{SECTION}.final_gae_lambda"
-            if self.agent != "PPO":
-                raise values.invalid(where, f"null for {self.agent}", final, "remove it")
-            values.number(where, final, values.Range(0, 1))
-        if self.own.pop("relative_noise") and self.agent in ("TD3", "DDPG"):  # its earlier place
+            raise values.invalid(where, f"null for {self.agent}", final, "remove it")
+        if self.agent in ("TD3", "DDPG") and self.own.pop("relative_noise"):  # its earlier place
             cfg["agent"].setdefault("relative_noise", True)
         cfg["agent"]["class"] = f"{self.agent}_RNN"  # ours, even with no recurrent layer
         self.experiment = values.mapping("agent.experiment", cfg["agent"].get("experiment", {}))
         cfg["seed"] = values.number("seed", cfg.get("seed") or 0, values.SEED)
+
+    def refuse_idle_keys(self) -> None:
+        """Refuses a key that the command would train without. A stored run goes on as it began."""
+        cfg, agent = self.cfg, self.cfg["agent"]
+        configuration.refuse_idle_keys(cfg)
+        for key in cfg:
+            if key != SECTION and values.closest(key, [SECTION]):
+                raise ValueError(f"{key} would be ignored: move its keys to {SECTION}")
+        if self.own["decay_learning_rate"] and agent.get("learning_rate_scheduler"):
+            raise ValueError(
+                f"agent.learning_rate_scheduler would have no effect, since {SECTION}."
+                "decay_learning_rate sets the rates: remove one of them"
+            )
+        if self.own.pop("relative_noise", False):
+            raise values.idle(f"{SECTION}.relative_noise", f"{self.agent} adds no noise")
+        for where, section in (("agent.experiment", self.experiment), ("trainer", cfg["trainer"])):
+            for key, (value, reason) in _FIXED.items():
+                if section.get(key, value) != value:
+                    raise values.idle(f"{where}.{key}", f"the command {reason}")
 
     @property
     def transitions(self) -> int:
@@ -144,9 +173,9 @@ class Settings:
 
     def interval(self, name: str, parts: int) -> int:
         """The timesteps between two writes or checkpoints. "auto" cuts the run into `parts`."""
-        key = f"{name}_interval"
+        key, steps = f"{name}_interval", values.Range(0, whole=True)
         given = values.read(
-            f"agent.experiment.{key}", self.experiment.get(key, "auto"), "auto", values.Range()
+            f"agent.experiment.{key}", self.experiment.get(key, "auto"), "auto", steps
         )
         return max(self.cfg["trainer"]["timesteps"] // parts, 1) if given == "auto" else int(given)
 

@@ -95,6 +95,7 @@ def _plain(env: Any) -> Any:
     ready = isinstance(space, (spaces.Box, spaces.MultiDiscrete)) and len(space.shape) == 1
     if not (ready or isinstance(space, spaces.Discrete)):
         env = gymnasium.wrappers.FlattenObservation(env)
+        env.observation_space.parts = [("", space)]  # for the layout of an export
     return _WithoutInfo(env)
 
 

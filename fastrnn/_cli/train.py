@@ -41,6 +41,7 @@ def run(
                     folder.check_unused(out)
                 settings = _new_settings(transitions, timesteps, **flags)
                 training = Training(settings, device, None)
+                settings.refuse_idle_keys()
                 name = f"{settings.agent.lower()}-{settings.cell}-seed{settings.cfg['seed']}"
                 stack.enter_context(folder.locked(path := out or folder.numbered(name)))
                 folder.check_unused(path)  # again, now that no other run can begin there
@@ -84,6 +85,9 @@ def _train(training: Training, settings: Settings, path: Path) -> None:
         serving(m, steps, env.num_envs) for m in agent.policy.modules() if isinstance(m, Layer)
     )
     print(f"device: {env.device}, backend: {next(backends, 'none')}")
+
+    if unused := [key for key in ("directory", "experiment_name") if settings.experiment.get(key)]:
+        print(f"saving to {path}: --out takes the place of agent.experiment.{unused[0]}")
 
     before, start = progress.transitions, time.perf_counter()
     training.run(path)

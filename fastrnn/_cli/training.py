@@ -43,6 +43,7 @@ class Training:
         if resumed:
             self.agent.load(resumed / folder.LATEST)
         self.agent.check_trainable(count)
+        self._quiet = settings.cfg["trainer"].get("disable_progressbar", False)
         self.stopped_by = 0  # a signal's number
 
     def run(self, path: Path) -> None:
@@ -51,7 +52,7 @@ class Training:
         with contextlib.ExitStack() as stack:
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, self._ask_to_stop))
-            if self._write_interval > 0:
+            if self._write_interval:
                 # Too long for skrl to write by timesteps, which start anew in a resumed run.
                 self.agent.experiment_dir, self.agent.write_interval = str(path), sys.maxsize
                 self.agent.init()
@@ -84,7 +85,7 @@ class Training:
             self._log.add(progress.transitions, rewards, terminated | truncated)
             if bar.update(env.num_envs):
                 self._show_return(bar)
-            if self._write_interval > 0 and (timestep + 1) % self._write_interval == 0:
+            if self._write_interval and (timestep + 1) % self._write_interval == 0:
                 agent.write_tracking_data(timestep=progress.transitions, timesteps=self._budget)
             if self._checkpoint_interval and (timestep + 1) % self._checkpoint_interval == 0:
                 self._save()
@@ -106,6 +107,7 @@ class Training:
             smoothing=0,  # steps are quick and updates slow: show the speed of both
             mininterval=0.2 if sys.stdout.isatty() else 10,
             file=sys.stdout,
+            disable=self._quiet,
         )
 
     def _show_return(self, bar: Any) -> None:

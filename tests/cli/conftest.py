@@ -48,6 +48,36 @@ for kind in SPACES:
     gymnasium.register(f"Brief{kind}-v0", Brief, kwargs={"kind": kind})
 
 
+class Counting(gymnasium.Env):
+    """Pays 1 a step. A `faulty` one shows a NaN, and pays an infinity, on its first two steps."""
+
+    observation_space = action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, length=None, faulty=False):
+        self.length, self.faulty = length, faulty
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.steps += 1
+        fault = self.faulty and self.steps < 3
+        reward = self.np_random.choice([np.inf, -np.inf]) if fault else 1.0
+        return np.float32([np.nan if fault else 0]), reward, self.steps == self.length, False, {}
+
+
+gymnasium.register(
+    "Faulty-v0", Counting, kwargs={"length": 4, "faulty": True}, disable_env_checker=True
+)
+gymnasium.register("Endless-v0", Counting)
+gymnasium.register("Ending-v0", Counting, kwargs={"length": 15})
+gymnasium.register("Limited-v0", Counting, max_episode_steps=15)
+gymnasium.register("LimitedInside-v0", lambda: gymnasium.make("Limited-v0"))
+
+
 @pytest.fixture
 def fastrnn(tmp_path, monkeypatch, capsys):
     """Runs a command line in an empty folder, with short evaluations. Gives what it printed."""

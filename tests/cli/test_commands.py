@@ -14,7 +14,7 @@ import yaml
 from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastrnn._cli import RECIPES, _parser, folder, tasks
+from fastrnn._cli import RECIPES, _parser, folder, pendulum, tasks
 from fastrnn._rl import returns
 from fastrnn.skrl import Runner, wrap_env
 from tests.cli.conftest import Brief
@@ -148,7 +148,7 @@ def test_a_runs_folder(fastrnn):
     ],
 )
 def test_the_recipes_as_they_ship(fastrnn, monkeypatch, flags):
-    monkeypatch.setattr(tasks, "_LONGEST_EPISODE", 3)
+    monkeypatch.setattr(pendulum, "EPISODE_STEPS", 3)
     output = fastrnn(f"train {flags} --timesteps 1")
     assert "nothing was learnt" in output
     assert final_return(output) != 0
@@ -302,6 +302,15 @@ def test_bad_input_gets_one_line_and_leaves_nothing(fastrnn, line, status, messa
         ("timesteps:", "# timesteps:", "trainer.timesteps"),
         ("write_interval: 4", "write_interval: often", "agent.experiment.write_interval"),
         ("- lstm:", "- lstn:", "layers[2]"),
+        ("write_interval: 4", "write_interval: -1", "write_interval: expected a whole number of 0"),
+        ("checkpoint_interval: 4", "checkpoint_interval: .inf", "checkpoint_interval: expected"),
+        ("write_interval: 4", "wandb: True", "agent.experiment.wandb would have no effect"),
+        ("write_interval: 4", "store_separately: True", "store_separately would have no effect"),
+        ("class: SequentialTrainer", "headless: False", "trainer.headless would have no effect"),
+        ("rollouts: 4", "learning_rate_scheduler: LinearLR", "x-fastrnn.decay_learning_rate"),
+        ("num_envs: 2", "relative_noise: True", "relative_noise would have no effect"),
+        ("x-fastrnn", "x-fastrn", "move its keys to x-fastrnn"),
+        ("trainer:", "x-loop: &loop [*loop]\ntrainer:", "32 levels"),
     ],
 )
 def test_a_bad_configuration_gets_one_line(fastrnn, old, new, message):
@@ -310,6 +319,22 @@ def test_a_bad_configuration_gets_one_line(fastrnn, old, new, message):
     (error,) = fastrnn(f"train {flags}", status=1).splitlines()
     assert message in error
     assert os.listdir() == ["mine.yaml"]
+
+
+def test_the_commands_section_and_auto_may_be_in_any_case(fastrnn):
+    flags = shortened("ppo", {"num_envs": "AUTO", "env": "BriefBox-v0"})
+    Path("mine.yaml").write_text(Path("mine.yaml").read_text().replace("x-fastrnn", "x-FastRNN"))
+    output = fastrnn(f"train {flags} --timesteps 1")
+    assert "on BriefBox-v0" in output
+    assert "trained on 32 transitions" in output
+
+
+def test_a_scheduler_sets_the_rate_where_the_command_does_not(fastrnn):
+    halving = {"learning_rate_scheduler_kwargs": {"gamma": 0.5}, "learning_rate": 0.008}
+    own = {"decay_learning_rate": False}
+    flags = shortened("ppo", own, learning_rate_scheduler="ExponentialLR", **halving)
+    fastrnn(f"train {flags} --env BriefBox-v0 --timesteps 8")
+    assert stored()["optimizer"]["param_groups"][0]["lr"] == 0.002
 
 
 def test_a_configuration_that_can_only_play_gets_one_line(fastrnn):
@@ -322,7 +347,7 @@ def test_a_configuration_that_can_only_play_gets_one_line(fastrnn):
 
 
 def test_a_configuration_written_for_isaac_lab_trains(fastrnn, monkeypatch):
-    monkeypatch.setattr(tasks, "_LONGEST_EPISODE", 3)
+    monkeypatch.setattr(pendulum, "EPISODE_STEPS", 3)
     Path("ant.yaml").write_text((ROOT / "examples/isaac_lab/ant.yaml").read_text())
     assert "nothing was learnt" not in fastrnn("train --config ant.yaml --timesteps 16 --cell none")
     assert os.listdir("runs") == ["ppo-none-seed42-1"]
@@ -353,6 +378,24 @@ def test_each_row_plays_its_share_of_the_episodes_from_a_fresh_state(fastrnn):
         env.envs[0].reset(seed=row)
         apart += [tasks.evaluate(agent, env) for _ in range(count)]
     torch.testing.assert_close(together.sort()[0], torch.cat(apart).sort()[0], rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:the .* were NaN or infinite")
+def test_values_that_are_not_finite_are_left_out_of_the_log_and_the_evaluation(fastrnn):
+    output = fastrnn(f"train {shortened('ppo')} --env Faulty-v0 --timesteps 8")
+    assert [episode["return"] for episode in episodes()] == [2] * 4
+    assert stored()["run"] == {"transitions": 16, "best_return": 2}
+    assert final_return(output) == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "expected"), [("Limited", 15), ("LimitedInside", 15), ("Ending", 15), ("Endless", 10)]
+)
+def test_evaluation_cuts_only_an_episode_that_would_never_end(fastrnn, monkeypatch, task, expected):
+    monkeypatch.setattr(tasks, "_LONGEST_EPISODE", 10)
+    output = fastrnn(f"train {shortened('ppo')} --env {task}-v0 --timesteps 1")
+    assert final_return(output) == expected
+    assert ("were cut" in output) == (task == "Endless")
 
 
 def test_the_pages_commands_parse():

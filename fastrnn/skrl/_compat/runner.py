@@ -18,6 +18,7 @@ _V1_PPO_KEYS = {
     "random_timesteps": 0,
     "learning_starts": 0,
 }
+IGNORED_PPO_KEYS = () if _V1 else ("random_timesteps", "learning_starts")
 _V1_KEYS = dict.fromkeys(("shared_state_preprocessor", "shared_state_preprocessor_kwargs"))
 # skrl 2's name for each of 1.4's.
 _RENAMED = {
@@ -98,6 +99,8 @@ def in_own_keys(name: str, agent: dict[str, Any]) -> dict[str, Any]:
         given = agent.pop("learning_rate")
         each = given if isinstance(given, list) else [given] * len(rates)
         agent = dict(zip(rates, each, strict=False)) | agent
+    if "value_clip" in agent:  # which alone turns the clipping on in skrl 2
+        agent.setdefault("clip_predicted_values", agent["value_clip"] > 0)
     if noise := agent.pop("exploration_noise", None):
         constant = {"initial_scale": 1.0, "final_scale": 1.0, "timesteps": None}
         arguments = {"noise": noise, "noise_kwargs": agent.pop("exploration_noise_kwargs", {})}

@@ -20,6 +20,7 @@ class Agent(NamedTuple):
     implementation: type
     roles: tuple[str, ...]  # the policy first
     keywords: dict[str, Any]  # those that its constructor adds to skrl's, with a value of each kind
+    rates: int  # one for each optimizer
     on_policy: bool = False  # which needs a stochastic policy, and alone takes discrete actions
 
 
@@ -28,10 +29,10 @@ _OFF_POLICY = _ANY | {"time_limit_bootstrap": True, "burn_in": 0}
 _NOISY = _OFF_POLICY | {"relative_noise": False}
 _TWIN_CRITICS = ("critic_1", "critic_2", "target_critic_1", "target_critic_2")
 AGENTS = {
-    "PPO": Agent(PPO_RNN, ("policy", "value"), _ANY, on_policy=True),
-    "SAC": Agent(SAC_RNN, ("policy", *_TWIN_CRITICS), _OFF_POLICY),
-    "TD3": Agent(TD3_RNN, ("policy", "target_policy", *_TWIN_CRITICS), _NOISY),
-    "DDPG": Agent(DDPG_RNN, ("policy", "target_policy", "critic", "target_critic"), _NOISY),
+    "PPO": Agent(PPO_RNN, ("policy", "value"), _ANY, 1, on_policy=True),
+    "SAC": Agent(SAC_RNN, ("policy", *_TWIN_CRITICS), _OFF_POLICY, 3),
+    "TD3": Agent(TD3_RNN, ("policy", "target_policy", *_TWIN_CRITICS), _NOISY, 2),
+    "DDPG": Agent(DDPG_RNN, ("policy", "target_policy", "critic", "target_critic"), _NOISY, 2),
 }
 _OFF_POLICY_SEQUENCE_LENGTH = 16
 
@@ -105,7 +106,9 @@ def read(section: Any) -> AgentSection:
     found = {key: item for key, item in section.items() if item is not None or key not in optional}
     rates = found.pop("learning_rate") if isinstance(found.get("learning_rate"), list) else None
     found = values.section("agent", found, defaults, **_RANGES) | {"class": name}
-    if rates is not None:  # one for each optimizer
+    if rates is not None:
+        if len(rates) < AGENTS[name].rates - (found.get("learn_entropy") is False):
+            raise invalid("agent.learning_rate", f"one rate, or {AGENTS[name].rates}", rates)
         found["learning_rate"] = [
             values.read("agent.learning_rate", x, 0.0, values.SHARE) for x in rates
         ]

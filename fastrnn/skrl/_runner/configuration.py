@@ -25,6 +25,7 @@ class Configuration(NamedTuple):
 
 
 def read(cfg: Any, env: Any) -> Configuration:
+    values.check_size("the configuration", cfg)
     if not isinstance(cfg, Mapping) or not cfg:
         advice = "its file may be empty"
         raise invalid("the configuration", f"the keys {list(_TOP_KEYS)}", cfg, advice)
@@ -52,6 +53,29 @@ def read(cfg: Any, env: Any) -> Configuration:
     }
     scale = models.action_scale(found["models"], checked["models"]["policy"], env)
     return Configuration(checked, own_models=True, agent=agent, action_scale=scale)
+
+
+def refuse_idle_keys(cfg: Mapping[str, Any]) -> None:
+    """Refuses a key that one of our agents would train without. Playing needs none of them."""
+    agent, memory = cfg["agent"], cfg.get("memory", {})
+    name = agents.name_in(agent)
+    kind, reasons = agents.AGENTS[name], {}
+    for key in version.IGNORED_PPO_KEYS if kind.on_policy else ():
+        reasons[f"agent.{key}"] = agent.get(key) and "this version of skrl has none for PPO"
+    if (
+        isinstance(rates := agent.get("learning_rate"), list)
+        and len({*rates[kind.rates - 1 :]}) > 1
+    ):
+        reasons["agent.learning_rate"] = f"{name} takes {kind.rates} rate(s), not {len(rates)}"
+    if str(agent.get("learning_rate_scheduler")).lower() == "kladaptivelr" and not kind.on_policy:
+        reasons["agent.learning_rate_scheduler"] = f"{name} has no KL divergence to adapt to"
+    if agent.get("rewards_shaper") and agent.get("rewards_shaper_scale") not in (None, 1):
+        reasons["agent.rewards_shaper"] = "rewards_shaper_scale takes its place"
+    if memory.get("replacement") == kind.on_policy:
+        reasons["memory.replacement"] = f"{name} always draws with{'out' * kind.on_policy} it"
+    for where, reason in reasons.items():
+        if reason:
+            raise values.idle(where, reason)
 
 
 def _without_aliases(section: Any) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import io
+import json
 import os
 import warnings
 from pathlib import Path
@@ -21,6 +22,7 @@ from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.actions import ActionBounds, ScaledActions
 from fastrnn.skrl._models.recurrent import states_by_layer
+from fastrnn.skrl._runner.layout import layout
 
 _OPSET = 17  # of 2022, for the older runtimes that robots have
 _TRACED_ROWS, _CHECKED_ROWS = 3, (1, 5)
@@ -32,7 +34,8 @@ def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
     The file maps `(observations, *states)` to `(actions, *states)` for any number of rows.
     Observations are flat and unscaled, and states are `[layers, rows, H]`, in the order of the
     model's specification. The actions are the mean, clipped if the policy clips its samples, or
-    the likeliest. The agent is not changed, and the file is written whole or not at all.
+    the likeliest. The file's note "layout" says, in JSON, where each part of an observation goes.
+    The agent is not changed, and the file is written whole or not at all.
     """
     target = Path(path)
     suffix = target.suffix.lower()
@@ -59,7 +62,8 @@ def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
         warnings.filterwarnings("ignore", ".*batch_size other than 1")  # our states are inputs
         step = _Step(agent)
         traced = _trace(step)
-        contents = traced.save_to_buffer() if suffix == ".pt" else _as_onnx(step)
+        notes = {"layout": json.dumps(layout(step.policy.observation_space))}
+        contents = traced.save_to_buffer(notes) if suffix == ".pt" else _as_onnx(step, notes)
     _files.write_whole(target.resolve(), contents)
 
 
@@ -85,6 +89,8 @@ class _Step(nn.Module):
                 _fix_computed_weights(module)
 
     def forward(self, observations: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        # As in the agent: one NaN would stay in the states for good.
+        observations = observations.where(observations.abs() < torch.inf, 0)
         inputs = {api.OBSERVATIONS: self.scaler(observations), "rnn": list(states)}
         actions, outputs = calls.act(self.policy, inputs, "policy")
         # The trace drops the sampling, on which nothing here depends.
@@ -158,7 +164,7 @@ def _trace(step: _Step) -> Any:
     return traced
 
 
-def _as_onnx(step: _Step) -> bytes:
+def _as_onnx(step: _Step, notes: dict[str, str]) -> bytes:
     """Converts the step with the tracing exporter, which all supported versions of torch have."""
     import onnx
 
@@ -185,6 +191,7 @@ def _as_onnx(step: _Step) -> bytes:
         shape = [axes[output.name].get(axis, size) for axis, size in enumerate(tensor.shape)]
         dtype = output.type.tensor_type.elem_type
         output.type.CopyFrom(onnx.helper.make_tensor_type_proto(dtype, shape))
+    onnx.helper.set_model_props(model, notes)
     return bytes(model.SerializeToString())
 
 

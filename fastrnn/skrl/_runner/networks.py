@@ -57,7 +57,7 @@ def expression(where: str, source: Any, names: list[str]) -> str:
     expected = f"an expression of OBSERVATIONS, STATES, ACTIONS, ONE or the containers {names}"
     try:
         nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
-    except (AttributeError, SyntaxError):
+    except (AttributeError, SyntaxError, RecursionError, MemoryError):
         raise invalid(where, expected, source) from None
     # Functions, modules and the variables of comprehensions are Python's business.
     others = [node.func for node in nodes if isinstance(node, ast.Call)]

@@ -10,7 +10,7 @@ from skrl.utils.runner import torch as stock
 
 from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._environments import report_episode_ends
-from fastrnn.skrl._runner import configuration, instantiators
+from fastrnn.skrl._runner import configuration, instantiators, values
 from fastrnn.skrl._runner.agents import AGENTS
 
 
@@ -23,13 +23,19 @@ class Runner(stock.Runner):
     """
 
     def __init__(self, env: Any, cfg: Mapping[str, Any], **kwargs: Any) -> None:
-        self._configuration = configuration.read(cfg, env)
+        self._configuration, self._given = configuration.read(cfg, env), values.parsed(cfg)
         super().__init__(env, self._configuration.for_skrl, **kwargs)
         seed = self._configuration.for_skrl.get("seed")
         if self._configuration.own_models and seed is not None:
             version.seed_environment(env, seed + config.torch.rank * env.num_envs)
         if self._configuration.agent:
             report_episode_ends(env, self.agent)
+
+    def run(self, mode: str = "train") -> None:
+        """Trains or evaluates. It refuses to train with a key that would have no effect."""
+        if mode == "train" and self._configuration.agent:
+            configuration.refuse_idle_keys(self._given)
+        super().run(mode)
 
     @staticmethod
     def load_cfg_from_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -59,4 +65,6 @@ class Runner(stock.Runner):
         assert agent is not None
         # A squashed policy has bounds where the environment has none, and noise must keep to them.
         arguments["action_space"] = arguments["models"]["policy"].action_space
+        if shaper := self._given["agent"].get("rewards_shaper"):  # which skrl 1.4's Runner drops
+            arguments["cfg"]["rewards_shaper"] = arguments["cfg"]["rewards_shaper"] or shaper
         return AGENTS[agent.name].implementation(**arguments, **agent.keywords)

@@ -28,6 +28,7 @@ WIDTH = Range(1, 65_536, whole=True)
 HIDDEN_SIZE = Range(1, 16_384, whole=True)
 NUM_LAYERS = Range(1, 64, whole=True)
 MOST_TRANSITIONS = 10**9
+MOST_CHARACTERS, MOST_LEVELS = 250_000, 32  # of a configuration, with its aliases written out
 
 SEED, SHARE = Range(0, 2**32 - 1, whole=True), Range(0, 1)
 # These keys hold names and expressions, which stay as typed even if they look like numbers.
@@ -35,7 +36,37 @@ _VERBATIM = (
     *("name", "input", "output", "wandb_kwargs", "environment_info"),
     *("directory", "experiment_name", "export_directory"),
 )
+_LONGEST_QUOTE = 200  # characters, of a value in an error
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def _members(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    return value if isinstance(value, (list, tuple, str)) else ()
+
+
+def check_size(where: str, root: Any, members: Callable[[Any], Any] = _members) -> None:
+    """Refuses what is too large or too deep to read. `members` gives a list, or a leaf's text."""
+    pending, size = [(root, 1)], 0
+    while pending and size <= MOST_CHARACTERS:
+        value, level = pending.pop()
+        if level > MOST_LEVELS:
+            raise too_deep(where)
+        size += len(inside := members(value))
+        pending += [] if isinstance(inside, str) else [(each, level + 1) for each in inside]
+    if size > MOST_CHARACTERS:
+        raise ValueError(
+            f"{where}: expected at most {MOST_CHARACTERS:,} characters and values, with the "
+            "aliases written out, found more: shorten it, or nest fewer aliases"
+        )
+
+
+def too_deep(where: str) -> ValueError:
+    return ValueError(
+        f"{where}: expected at most {MOST_LEVELS} levels of nesting, found more: flatten it, or "
+        "remove an alias that stands inside its own anchor"
+    )
 
 
 def parsed(value: Any) -> Any:
@@ -53,7 +84,12 @@ def parsed(value: Any) -> Any:
 
 
 def invalid(where: str, expected: str, found: Any, advice: str = "") -> ValueError:
-    return ValueError(f"{where}: expected {expected}, found {found!r}{advice and ': '}{advice}")
+    shown = text if len(text := repr(found)) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+    return ValueError(f"{where}: expected {expected}, found {shown}{advice and ': '}{advice}")
+
+
+def idle(where: str, reason: str) -> ValueError:
+    return ValueError(f"{where} would have no effect, since {reason}: remove it")
 
 
 def closest(word: Any, allowed: Collection[str]) -> str | None:
@@ -128,4 +164,5 @@ def _suggestion(word: Any, allowed: Collection[str]) -> str:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    too_large = isinstance(value, int) and value.bit_length() > 64
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and not too_large

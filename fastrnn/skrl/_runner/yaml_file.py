@@ -6,9 +6,17 @@ from typing import Any
 
 import yaml
 
+from fastrnn.skrl._runner import values
+
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML would silently take the last of two values for one key."""
+    """Refuses a repeated key, of which PyYAML would silently take the last value."""
+
+    def construct_decimal(self, node: Any) -> Any:
+        """Reads 0100 as a hundred and leaves 1:30 as text, as YAML 1.2 does."""
+        if ":" in (text := node.value.replace("_", "")):
+            return node.value
+        return int(text) if text.lstrip("+-").isdigit() else self.construct_yaml_int(node)
 
     def compose_mapping_node(self, anchor: Any) -> Any:
         node, lines = super().compose_mapping_node(anchor), dict[str, int]()
@@ -23,12 +31,20 @@ class _Loader(yaml.SafeLoader):
 
 # A date can only be a name here.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    data = Path(path).read_bytes()  # PyYAML tells UTF-16 from UTF-8 by itself
+    with Path(path).open("rb") as file:  # PyYAML tells UTF-16 from UTF-8 by itself
+        data = file.read(values.MOST_CHARACTERS + 1)
+    if len(data) > values.MOST_CHARACTERS:
+        raise ValueError(f"{path}: expected at most {values.MOST_CHARACTERS:,} bytes, found more")
     try:
-        cfg = yaml.load(data, _Loader)
+        root = (loader := _Loader(data)).get_single_node()
+        values.check_size(str(path), root, _members)  # before merge keys copy what they refer to
+        cfg = root and loader.construct_document(root)
+    except RecursionError:
+        raise values.too_deep(str(path)) from None
     except yaml.MarkedYAMLError as error:
         raise ValueError(f"{path}, {_describe(error)}") from None
     except yaml.reader.ReaderError as error:
@@ -40,6 +56,12 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         found = "an empty file" if cfg is None else f"a {type(cfg).__name__}"
         raise ValueError(f"{path}: expected keys such as models, agent and trainer, found {found}")
     return cfg
+
+
+def _members(node: Any) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return [each for pair in node.value for each in pair]
+    return node.value if node else ()
 
 
 def _describe(error: Any) -> str:

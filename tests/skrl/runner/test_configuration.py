@@ -245,6 +245,7 @@ def test_sacs_mistakes(change, message):
     [
         ({"exploration_noise_kwargs": {"mean": 0}}, "exploration_noise_kwargs.std: .*a number"),
         ({"exploration_noise": "Gauss"}, "agent.exploration_noise: .*'OrnsteinUhlenbeckNoise'"),
+        ({"learning_rate": [0.1]}, "agent.learning_rate: expected one rate, or 2"),
         ({"policy_delay": 0}, "agent.policy_delay: .*1 or more"),
     ],
 )
@@ -297,6 +298,37 @@ def test_the_previous_action_reaches_a_policy_as_the_error_advises():
 def test_an_unknown_key_at_the_top_is_not_ignored_in_silence():
     with pytest.warns(UserWarning, match="'num_envs' is ignored"):
         runner_of("seed: 7", "seed: 7\nnum_envs: 64")
+
+
+@pytest.mark.parametrize(
+    ("cfg", "key"),
+    [
+        (ppo(learning_rate=[0.1, 0.2]), "agent.learning_rate"),
+        (td3(learning_rate=[0.1, 0.2, 0.3]), "agent.learning_rate"),
+        (sac(learning_rate_scheduler="KLAdaptiveLR"), "agent.learning_rate_scheduler"),
+        (sac(rewards_shaper=max, rewards_shaper_scale=2), "agent.rewards_shaper"),
+        (ppo() | {"memory": {"replacement": True}}, "memory.replacement"),
+        pytest.param(ppo(learning_starts=4), "agent.learning_starts", marks=needs_v2),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*no KL divergence")
+def test_a_key_with_no_effect_is_refused_in_training_alone(cfg, key):
+    runner = Runner(lab(), cfg)
+    runner.run("eval")
+    with pytest.raises(ValueError, match=f"^{key} would have no effect"):
+        runner.run()
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [({"value_clip": 0}, {"value_clip": 1e-4}), ({}, {"rewards_shaper": lambda r, *_: -r})],
+)
+def test_a_key_has_its_effect_under_either_version_of_skrl(one, other):
+    runners = [Runner(lab(), ppo(**keys)) for keys in (one, other)]
+    for runner in runners:
+        torch.manual_seed(0)
+        runner.run()
+    assert not torch.equal(*(runner.agent.policy.value_layer.weight for runner in runners))
 
 
 def test_components_are_found_in_any_case():

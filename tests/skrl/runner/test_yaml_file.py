@@ -25,6 +25,39 @@ def test_another_encoding_gives_the_same_configuration(encoding, newline, tmp_pa
     assert load(tmp_path, TEXT.replace("\n", newline).encode(encoding)) == yaml.safe_load(TEXT)
 
 
+def test_a_number_with_leading_zeros_is_decimal(tmp_path):
+    found = load(tmp_path, "a: [0100, -010, 0_10, 0x10, 1:30]")
+    assert found == {"a": [100, -10, 10, 16, "1:30"]}
+
+
+def nested_aliases(first, each):
+    lines = (f"x-{i + 1}: &a{i + 1} {each % ', '.join([f'*a{i}'] * 9)}\n" for i in range(9))
+    return f"x-0: &a0 {first}\n{''.join(lines)}"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (nested_aliases("[1]", "[%s]"), "at most 250,000 characters"),
+        (nested_aliases("{a: 1}", "{<<: [%s]}"), "at most 250,000 characters"),
+        ("#" * 250_001, "at most 250,000 bytes"),
+        ("a: " + "[" * 40 + "]" * 40, "at most 32 levels"),
+        ("a: " + "[" * 900 + "]" * 900, "at most 32 levels"),
+        ("a: &a {b: *a}", "at most 32 levels"),
+    ],
+    ids=range(6),
+)
+def test_a_file_past_the_limits_is_refused(text, message, tmp_path):
+    with pytest.raises(ValueError, match=rf"task\.yaml: expected {message}"):
+        load(tmp_path, text)
+
+
+@pytest.mark.parametrize("text", [nested_aliases("[1]", "[%s]"), "x-a: &a [*a]"], ids=range(2))
+def test_the_limits_hold_for_what_another_loader_has_read(text):
+    with pytest.raises(ValueError, match="the configuration: expected at most"):
+        Runner(lab(), example("ant", 1) | yaml.safe_load(text))
+
+
 def test_a_date_stays_text(tmp_path):
     assert load(tmp_path, "directory: 2024-13-01") == {"directory": "2024-13-01"}
 

@@ -1,0 +1,43 @@
+"""Where each part of an observation lies in a policy's flat input."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+def layout(space: Any) -> list[dict[str, Any]]:
+    """Each part's `name`, `offset` and `size`, in order.
+
+    A discrete part that is one-hot also has `one_hot`, the number of values of each of its
+    entries, and `start`, their first values.
+    """
+    found, offset = [], 0
+    for name, part, one_hot in _parts("", space, one_hot=False):
+        size = int(spaces.flatdim(part) if one_hot else np.prod(part.shape))
+        found.append({"name": name or "observation", "offset": offset, "size": size})
+        if one_hot and isinstance(part, (spaces.Discrete, spaces.MultiDiscrete)):
+            counts = part.n if isinstance(part, spaces.Discrete) else part.nvec
+            found[-1] |= {
+                "one_hot": np.ravel(counts).tolist(),
+                "start": np.ravel(part.start).tolist(),
+            }
+        offset += size
+    return found
+
+
+def _parts(name: str, space: Any, one_hot: bool) -> Iterator[tuple[str, Any, bool]]:
+    """skrl joins a Dict's members by sorted key. gymnasium keeps their order, and makes one-hots.
+
+    Whoever flattens spaces as gymnasium does lists them, with their names, as the result's `parts`.
+    """
+    if hasattr(space, "parts"):
+        for own_name, part in space.parts:
+            yield from _parts(own_name or name, part, one_hot=True)
+    elif isinstance(space, (spaces.Dict, spaces.Tuple)):
+        keys = range(len(space)) if isinstance(space, spaces.Tuple) else space.keys()
+        for key in keys if one_hot else sorted(keys):
+            yield from _parts(f"{name}.{key}" if name else str(key), space[key], one_hot)
+    else:
+        yield name, space, one_hot
