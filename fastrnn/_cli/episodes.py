@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from fastrnn._files import write_whole
+from fastrnn._rl.returns import LARGEST_REWARD
 
 _COLUMNS = ("transitions", "return", "length")  # of an episode; the first says when it ended
 _RECENT_EPISODES = 100
@@ -20,7 +21,7 @@ _STEPS_A_READ = 64  # of rewards from the device, which the host has to wait for
 
 
 class EpisodeLog:
-    """Appends each episode that ends to a CSV file."""
+    """Appends each episode that ends to a CSV file. A reward that training leaves out counts 0."""
 
     def __init__(self, path: Path, num_envs: int) -> None:
         self._path, self._totals = path, np.zeros((num_envs, 2))  # each return and length so far
@@ -42,7 +43,7 @@ class EpisodeLog:
                 rows.writerow(_COLUMNS)
             for transitions, step in zip(unread, steps, strict=True):
                 rewards, done = step[:, 0], step[:, 1] != 0
-                self._totals[:, 0] += np.nan_to_num(rewards, posinf=0, neginf=0)  # as in training
+                self._totals[:, 0] += np.where(abs(rewards) < LARGEST_REWARD, rewards, 0)
                 self._totals[:, 1] += 1
                 for total, length in self._totals[done].tolist():
                     rows.writerow([transitions, f"{total:.7g}", int(length)])

@@ -149,9 +149,11 @@ class Settings:
                 kept = {key: policy.get(key) for key in ("network", "output")}
                 self.cfg["models"]["policy"] = {"class": kind, **kept}
 
-    def environments(self, count: int, device: torch.device, seed: int) -> Any:
+    def environments(
+        self, count: int, device: torch.device, seed: int, longest: int | None = None
+    ) -> Any:
         previous = self.own["previous_action"], self.own["previous_reward"]
-        return tasks.make(self.own["env"], count, device, seed, *previous)
+        return tasks.make(self.own["env"], count, device, seed, *previous, longest)
 
     def agent_for(self, env: Any, timesteps: int = 0, **agent: Any) -> Any:
         """Builds an agent that writes no files. With no timesteps, it is for playing."""

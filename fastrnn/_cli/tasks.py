@@ -1,4 +1,4 @@
-"""Makes a task's environments, and measures an agent on them."""
+"""Makes a task's environments."""
 
 import sys
 import warnings
@@ -7,17 +7,14 @@ from typing import Any
 import gymnasium
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
 from torch import Tensor
 
 from fastrnn._cli.pendulum import Pendulum
 from fastrnn.skrl import wrap_env
-from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.runner import seed_environment
 from fastrnn.skrl._models.actions import ActionBounds
 from fastrnn.skrl._previous_step import PreviousStep
-from fastrnn.skrl._runner.export import likeliest
-
-_LONGEST_EPISODE = 10_000  # in an evaluation, for a task that has no time limit
 
 
 def default_device() -> torch.device:
@@ -45,9 +42,14 @@ def make(
     seed: int,
     previous_action: bool = False,
     previous_reward: bool = False,
+    longest: int | None = None,
 ) -> Any:
     """Environments of a gymnasium id, or the built-in pendulum, whose observations are vectors."""
-    env = Pendulum(count, device, seed) if name is None else _gymnasium(name, count, device, seed)
+    env = (
+        Pendulum(count, device, seed)
+        if name is None
+        else _gymnasium(name, count, device, seed, longest)
+    )
     return _Task(env, previous_action, previous_reward)
 
 
@@ -67,14 +69,15 @@ class _Task(PreviousStep):
         return super().step(self._clip(actions) if self._clip else actions)
 
 
-def _gymnasium(name: str, count: int, device: torch.device, seed: int) -> Any:
+def _gymnasium(name: str, count: int, device: torch.device, seed: int, longest: int | None) -> Any:
     if ":" in name and "" not in sys.path:
         sys.path.append("")  # `python -m fastrnn` finds a module in the working directory too
     within_the_step = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+    wrappers = [_plain, lambda env: _Cut(env, longest)] if longest else [_plain]
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # any error says the same
-            vector: Any = gymnasium.make_vec(name, count, "sync", within_the_step, [_plain])
+            vector: Any = gymnasium.make_vec(name, count, "sync", within_the_step, wrappers)
     except (gymnasium.error.Error, ImportError, ValueError) as error:
         raise ValueError(
             f"cannot make the environment {name!r}: {str(error).rstrip('.')}. Give --env a "
@@ -106,31 +109,36 @@ class _WithoutInfo(gymnasium.Wrapper):
         return *self.env.step(action)[:4], {}
 
 
-def evaluate(agent: Any, env: Any, episodes: int | None = None) -> Tensor:
-    """Each episode's return, taking the mean or likeliest action; by default one for each row.
+class _Cut(gymnasium.Wrapper):
+    """Ends an episode after `longest` steps, unless the task has a time limit of its own."""
 
-    Every row plays its share to the end: the first episodes to finish would be the short ones.
-    """
-    rows = env.num_envs
-    agent._evaluate()
-    for model in agent.models.values():
-        model.eval()
-    agent.reset_states()
-    returns = []
-    observations, _ = env.reset()
-    left = (torch.arange(episodes or rows, device=env.device) % rows).bincount()[:, None]
-    totals, ages = torch.zeros(2, rows, 1, dtype=torch.float64, device=env.device)
-    while left.any():
-        actions, outputs = agent._act({api.OBSERVATIONS: observations}, 0, 0)
-        if "net_output" in outputs:
-            actions = likeliest(outputs["net_output"], env.action_space)
-        observations, rewards, *ended, _ = env.step(outputs.get("mean_actions", actions))
-        totals, ages = totals + rewards, ages + 1
-        done = ended[0] | ended[1] | (ages == _LONGEST_EPISODE)
-        if done.any():
-            counted = done & (left > 0)
-            returns.append(totals[counted])
-            left = left - counted.long()
-            totals, ages = totals.masked_fill(done, 0), ages.masked_fill(done, 0)
-            agent.reset_states(done)
-    return torch.cat(returns)
+    def __init__(self, env: Any, longest: int) -> None:
+        super().__init__(env)
+        while isinstance(env, gymnasium.Wrapper) and not isinstance(env, TimeLimit):
+            env = env.env
+        self._longest, self.has_cut = None if isinstance(env, TimeLimit) else longest, False
+
+    def reset(self, **arguments: Any) -> Any:
+        self._steps = 0
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        cut = self._steps == self._longest and not (terminated or truncated)
+        self.has_cut |= cut
+        return observation, reward, terminated, truncated or cut, info
+
+
+def has_cut(env: Any) -> bool:
+    """Whether `make`'s `longest` has ended an episode."""
+    return hasattr(env, "get_attr") and any(env.get_attr("has_cut"))
+
+
+def random_episode_length(name: str, most: int) -> int | None:
+    """The steps of an episode of random actions, or None if it lasts longer than `most`."""
+    with gymnasium.make(name) as env:
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        ended = (any(env.step(env.action_space.sample())[2:4]) for _ in range(most))
+        return next((steps for steps, done in enumerate(ended, 1) if done), None)

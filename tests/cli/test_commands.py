@@ -368,19 +368,7 @@ def test_the_seed_reaches_the_environment():
     assert not torch.isin(first, other).any()
 
 
-def test_each_row_plays_its_share_of_the_episodes_from_a_fresh_state(fastrnn):
-    fastrnn(f"train {shortened('ppo')} --env BriefBox-v0 --timesteps 1")
-    settings, agent = folder.settings(RUN), latest_agent()
-    together = tasks.evaluate(agent, settings.environments(2, CPU, seed=0), episodes=5)
-    apart = []
-    for row, count in enumerate((3, 2)):
-        env = settings.environments(1, CPU, seed=0)
-        env.envs[0].reset(seed=row)
-        apart += [tasks.evaluate(agent, env) for _ in range(count)]
-    torch.testing.assert_close(together.sort()[0], torch.cat(apart).sort()[0], rtol=1e-5, atol=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:the .* were NaN or infinite")
+@pytest.mark.filterwarnings("ignore:.* NaN or infinite")
 def test_values_that_are_not_finite_are_left_out_of_the_log_and_the_evaluation(fastrnn):
     output = fastrnn(f"train {shortened('ppo')} --env Faulty-v0 --timesteps 8")
     assert [episode["return"] for episode in episodes()] == [2] * 4
@@ -392,7 +380,7 @@ def test_values_that_are_not_finite_are_left_out_of_the_log_and_the_evaluation(f
     ("task", "expected"), [("Limited", 15), ("LimitedInside", 15), ("Ending", 15), ("Endless", 10)]
 )
 def test_evaluation_cuts_only_an_episode_that_would_never_end(fastrnn, monkeypatch, task, expected):
-    monkeypatch.setattr(tasks, "_LONGEST_EPISODE", 10)
+    monkeypatch.setattr("fastrnn._cli.eval._LONGEST_EPISODE", 10)
     output = fastrnn(f"train {shortened('ppo')} --env {task}-v0 --timesteps 1")
     assert final_return(output) == expected
     assert ("were cut" in output) == (task == "Endless")

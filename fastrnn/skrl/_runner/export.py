@@ -99,7 +99,7 @@ class _Step(nn.Module):
             if isinstance(self.policy, ScaledActions) and self.policy.action_scale.whole:
                 actions = actions.long()
         elif "net_output" in outputs:
-            actions = likeliest(outputs["net_output"], self.policy.action_space)
+            actions = calls.likeliest(outputs["net_output"], self.policy.action_space)
         return actions, *outputs.get("rnn", ())
 
     def example(self, rows: int) -> tuple[Tensor, ...]:
@@ -133,11 +133,6 @@ def _fix_computed_weights(module: Any) -> None:
     """
     for name in list(module.parametrizations):
         module.parametrizations[name] = _Constant(getattr(module, name))
-
-
-def likeliest(scores: Tensor, space: Any) -> Tensor:
-    parts = scores.split(space.nvec.tolist(), dim=1) if hasattr(space, "nvec") else [scores]
-    return torch.stack([part.argmax(dim=1) for part in parts], dim=1)
 
 
 def _trace(step: _Step) -> Any:
