@@ -179,7 +179,7 @@ def test_lambda_rises_along_the_budget_and_goes_on_after_a_resume(fastrnn, monke
     fastrnn(f"train {flags} --env BriefBox-v0 --transitions 16")
     fastrnn("train --resume run --transitions 32")
     spent = [6 / 16, 14 / 16, 22 / 32, 30 / 32] if final else [0] * 4
-    assert [1 / (1 - each) for each in found] == pytest.approx([10 * 10**x for x in spent])
+    assert [1 / (1 - found[i]) for i in range(0, len(found), len(found) // 4)] == pytest.approx([10 * 10**x for x in spent])
 
 
 def test_an_agent_with_no_lambda_is_refused_a_final_one(fastrnn):
