@@ -15,6 +15,10 @@ SPACES = {
         spaces.Dict(b=spaces.MultiBinary(2), a=spaces.Discrete(2)),
         spaces.MultiDiscrete([2, 3]),
     ),
+    "Unsorted": (
+        spaces.Dict(velocity=spaces.MultiBinary(2), angle=spaces.Discrete(2)),
+        spaces.Box(-30, 30, (2,)),
+    ),
     "MultiBinary": (spaces.Discrete(2), spaces.MultiBinary(2)),
     "Offset": (spaces.Discrete(2), spaces.Discrete(3, start=-1)),
     "Text": (spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2)),
@@ -39,7 +43,8 @@ class Brief(gymnasium.Env):
 
     def observe(self):
         if isinstance(self.observation_space, spaces.Dict):
-            return {"a": self.left % 2, "b": self.np_random.integers(0, 2, 2)}
+            values = self.np_random.integers(0, 2, 2), self.left % 2
+            return dict(zip(self.observation_space.keys(), values, strict=True))
         shape = self.observation_space.shape
         return self.np_random.normal(size=shape) if shape else self.left % 2
 

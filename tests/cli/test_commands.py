@@ -57,6 +57,28 @@ def episodes():
         return [{key: float(value) for key, value in row.items()} for row in csv.DictReader(file)]
 
 
+class Robot:
+    """Plays one of the episodes of `fastrnn eval`."""
+
+    def __init__(self, env, seed):
+        env.reset(seed=seed)
+        self.env, (self.seen, _), self.total, self.done = env, env.reset(), 0, False
+
+    def apply(self, action):
+        self.seen, reward, self.done, *_ = self.env.step(action)
+        self.total += reward
+        return reward
+
+    def observe(self):
+        return self.seen
+
+    def episode_ended(self):
+        return self.done
+
+    def is_running(self):
+        return not self.done
+
+
 def mean_return_of_the_file(path, kind):
     """The loop of a robot, on the episodes that `fastrnn eval` plays."""
     policy, total = torch.jit.load(path), 0
@@ -108,6 +130,24 @@ def test_train_resume_eval_and_export_in_a_row(fastrnn, recipe, cell, kind):
     mean = float(re.search(r"mean: (\S+),", output)[1])
     assert mean_return_of_the_file("policy.pt", kind) == pytest.approx(mean, rel=1e-3)
     assert final_return(output) == pytest.approx(mean, abs=0.051)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_robot_that_follows_the_export_page_earns_the_evaluated_return(fastrnn):
+    output = fastrnn(f"train {shortened('ppo')} --env BriefUnsorted-v0 --timesteps 4")
+    printed = fastrnn("export run exported/policy.onnx").splitlines()
+    assert [line.split()[:3] for line in printed[2:]] == [
+        ["0", "2", "velocity"],
+        ["2", "2", "angle"],
+        ["4", "2", "previous_action"],
+        ["6", "1", "previous_reward"],
+    ]
+    loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[-1]
+    robots = [Robot(Brief("Unsorted"), seed=2**16 + row) for row in range(4)]
+    for robot in robots:
+        exec(loop, {"robot": robot})
+    mean = float(re.search(r"mean: (\S+),", output)[1])
+    assert np.mean([robot.total for robot in robots]) == pytest.approx(mean, rel=1e-4)
 
 
 def test_a_runs_folder(fastrnn):
@@ -179,7 +219,9 @@ def test_lambda_rises_along_the_budget_and_goes_on_after_a_resume(fastrnn, monke
     fastrnn(f"train {flags} --env BriefBox-v0 --transitions 16")
     fastrnn("train --resume run --transitions 32")
     spent = [6 / 16, 14 / 16, 22 / 32, 30 / 32] if final else [0] * 4
-    assert [1 / (1 - found[i]) for i in range(0, len(found), len(found) // 4)] == pytest.approx([10 * 10**x for x in spent])
+    assert [1 / (1 - found[i]) for i in range(0, len(found), len(found) // 4)] == pytest.approx(
+        [10 * 10**x for x in spent]
+    )
 
 
 def test_an_agent_with_no_lambda_is_refused_a_final_one(fastrnn):

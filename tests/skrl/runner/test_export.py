@@ -1,5 +1,6 @@
 """Exported policies act as their agents do, in a process without fastrnn."""
 
+import json
 import resource
 import sys
 
@@ -13,7 +14,7 @@ from skrl.models.torch import GaussianMixin, MultivariateGaussianMixin
 from torch.nn.utils import parametrizations
 
 import fastrnn
-from fastrnn.skrl import RecurrentMixin, Runner, export_policy
+from fastrnn.skrl import RecurrentMixin, Runner, export_policy, wrap_env
 from tests.processes import ROOT, python
 from tests.skrl import lab, setups
 from tests.skrl.environments import Noise
@@ -196,6 +197,43 @@ def test_a_policy_that_clips_its_actions_stays_within_their_bounds(mixin, clip_a
         session.run(None, {"obs": x.numpy()}),
     ):
         np.testing.assert_allclose(found[0], [1, -2, 0.5] if clip_actions else mean)
+
+
+NESTED = spaces.Dict(
+    z=spaces.Discrete(3, start=1), a=spaces.Tuple([lab.unbounded(2, 2), lab.unbounded(1)])
+)
+
+
+@pytest.mark.parametrize(
+    ("space", "previous", "expected"),
+    [
+        (lab.unbounded(3), False, "observation 0 3"),
+        (NESTED, False, "a.0 0 4, a.1 4 1, z 5 1"),
+        (NESTED, True, "a.0 0 4, a.1 4 1, previous_action 5 3 [3] [0], previous_reward 8 1, z 9 1"),
+        (
+            spaces.MultiDiscrete([2, 3], start=[1, 0]),
+            True,
+            "observation 0 5 [2, 3] [1, 0], previous_action 5 3 [3] [0], previous_reward 8 1",
+        ),
+    ],
+)
+def test_a_file_carries_its_layout(space, previous, expected, tmp_path):
+    env = lab.lab(observations=space, actions=spaces.Discrete(3))
+    env = wrap_env(env, previous_action=previous, previous_reward=previous)
+    trunk = network("[gru: 2]", f"inputs[{OBSERVATIONS!r}].float()")
+    export_policy(Runner(env, lab.ppo(trunk, policy="CategoricalMixin")).agent, tmp_path / "a.pt")
+    torch.jit.load(tmp_path / "a.pt", _extra_files=(files := {"layout": ""}))
+    parts = [" ".join(map(str, part.values())) for part in json.loads(files["layout"])]
+    assert ", ".join(parts) == expected
+
+
+def test_an_observation_that_is_not_finite_counts_as_zero(robots):
+    session = onnxruntime.InferenceSession(robots / "td3" / "policy.onnx")
+    found, expected = (
+        session.run(None, {"obs": np.float32([x]), "h_in": np.zeros((1, 1, 8), np.float32)})[1]
+        for x in ([np.nan, np.inf, 5], [0, 0, 5])
+    )
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_full_disk_leaves_the_earlier_file(tmp_path):
