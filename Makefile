@@ -12,6 +12,7 @@ ARGS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --no-compile
 CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]*)
 OLD_SKRL := $(VENV)/skrl-1.4.3
@@ -20,16 +21,12 @@ ALIKE_ON_OLD_SKRL := tests/cli/test_bench.py tests/cli/test_check.py \
     tests/skrl/runner/test_export.py \
     $(patsubst %,tests/skrl/agents/test_%.py,cases emulated graph_safety graphs ranks)
 COMPILES := tests/backends/cuda/test_compiles.py tests/backends/test_triton_compiles.py
-# The environment holds the rsl_rl that Isaac Lab pins. The others, and RLlib, lie beside it.
-RSL_RL := 5.5.1
-OTHER_RSL_RL := $(addprefix $(VENV)/rsl-rl-lib-,5.0.1 6.1.0)
-RLLIB := $(VENV)/rllib
 # Later releases want torch 2.8 or 2.11, and pip gives up before it finds these.
 FOR_OLD_TORCH := 'sb3-contrib<2.9' 'tensordict<0.15'
 # Workers share the cores, so an idle thread must not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full suite slow compiles frameworks oldest isaac middle \
+.PHONY: demo test test-full suite slow compiles oldest isaac middle \
     lint format benchmark wheels
 
 demo: $(VENV)/skrl.installed
@@ -51,11 +48,7 @@ slow: $(VENV)/dev.installed $(OLD_SKRL)
 compiles: $(VENV)/dev.installed
 	$(PYTEST) -m slow $(COMPILES) $(ARGS)
 
-frameworks: $(VENV)/dev.installed $(OTHER_RSL_RL) $(RLLIB)
-	for folder in $(abspath $(OTHER_RSL_RL)); do \
-	    PYTHONPATH=$$folder $(PYTEST) -m '' tests/frameworks/test_rsl_rl.py || exit; \
-	done
-	PYTHONPATH=$(abspath $(RLLIB)) $(BIN)/pytest tests/frameworks/rllib_example.py
+include tests/frameworks/versions.mk
 
 # Triton 3.1, which comes with this torch, has an interpreter that needs NumPy 1.
 oldest:
@@ -93,13 +86,6 @@ $(BIN)/python:
 
 $(OLD_SKRL): | $(BIN)/python
 	$(BIN)/pip install --no-compile --no-deps --target $@ skrl==1.4.3
-
-$(OTHER_RSL_RL): $(VENV)/rsl-rl-lib-%: | $(BIN)/python
-	$(BIN)/pip install --no-compile --no-deps --target $@ rsl-rl-lib==$*
-
-# With its own dependencies, since it pins gymnasium.
-$(RLLIB): | $(BIN)/python
-	$(BIN)/pip install --no-compile --target $@ 'ray[rllib]~=2.61.0'
 
 $(VENV)/%.installed: pyproject.toml setup.py $(CSRC) | $(BIN)/python
 	$(BIN)/pip install --no-compile -e '.[$*]' $(PINS)

@@ -73,7 +73,16 @@ children_of = operator.attrgetter("_modules")
 DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode") or object
 pytree = _find("utils._pytree")
 schema_of = operator.attrgetter("_schema")  # of an op
-# These two free the memory of a capture that has failed.
+hooks_of_module = operator.attrgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+)
+hooks_of_optimizer = operator.attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+hooks_of_tensor = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+GLOBAL_MODULE_HOOKS = [
+    _find(f"nn.modules.module._global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
+begin_allocating_to_pool = _find_in_cuda("_C._cuda_beginAllocateCurrentStreamToPool")
 end_allocating_to_pool = _find_in_cuda(
     "_C._cuda_endAllocateToPool", "_C._cuda_endAllocateCurrentStreamToPool"
 )

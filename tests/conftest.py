@@ -32,6 +32,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs CUDA tensors, on a GPU or on the mock one")
+
+
 def parameter(item, name):
     return item.callspec.params.get(name) if hasattr(item, "callspec") else None
 
@@ -64,7 +68,9 @@ def pytest_collection_modifyitems(items):
         backend, cell = parameter(item, "backend"), parameter(item, "cell")
         if item.get_closest_marker("slow_for_gru") and cell not in (None, "lstm"):
             item.add_marker("slow")
-        if GPU and item.get_closest_marker("emulated"):
+        if not GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, or `python -m tests.mock_gpu`"))
+        elif GPU and item.get_closest_marker("emulated"):
             item.add_marker(
                 pytest.mark.skip(reason="one driver to a process: set CUDA_VISIBLE_DEVICES=")
             )

@@ -13,8 +13,7 @@ import torch
 from skrl.models.torch import GaussianMixin, Model
 
 import fastrnn
-from fastrnn._cli import tasks
-from fastrnn.skrl import RecurrentMixin, Runner
+from fastrnn.skrl import RecurrentMixin, Runner, evaluate
 from tests.processes import ROOT
 from tests.skrl import lab
 from tests.skrl.environments import Noise
@@ -64,8 +63,7 @@ def test_an_example_trains_and_saves(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("name", "least"), [("ppo", 200), ("sac", -300), ("camera", 0.9)])
 def test_an_example_learns(name, least, tmp_path, monkeypatch):
     names = run_example(name, tmp_path, monkeypatch)
-    names["env"]._reset_once = True  # or skrl's wrapper would go on with the episodes under way
-    score = tasks.evaluate(names["agent"], names["env"]).mean()
+    score = evaluate(names["agent"], names["env"], names["env"].num_envs).mean()
     print(name, score)
     assert score >= least
 

@@ -22,7 +22,13 @@ PACKAGE = [
     "_extension",
     "_cells _files _native _torch_private _version",
 ]
-SKRL = ["__init__", "_runner", "_agents _environments", "_models _previous_step", "_compat"]
+SKRL = [
+    "__init__",
+    "_runner _evaluation",
+    "_agents _environments",
+    "_models _previous_step",
+    "_compat",
+]
 FRAMEWORKS = {
     "skrl": {"skrl", "_cli"},
     "gymnasium": {"skrl", "_cli"},

@@ -45,6 +45,7 @@ def _compile(out):
     new_abi = b"__cxx11" in (TORCH / "lib" / "libc10.so").read_bytes()
     compiler += [f"-D_GLIBCXX_USE_CXX11_ABI={new_abi:d}", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
     values = [
+        "-O1",
         HERE / "values.cpp",
         f"-L{TORCH / 'lib'}",
         "-ltorch_cpu",

@@ -12,6 +12,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 
 #include "mock.h"
 
@@ -198,6 +199,7 @@ void with_values(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
   const Stack arguments(stack->end() - op.schema().arguments().size(), stack->end());
   c10::DeviceIndex device = 0;
   for (const Tensor& tensor : tensors_in(arguments)) {
+    if (tensor.defined() && !tensor.has_storage()) return op.redispatchBoxed(keys, stack);
     if (tensor.defined() && tensor.is_cuda()) device = tensor.get_device();
   }
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device);
@@ -239,12 +241,14 @@ void with_values(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack*
 
 // BackendSelect is the dispatcher's last stop before a device's kernel, after Python's modes.
 TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
+  // These have one implementation for all devices, which launches CUDA's kernel itself.
+  const std::set<std::string> for_any_device = {"aten::copy_", "aten::ldexp", "aten::ldexp_"};
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
     if (!op || name.getNamespace() != "aten" || name.name == "aten::resize_") continue;
     const bool launches =
-        op->hasKernelForDispatchKey(DispatchKey::CUDA) || name.name == "aten::copy_";
+        op->hasKernelForDispatchKey(DispatchKey::CUDA) || for_any_device.count(name.name);
     if (launches && !op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) {
       library.impl(c10::toString(name).c_str(),
                    torch::CppFunction::makeFromBoxedFunction<&with_values>());

@@ -5,31 +5,71 @@ A function has a variant for each shape of its arguments. Every call of one is a
     call 1      eager: lazy layers, optimizer state and kernels come into being
     calls 2, 3  eager and watched: they must read nothing back, and issue the very same ops
     call 4      captured, compared with an eager call, both undone, and then replayed
-    later       replayed, until something that the graph holds fixed changes
+    later       replayed, until something that the graph holds fixed changes; eager while there are
+                hooks; and now and then compared again, after which it starts over
 
-All the graphs share one pool of memory. That is safe in any order of replays, since a function's
+A function's graphs share one pool of memory. That is safe in any order of replays, since its
 arguments and all that it changes lie outside the pool, and its results are copied out at once.
 """
 
+import collections
+import functools
 import gc
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
 import torch
 
+from fastrnn import _torch_private
 from fastrnn._rl.graphs import cuda
 from fastrnn._rl.graphs.conditions import Conditions
-from fastrnn._rl.graphs.host import NotCapturable, on_host
+from fastrnn._rl.graphs.host import NotCapturable, named, on_host
 from fastrnn._rl.graphs.variant import Variant, split
-from fastrnn._rl.graphs.watch import FOREIGN_DRAWS
+from fastrnn._rl.graphs.watch import FOREIGN_DRAWS, Watch
 
 __all__ = ["CudaGraph", "Graphs", "on_host"]
 
 CudaGraph = Literal["auto"] | bool
-Returned = TypeVar("Returned")
+Result = TypeVar("Result")
 
-_MOST_VARIANTS = 8  # an agent needs seven at most, for one number of rows
+_MOST_VARIANTS = 8  # of a function; an agent needs three at most, for one number of rows
+_DELAY_TO_TELL = 32  # calls; it is reached after five captures in a row that did not pay
+# A function is compared again after this many times what its checks and captures took. An agent
+# has up to four functions, so they take under 1% of a run.
+_TIME_BETWEEN_CHECKS = 500
+
+
+class _Function:
+    """What is known of the calls under one name."""
+
+    def __init__(self) -> None:
+        self.variants: dict[tuple[Any, ...], Variant] = {}
+        self.refusal: str | None = None
+        self.change: str | None = None  # what has made the latest call start over
+        self.differentiates = True  # until a watch tells
+        self.next_check = 0.0  # on `time.monotonic`
+
+    def variant(self, shapes: tuple[Any, ...], fixed: object, held: Conditions) -> Variant:
+        variant = self.variants.get(shapes)
+        self.change = variant.change(fixed, held) if variant else None
+        if variant is None or self.change:
+            variant = self.variants[shapes] = Variant(fixed, variant.next_delay() if variant else 1)
+            if len(self.variants) > _MOST_VARIANTS:
+                del self.variants[next(iter(self.variants))]
+        variant.conditions = held
+        return variant
+
+    def pool(self) -> object:
+        """torch lets a capture join a pool only while a graph in it lives."""
+        live = (variant.recording for variant in self.variants.values())
+        return next((each.pool for each in live if each), None) or torch.cuda.graph_pool_handle()
+
+    def release(self) -> None:
+        """Gives back the pool, which takes all of its graphs. Each is captured at its next call."""
+        for variant in self.variants.values():
+            variant.recording = None
 
 
 class Graphs:
@@ -40,9 +80,8 @@ class Graphs:
             )
         self._mode, self._device = mode, device
         self._enabled = bool(mode) and cuda.serves(device)
-        self._variants: dict[tuple[Any, ...], Variant] = {}
-        self._pooled: set[str] = set()  # the functions that have taken memory from the pool
-        self._refused: dict[str, str] = {}  # the cause, by the function's name
+        self._functions = collections.defaultdict[str, _Function](_Function)
+        self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, (self._mode, self._device)  # a copy of an agent captures its own
@@ -51,30 +90,34 @@ class Graphs:
         self,
         name: str,
         conditions: Callable[[], Conditions],
-        function: Callable[..., Returned],
+        function: Callable[..., Result],
         *arguments: Any,
-    ) -> Returned:
+    ) -> Result:
         """`function(*arguments)`, which sets its own gradient mode. The result is the caller's.
 
-        Tensors among the arguments reach each replay. A change of any other argument, or of the
-        `conditions`, leads to a new capture.
+        Tensors among the arguments reach each replay. A change of any other argument, of the
+        `conditions`, or of a value that users' code reads, leads to a new capture.
         """
-        if not self._enabled or name in self._refused:
+        if not self._enabled:
             return function(*arguments)
+        known = self._functions[name]
+        if known.refusal:
+            return self._eagerly(known, function, arguments)
         try:
-            returned, cause = self._attempt(name, conditions, function, arguments)
+            result, cause = self._attempt(name, conditions, function, arguments)
         except NotCapturable as refusal:
             cause = str(refusal)
         else:
             if cause:
                 self._refuse(name, cause)
-            return cast(Returned, returned)
+            return cast(Result, result)
         # Outside the handler, whose traceback holds all the memory of the attempt.
-        self._release()
+        for each in self._functions.values():
+            each.release()
         gc.collect()
-        returned = function(*arguments)  # if this raises too, graphs are not to blame
+        result = self._eagerly(known, function, arguments)  # an error here is the function's own
         self._refuse(name, cause)
-        return returned
+        return cast(Result, result)
 
     def _attempt(
         self,
@@ -84,58 +127,85 @@ class Graphs:
         arguments: tuple[Any, ...],
     ) -> tuple[Any, str | None]:
         """The result, and any obstacle met on the way. If it raises one, the call is undone."""
+        known = self._functions[name]
+        if _torch_private.MISSING:
+            raise NotCapturable(f"this torch lacks {_torch_private.MISSING[0]}")
         try:
             fixed, tensors = split(arguments)
-            key = name, *[(tensor.shape, tensor.dtype) for tensor in tensors]
-            variant = self._variant(key, fixed, conditions())
+            shapes = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
+            variant = known.variant(shapes, fixed, conditions())
         except Exception as error:
             raise NotCapturable.of("comparing its settings", error) from error
+        if hook := variant.hook():
+            known.release()
+            title = getattr(hook, "__qualname__", type(hook).__name__)
+            self._warn(name, f"a replay would not call the hook {title}", " while there are hooks")
+            return self._eagerly(known, function, arguments), None
         variant.calls += 1
-        if variant.recording:
+        if known.change and variant.delay >= _DELAY_TO_TELL:
+            self._warn(name, f"{named(known.change)} keeps changing", " until that stops")
+        began = time.monotonic()
+        if variant.recording and began < known.next_check:
             variant.take(tensors)
             return variant.recording.replay(), None
-        if not variant.compared and name in self._pooled:
-            self._release()  # an eager call cannot use the pool, and there may be no room for both
+        if not variant.compared:
+            known.release()  # an eager call cannot use the pool, and there may be no room for both
         if variant.calls <= variant.delay:
-            with cuda.on_side_stream(self._device):
-                returned = function(*arguments)
+            result = self._eagerly(known, function, arguments)
             variant.conditions = conditions()
-            return returned, None
+            return result, None
         # What is made here outlives a caller's inference mode, the generator's state included.
         with torch.inference_mode(False), torch.no_grad():
             call = variant.bind(function, arguments, tensors)
-            if variant.needs_watching():
-                return variant.watch(call, conditions, self._device)
-            self._pooled.add(name)
-            return variant.capture(call, self._pool(), self._device).replay(), None
+            outcome = self._advance(known, variant, call, conditions)
+        now = time.monotonic()
+        known.next_check = max(known.next_check, now) + _TIME_BETWEEN_CHECKS * (now - began)
+        return outcome or self._attempt(name, conditions, function, arguments)
 
-    def _variant(self, key: tuple[Any, ...], fixed: object, held: Conditions) -> Variant:
-        variant = self._variants.get(key)
-        if variant is None or (variant.fixed, variant.conditions) != (fixed, held):
-            variant = self._variants[key] = Variant(fixed, variant.next_delay() if variant else 1)
-            if len(self._variants) > _MOST_VARIANTS:
-                del self._variants[next(iter(self._variants))]
-        variant.conditions = held
-        return variant
+    def _advance(
+        self,
+        known: _Function,
+        variant: Variant,
+        call: functools.partial[Any],
+        conditions: Callable[[], Conditions],
+    ) -> tuple[Any, str | None] | None:
+        """Takes the next step towards a checked graph. None if the call is yet to be made."""
+        if variant.recording:
+            variant.compare_again(call, known.release, self._device)
+            known.variants.clear()
+            return None
+        if variant.needs_watching():
+            with cuda.on_side_stream(self._device):
+                watch = Watch(self._device)
+                outcome = variant.watch(watch, call, conditions)
+            known.differentiates = watch.differentiates
+            return outcome
+        variant.capture(call, known.pool(), self._device)
+        assert variant.recording
+        return variant.recording.replay(), None
 
-    def _pool(self) -> object:
-        """torch lets a capture join a pool only while a graph in it lives."""
-        live = (variant.recording for variant in self._variants.values())
-        return next((each.pool for each in live if each), None) or torch.cuda.graph_pool_handle()
-
-    def _release(self) -> None:
-        """Gives back the pool, which takes all of its graphs. Each is captured at its next call."""
-        self._pooled.clear()
-        for variant in self._variants.values():
-            variant.recording = None
+    def _eagerly(
+        self, known: _Function, function: Callable[..., Result], arguments: tuple[Any, ...]
+    ) -> Result:
+        """A function that takes gradients stays on the stream where it has first taken them."""
+        if (known.refusal and not known.differentiates) or _torch_private.MISSING:
+            return function(*arguments)
+        with cuda.on_side_stream(self._device):
+            return function(*arguments)
 
     def _refuse(self, name: str, cause: str) -> None:
-        self._release()
-        self._variants = {key: each for key, each in self._variants.items() if key[0] != name}
-        message = f"{name} cannot be a CUDA graph: {cause}"
+        self._functions[name].variants.clear()
         if self._mode is True:
+            message = f"{name} cannot be a CUDA graph: {cause}"
             raise RuntimeError(f"{message}. With cuda_graph='auto' it would run eagerly")
-        known, self._refused[name] = cause in self._refused.values(), cause
-        self._enabled = cause != FOREIGN_DRAWS  # any function's capture would make them raise
-        if not known:
-            warnings.warn(f"{message}. It runs eagerly; cuda_graph=False says so", stacklevel=2)
+        self._functions[name].refusal = cause
+        if cause == FOREIGN_DRAWS:  # any function's capture would make them raise
+            self._enabled = False
+            self._functions.clear()
+        self._warn(name, cause)
+
+    def _warn(self, name: str, cause: str, when: str = "") -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            message = f"{name} cannot be a CUDA graph: {cause}. It runs eagerly{when}"
+            warnings.warn(f"{message}; cuda_graph=False says so", stacklevel=2)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastrnn._torch_private import buffers_of, children_of, parameters_of
+
 _NUMBERS = {bool, int, float}
 
 
@@ -23,14 +25,13 @@ class Conditions(list[tuple[str, Any]]):
             for name, value in vars(module).items()
             if type(value) in _NUMBERS and (name[0] != "_" or type(value) is float)
         ]
-        self.add_tensors("a weight", [p for m in modules for p in m._parameters.values()])
-        self.add_tensors("a buffer", [b for m in modules for b in m._buffers.values()])
+        self.add_tensors("a weight", [p for m in modules for p in parameters_of(m).values()])
+        self.add_tensors("a buffer", [b for m in modules for b in buffers_of(m).values()])
 
     def change_from(self, earlier: "Conditions") -> str | None:
-        if self == earlier:
-            return None
-        name = next(pair[0] for pair in (*self, *earlier) if (pair in self) != (pair in earlier))
-        return f"each call sets {name if ' ' in name else repr(name)} anew, which no replay would"
+        """The name of a condition that differs."""
+        differing = (pair for pair in (*self, *earlier) if (pair in self) != (pair in earlier))
+        return None if self == earlier else next(differing, ["a setting"])[0]
 
 
 def modules_in(roots: Iterable[object]) -> list[nn.Module]:
@@ -38,10 +39,10 @@ def modules_in(roots: Iterable[object]) -> list[nn.Module]:
     modules = list(dict.fromkeys(root for root in roots if isinstance(root, nn.Module)))
     found = {None, *modules}
     for module in modules:
-        for child in module._modules.values():
+        for child in children_of(module).values():
             if child not in found:
                 found.add(child)
-                modules.append(child)  # type: ignore[arg-type]
+                modules.append(child)
     return modules
 
 

@@ -1,4 +1,4 @@
-"""Streams and captures: the part of graphs that only a GPU can run."""
+"""The stream that captures, cuBLAS's workspaces on it, and the capture itself."""
 
 import contextlib
 import functools
@@ -22,7 +22,31 @@ def serves(device: torch.device) -> bool:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    # torch hands out the same 32 streams of each priority in turn. Few programs take this one's.
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@functools.cache
+def _workspace_pool(device: torch.device) -> Any:
+    return torch.cuda.graph_pool_handle()
+
+
+def _claim_workspaces(device: torch.device) -> None:
+    """Has cuBLAS's workspaces for the current stream made in a pool that is never given back.
+
+    A graph holds their addresses, and torch frees them whenever `torch.compile` captures a graph of
+    its own. Freed into this pool, their memory stays valid and serves only later workspaces.
+    """
+    # Each thread has its own: this one, and autograd's. A product with a bias takes cuBLASLt's.
+    with torch.inference_mode(False), torch.enable_grad():
+        square = torch.ones(2, 2, device=device, requires_grad=True)
+        bias, pool = square[0], _workspace_pool(device)
+        _torch_private.begin_allocating_to_pool(square.device.index, pool)
+        try:
+            # Autograd's thread has no context before its first kernel, here the negation's.
+            torch.autograd.grad(-torch.addmm(bias, square, square), square, square)
+        finally:
+            _torch_private.end_allocating_to_pool(square.device.index, pool)
 
 
 @contextlib.contextmanager
@@ -36,6 +60,7 @@ def on_side_stream(device: torch.device) -> Iterator[None]:
     side.wait_stream(own)
     try:
         with torch.cuda.stream(side):
+            _claim_workspaces(device)
             yield
     finally:
         own.wait_stream(side)
@@ -78,14 +103,15 @@ class Capture:
         self._pool, self._device = pool, device
 
     def __enter__(self) -> "Capture":
-        # From torch 2.14, dropping a graph frees the cuBLAS workspace of its stream, whoever else
-        # holds its address. So drop one now, and ours makes a workspace in its own memory.
-        _capture_nothing(self._device)
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # of warm-up and of dead graphs: a capture cannot reclaim either
-        self.graphs.append(_begin(self._pool))
-        self._collecting = gc.isenabled()
-        gc.disable()  # freeing an old graph would spoil the capture
+        with contextlib.ExitStack() as stack:
+            if gc.isenabled():
+                gc.disable()  # freeing an old graph would spoil the capture
+                stack.callback(gc.enable)
+            _claim_workspaces(self._device)  # from torch 2.14, dropping a graph frees them too
+            self.graphs.append(_begin(self._pool))
+            self._restoring = stack.pop_all()
         return self
 
     def cut(self) -> None:
@@ -100,8 +126,7 @@ class Capture:
             if failure[0] is None:
                 raise
         finally:
-            if self._collecting:
-                gc.enable()
+            self._restoring.close()
 
     def _recover(self) -> None:
         """torch can leave its allocator and its random generator waiting for the capture's end."""

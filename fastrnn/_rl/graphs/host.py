@@ -30,6 +30,11 @@ def failing_as_not_capturable(work: str) -> Iterator[None]:
         raise NotCapturable.of(work, error) from error
 
 
+def named(name: str) -> str:
+    """Quotes a name from the code, and leaves a phrase as it is."""
+    return name if " " in name else repr(name)
+
+
 def on_host(action: Action) -> None:
     """Ends one graph and starts the next; each replay calls `action` between the two.
 

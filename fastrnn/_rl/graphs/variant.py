@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from fastrnn._rl.graphs import cuda, recording
+from fastrnn._rl.graphs.comparison import Comparison
 from fastrnn._rl.graphs.conditions import Conditions
-from fastrnn._rl.graphs.host import failing_as_not_capturable
+from fastrnn._rl.graphs.footprint import Footprint
+from fastrnn._rl.graphs.host import NotCapturable, failing_as_not_capturable, named
 from fastrnn._rl.graphs.watch import Watch
 
 _WATCHED_CALLS = 2
@@ -21,9 +23,18 @@ class Variant:
         self.fixed, self.conditions = fixed, Conditions()
         self.calls, self.delay = 0, delay  # the second: calls before it is watched
         self._watches: list[Watch] = []
+        self.footprint: Footprint | None = None
         self.recording: recording.Recording | None = None
         self.compared = False  # whether a capture has equalled an eager call
         self._inputs: list[Tensor] = []  # its own, in place of the arguments' tensors
+
+    def change(self, fixed: object, conditions: Conditions) -> str | None:
+        """The name of something that its graph would hold fixed, and that has changed."""
+        if fixed != self.fixed:
+            return "an argument"
+        if conditions != self.conditions:
+            return conditions.change_from(self.conditions)
+        return self.footprint.change() if self.footprint else None
 
     def next_delay(self) -> int:
         """It doubles while captures do not pay, as when a setting is annealed at each update."""
@@ -34,13 +45,19 @@ class Variant:
     def needs_watching(self) -> bool:
         return not self.compared and len(self._watches) < _WATCHED_CALLS
 
+    def hook(self) -> object | None:
+        """A hook that a call would fire. Calls watched so far then do not count."""
+        if hook := self.footprint and self.footprint.hook():
+            self._watches.clear()
+        return hook
+
     def take(self, tensors: list[Tensor]) -> None:
         for own, tensor in zip(self._inputs, tensors, strict=True):
             own.copy_(tensor.detach() if tensor.requires_grad else tensor)
 
     def bind(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], tensors: list[Tensor]
-    ) -> Callable[[], Any]:
+    ) -> functools.partial[Any]:
         """The call, with its tensors at the same addresses each time."""
         with failing_as_not_capturable("copying its arguments"):
             self._inputs = self._inputs or list(map(torch.empty_like, tensors))
@@ -49,29 +66,54 @@ class Variant:
         return functools.partial(function, *_replace_tensors(arguments, lambda _: next(own)))
 
     def watch(
-        self, call: Callable[[], Any], conditions: Callable[[], Conditions], device: torch.device
+        self, watch: Watch, call: functools.partial[Any], conditions: Callable[[], Conditions]
     ) -> tuple[Any, str | None]:
-        with cuda.on_side_stream(device):
-            watch = Watch(device)
-            with watch.undone_if_failing():
-                returned = recording.Results(watch.observe(call)).cloned()
-                before, self.conditions = self.conditions, conditions()
-                cause = watch.cause or self.conditions.change_from(before)
+        """Makes the call eagerly. Returns its result, and any reason why it cannot be a graph."""
+        with watch.undone_if_failing():
+            returned = recording.Returned(watch.observe(call)).cloned()
+            before, self.conditions = self.conditions, conditions()
+            earlier, self.footprint = self.footprint, Footprint(watch, call.func)
+            changed = self.conditions.change_from(before) or (earlier and earlier.values.changed())
         self._watches.append(watch)
-        return returned, cause or watch.change_from(self._watches[0])
+        cause = watch.cause or watch.change_from(self._watches[0])
+        if changed and not cause:
+            cause = f"each call sets {named(changed)} anew, which no replay would"
+        return returned, cause
 
-    def capture(
-        self, call: Callable[[], Any], pool: object, device: torch.device
-    ) -> recording.Recording:
+    def capture(self, call: Callable[[], Any], pool: object, device: torch.device) -> None:
+        """The first time, also compares a replay with an eager call."""
+        assert self.footprint
+        leaving = functools.partial(self.footprint.leaving, call)
         with failing_as_not_capturable("its capture"), cuda.on_side_stream(device):
-            record = functools.partial(recording.record, call, pool, device)
             if self.compared:
-                self.recording = record()
-            else:
-                written, self._watches = self._watches[-1].before.tensors(), []
-                self.recording = recording.compare(record, call, written, device)
+                self.recording = recording.record(leaving, pool, device)
+                return
+
+            def first_replay() -> list[Tensor]:
+                self.recording = recording.record(leaving, pool, device)
+                return self.recording.replay_without_host()
+
+            self._watches, comparison = [], Comparison(self.footprint.written, device)
+            expected = comparison.eager_outcome(call)
+            if not comparison.agree(comparison.outcome(first_replay), expected):
+                raise NotCapturable("its first replay differs from an eager call")
         self.compared = True
-        return self.recording
+
+    def compare_again(
+        self, call: Callable[[], Any], release_pool: Callable[[], None], device: torch.device
+    ) -> None:
+        """Gives up the graph on the way: the eager call may need its memory."""
+        assert self.footprint
+        assert self.recording
+        with failing_as_not_capturable("comparing it again"), cuda.on_side_stream(device):
+            comparison = Comparison(self.footprint.written, device)
+            found = comparison.outcome(self.recording.replay_without_host)
+            release_pool()
+            if not comparison.agree(found, comparison.eager_outcome(call)):
+                raise NotCapturable(
+                    "its replay has come to differ from an eager call, so earlier replays have "
+                    "missed a change in something that it reads"
+                )
 
 
 def split(arguments: tuple[Any, ...]) -> tuple[object, list[Tensor]]:

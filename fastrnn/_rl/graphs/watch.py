@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fastrnn import _torch_private
 from fastrnn._rl.graphs import host
 from fastrnn._rl.graphs.recording import tensors_in
 from fastrnn._rl.graphs.snapshot import Snapshot
+from fastrnn._rl.graphs.user_code import Callers
 
 # During a capture, torch 2.11 and earlier raise at any such draw. Later ones spoil the comparison.
 FOREIGN_DRAWS = (
@@ -23,6 +25,8 @@ _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 # Most ops hand a number in a CPU tensor to their kernel. These copy it to the device, and wait.
 _UPLOADING = ("copy_", "where", *_INDEXING)
+# Activation checkpoints go back to a random state, which these copy on the CPU.
+_RANDOM_STATE_MODULES = ("torch.random", "torch.cuda.random")
 
 
 class Watch(_torch_private.DispatchMode):  # type: ignore[misc]
@@ -32,6 +36,8 @@ class Watch(_torch_private.DispatchMode):  # type: ignore[misc]
         super().__init__()
         self.cause: str | None = None
         self.before = Snapshot(device)  # of the older tensors that the call writes
+        self.callers = Callers()
+        self.differentiates = False
         self._ops: list[tuple[str, list[Any], str]] = []
         self._made: set[int] = set()
         # By address. They are kept, so that no later tensor takes it.
@@ -46,6 +52,10 @@ class Watch(_torch_private.DispatchMode):  # type: ignore[misc]
             returned = function()
         self._check_random_state()
         return returned
+
+    def given(self) -> list[Tensor]:
+        """The tensors that the call uses, and that predate it."""
+        return list(self._given.values())
 
     @contextlib.contextmanager
     def undone_if_failing(self) -> Iterator[None]:
@@ -74,7 +84,13 @@ class Watch(_torch_private.DispatchMode):  # type: ignore[misc]
         self._communicated |= op.namespace == "c10d"
         if self._on_host or op.namespace == "profiler":
             return op(*args, **kwargs)
-        where = _caller()
+        frames = list(_frames())
+        if any(frame.f_globals.get("__name__") in _RANDOM_STATE_MODULES for frame in frames):
+            return op(*args, **kwargs)
+        for frame in frames:
+            self.callers.add(frame)
+        where = _innermost_line(frames)
+        self.differentiates |= torch.is_grad_enabled()
         if op is torch.ops.aten.lift_fresh.default and args[0].is_cpu and not args[0].dim():
             self._numbers[_storage(args[0])] = args[0]
             self._made.add(_storage(args[0]))
@@ -152,7 +168,7 @@ def _fault(op: Any, args: Any, kwargs: Any) -> str | None:
 
 
 def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    schema = op._schema.arguments
+    schema = _torch_private.schema_of(op).arguments
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     found = [
         given.get(argument.name)
@@ -164,12 +180,18 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return tensors_in(found)
 
 
-def _caller() -> str:
-    """The innermost line that is neither torch's nor this file's. Autograd's thread has none."""
+def _frames() -> Iterator[FrameType]:
+    """Those of the watched call, from the innermost, but for this file's."""
     frame = inspect.currentframe()
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        if module != __name__ and module.partition(".")[0] != "torch":
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    while frame and frame.f_code is not Watch.observe.__code__:
+        if frame.f_globals is not globals():
+            yield frame
         frame = frame.f_back
+
+
+def _innermost_line(frames: list[FrameType]) -> str:
+    """The innermost that is not torch's. Autograd's thread has none."""
+    for frame in frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] != "torch":
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
     return "backward"

@@ -1,5 +1,7 @@
 """Whatever works eagerly goes on working under "auto", in the memory that it took."""
 
+import gc
+import itertools
 import sys
 import warnings
 import weakref
@@ -7,21 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.training import stand_in
 from fastrnn._rl.graphs import Graphs, on_host
 from fastrnn._rl.graphs.conditions import Conditions
 from fastrnn._rl.graphs.cuda import forbidding_sync
 from fastrnn._rl.graphs.host import NotCapturable
 from fastrnn._rl.graphs.watch import Watch
-from tests.oracle import GPU
-from tests.skrl import tape
-from tests.skrl.graphs import DEVICE, capturing, watched
+from tests.skrl.graphs import DEVICE, ON_A_GPU, capturing, watched
 
-pytestmark = [pytest.mark.device, pytest.mark.usefixtures("replays")]
-on_the_tape = pytest.mark.skipif(GPU, reason="looks into the stand-in for graphs")
+pytestmark = ON_A_GPU
 
 
 def on_another_thread(action):
@@ -34,7 +31,8 @@ class Faulty(torch.nn.Module):
         super().__init__()
         self.norm = torch.nn.BatchNorm1d(3, device=DEVICE)
         self.total, self.calls, self._calls = torch.zeros(3, device=DEVICE), 0, 0
-        self.register_buffer("links", torch.eye(4, device=DEVICE).to_sparse(), persistent=False)
+        self.seen, self.counter = [], itertools.count(1)
+        self.register_buffer("links", torch.eye(3).to_sparse().to(DEVICE), persistent=False)
         self.first = torch.zeros(1, dtype=torch.long, device=DEVICE)
         with torch.inference_mode():
             self.latest = torch.zeros(3, device=DEVICE)
@@ -70,12 +68,20 @@ class Faulty(torch.nn.Module):
         self._calls += 1
         return self.sound(x) * self._calls
 
+    def counts_unseen(self, x):
+        self._calls += 1
+        return self.sound(x) * (self._calls > 6)
+
+    def keeps_a_list(self, x):
+        self.seen.append(len(x))
+        return self.sound(x) * (len(self.seen) > 6)
+
     def rebinds(self, x):
         self.total = self.total + x[0]
         return self.total
 
     def is_sparse(self, x):
-        return self.sound(x) + (self.links @ x)[0]
+        return self.sound(x) + self.links.values()
 
     def needs_inference_mode(self, x):
         return self.latest.copy_(self.sound(x)).clone()
@@ -87,8 +93,8 @@ class Faulty(torch.nn.Module):
         return y
 
     def fails_in_comparison(self, x):
-        y, self._calls = self.sound(x), self._calls + 1
-        if self._calls == 4 and self.graphed:
+        y = self.sound(x)
+        if next(self.counter) == 4 and self.graphed:
             raise torch.OutOfMemoryError("no room")
         return y
 
@@ -136,6 +142,8 @@ def test_a_capture_leaves_state_and_random_numbers_as_they_were(replays):
         ("sets_by_index", "copies from the host"),
         ("counts", "each call sets 'calls' anew"),
         ("counts_in_private", r"mul.* at .*test_graph_safety.py:\d+ gets another number"),
+        ("counts_unseen", "each call sets '_calls' anew"),
+        ("keeps_a_list", "each call sets 'seen' anew"),
         ("rebinds", "add.* gets another number or tensor"),
         ("is_sparse", "watching it failed with"),
         ("needs_inference_mode", "watching it failed with RuntimeError: .*inference tensor"),
@@ -172,7 +180,6 @@ def test_a_functions_own_error_is_not_blamed_on_graphs(replays, earlier_calls):
     assert replays
 
 
-@on_the_tape
 def test_no_all_reduce_is_ever_repeated(tmp_path):
     sums = []
 
@@ -205,36 +212,30 @@ def test_no_all_reduce_is_ever_repeated(tmp_path):
     ids=["draws", "keeps", "fills a tensor"],
 )
 def test_the_hosts_own_work_is_an_obstacle(work, cause):
-    device = DEVICE if GPU else torch.device("meta")
-    watch = Watch(device)
+    watch = Watch(DEVICE)
     watch.observe(lambda: torch.ones(()) * 2)  # a constant is the same in every replay
     assert watch.cause is None
-    watch.observe(lambda: work(device))
+    watch.observe(lambda: work(DEVICE))
     assert cause in watch.cause
 
 
 def test_captures_stop_while_a_setting_keeps_changing(replays):
     graphs, x = Graphs(True, DEVICE), torch.ones(2, device=DEVICE)
-    for factor in range(8):
-        replays.clear()
-        for _ in range(10):
-            assert graphs.call("it", Conditions, torch.mul, x, factor)[0] == factor
+    with pytest.warns(match="an argument keeps changing"):  # noqa: PT031
+        for factor in range(8):
+            replays.clear()
+            for _ in range(20):
+                assert graphs.call("it", Conditions, torch.mul, x, factor)[0] == factor
     assert not replays
     for _ in range(20):
         graphs.call("it", Conditions, torch.mul, x, factor)
     assert replays
 
 
-def test_only_this_threads_waits_count(monkeypatch):
+def test_only_this_threads_waits_count():
     def wait():
-        if GPU:
-            torch.ones(1, device=DEVICE).item()
-        else:
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+        torch.ones(1, device=DEVICE).item()
 
-    if not GPU:
-        monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", int)
-        monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
     with forbidding_sync():
         on_another_thread(wait)
     with pytest.warns(match="not ours"), forbidding_sync():
@@ -270,74 +271,58 @@ def test_going_back_to_a_random_state_is_not_taken_for_another_thread():
     assert watch.cause is None
 
 
-def live_graphs(since):
-    return set(tape.Tape.captured) - since
+def graph_pools():
+    """The pools that hold memory, but the allocator's own."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} - {(0, 0)}
 
 
-@on_the_tape
-def test_graphs_share_a_pool_that_never_stands_beside_an_eager_call_of_theirs():
-    graphs, earlier, beside = Graphs(True, DEVICE), live_graphs(set()), []
+def test_a_functions_graphs_share_a_pool_that_never_stands_beside_an_eager_call_of_theirs():
+    run(Graphs(True, DEVICE), torch.neg)  # for the lasting pool of workspaces
+    graphs, earlier, beside = Graphs(True, DEVICE), graph_pools(), set()
 
     def step(x):
         if not capturing():
-            beside.extend(live_graphs(earlier))
+            snapshot = torch.cuda.memory_snapshot()
+            beside.update(each["segment_pool_id"] for each in snapshot if each["active_size"])
         return -x
 
     run(graphs, step)
-    run(graphs, torch.neg, name="another")
-    (first,) = {graph.pool for graph in live_graphs(earlier)}
+    (first,) = graph_pools() - earlier
     for rows in (3, 2) * 4:  # as with minibatches of two sizes
         run(graphs, step, 1, rows=rows)
-    run(graphs, torch.neg, 1, name="another")
-    (second,) = {graph.pool for graph in live_graphs(earlier)}
-    assert (beside, len(live_graphs(earlier))) == ([], 3)
-    assert second is not first  # torch asserts that a pool that is joined is in use
+    (second,) = graph_pools() - earlier
+    assert beside <= {(0, 0), *earlier}
+    assert second != first  # torch asserts that a pool that is joined is in use
 
 
 def test_a_failed_capture_holds_no_memory_when_the_eager_call_runs():
-    graphs, earlier, held, found = Graphs("auto", DEVICE), live_graphs(set()), [], []
+    run(Graphs(True, DEVICE), torch.neg)
+    graphs, earlier, held, found = Graphs("auto", DEVICE), graph_pools(), weakref.WeakSet(), []
 
     def step(x):
         y = -x
         if capturing():
-            held.append(weakref.ref(y))
+            held.add(y)
             raise torch.OutOfMemoryError("no room")
-        if held:
-            found.append((held[0](), sys.exc_info()[0], live_graphs(earlier)))
+        if next(calls) == 5:
+            found.append((len(held), sys.exc_info()[0], graph_pools() - earlier))
         return y
 
+    calls = itertools.count(1)
     run(graphs, torch.neg, name="another")
     with pytest.warns(match="no room"):
         run(graphs, step)
-    assert found == [(None, None, set())]
+    assert found == [(0, None, set())]
 
 
-class Allocations(TorchDispatchMode):
-    """The bytes that ops allocate, but for copies asked for on the CPU and what comes of them."""
-
-    def __init__(self):
-        super().__init__()
-        self.bytes, self.on_host = 0, set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        returned = op(*args, **kwargs or {})
-        given = {tensor.untyped_storage().data_ptr() for tensor in tape.tensors(args)}
-        to_host = "device" in (kwargs or {}) and op.overloadpacket.__name__ in ("to", "_to_copy")
-        for storage in (tensor.untyped_storage() for tensor in tape.tensors(returned)):
-            if storage.data_ptr() in given:
-                continue
-            if to_host or given & self.on_host:
-                self.on_host.add(storage.data_ptr())
-            else:
-                self.on_host.discard(storage.data_ptr())
-                self.bytes += storage.nbytes()
-        return returned
-
-
-@on_the_tape
 def test_no_copy_of_the_weights_is_made_on_the_device(replays):
-    weights = torch.zeros(2**16)
-    with stand_in.installed(), Allocations() as allocations:
-        run(Graphs(True, DEVICE), lambda x: weights.add_(x[0])[0])
-    assert replays
-    assert allocations.bytes < weights.nbytes
+    graphs = Graphs(True, DEVICE)
+    run(graphs, torch.neg, name="another")  # for cuBLAS's workspaces
+    weights = torch.zeros(2**16, device=DEVICE)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run(graphs, lambda x: weights.add_(x[0])[0])
+    assert len(replays) == 2
+    assert torch.cuda.max_memory_allocated() - before < weights.nbytes

@@ -1,10 +1,9 @@
-"""Graphed agents equal eager ones: as CUDA graphs on a GPU, and on a tape of ops elsewhere."""
+"""Graphed agents equal eager ones: their weights, statistics, actions and random numbers."""
 
 import contextlib
 import copy
 import functools
 import io
-import threading
 import warnings
 
 import pytest
@@ -16,20 +15,18 @@ from fastrnn import _torch_private
 from fastrnn._cli import main
 from fastrnn._cli.pendulum import Pendulum
 from fastrnn._rl.graphs import variant
-from fastrnn.skrl import PPO_RNN
 from fastrnn.skrl._compat import api
-from tests.oracle import GPU
+from tests import mock_gpu
 from tests.skrl.agents import small_agents
-from tests.skrl.environments import Logged, Noise
-from tests.skrl.graphs import DEVICE, capturing
-from tests.skrl.sample_models import ByHand, policy, value
-from tests.skrl.setups import make_agent, trainer
+from tests.skrl.environments import Logged
+from tests.skrl.graphs import DEVICE, ON_A_GPU, capturing
+from tests.skrl.setups import trainer
 from tests.skrl.versions import OBSERVATION_SCALER, V1, act, stock
 
-pytestmark = [pytest.mark.device, pytest.mark.usefixtures("replays")]
+pytestmark = ON_A_GPU
 BRIEFLY = {"ppo": {"mini_batches": 1, "learning_epochs": 2}, "sac": {"learning_starts": 42}}
 each_agent = pytest.mark.parametrize("name", ["ppo", "sac"])
-slow_on_the_tape = () if GPU else pytest.mark.slow
+slow_on_the_mock = pytest.mark.slow if mock_gpu.RUNNING else ()
 
 
 class Run:
@@ -70,7 +67,7 @@ def assert_graphed_equals_eager(name, folder, story, **cfg):
 
 
 def assert_same(found, expected):
-    tolerance = 1e-5 if GPU else 0  # cuBLAS may choose by a tensor's alignment
+    tolerance = 0 if mock_gpu.RUNNING else 1e-5  # cuBLAS may choose by a tensor's alignment
     torch.testing.assert_close(found, expected, rtol=100 * tolerance, atol=tolerance)
 
 
@@ -118,47 +115,6 @@ def test_the_critics_states_advance_in_a_graph(tmp_path, replays):
         starts.append(run.agent._replay._states)
     assert_same(*starts)
     assert len(replays) == 2 * (81 - 3) + 5 - 3  # acting and statistics, and then the critics
-
-
-class Nested(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, action):
-        ctx.action = action
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        with torch.enable_grad():
-            ctx.action()
-        return grad, None
-
-
-def within_backward(action):
-    Nested.apply(torch.zeros((), requires_grad=True), action).backward()
-
-
-def with_backward_on_another_thread(action):
-    """As on a GPU. On the CPU, autograd turns to another thread only at a depth of 60 calls."""
-    threads = []
-    within_backward(lambda: threads.append(threading.get_ident()))
-    if GPU or threads != [threading.get_ident()]:
-        action()
-    else:
-        within_backward(lambda: with_backward_on_another_thread(action))
-
-
-@each_agent
-def test_backward_on_another_thread(tmp_path, name):
-    threads = set()
-
-    def story(run):
-        weight = next(run.agent.policy.head.parameters())
-        weight.register_hook(lambda grad: threads.add(threading.get_ident()))
-        with_backward_on_another_thread(run.train)
-        assert threads
-        assert threading.get_ident() not in threads
-
-    assert_graphed_equals_eager(name, tmp_path, story, **BRIEFLY[name])
 
 
 def test_what_a_scheduler_sets_reaches_the_next_step_of_the_same_update(tmp_path):
@@ -261,7 +217,7 @@ def test_changes_reach_the_replay(tmp_path, monkeypatch, name):
 
 
 @each_agent
-@pytest.mark.parametrize("theirs", [False, pytest.param(True, marks=slow_on_the_tape)])
+@pytest.mark.parametrize("theirs", [False, pytest.param(True, marks=slow_on_the_mock)])
 @pytest.mark.filterwarnings("ignore:.*lacks")
 def test_a_loaded_checkpoint_reaches_the_replay(tmp_path, name, theirs):
     cfg = {"random_timesteps": 0} if name == "sac" else {"mini_batches": 1}
@@ -289,25 +245,30 @@ def test_what_act_returns_is_the_callers(tmp_path, replays):
     assert not returned[-1][0].equal(returned[-2][0])
 
 
-def run_out_in_capture(*_):
-    if capturing():
-        raise torch.OutOfMemoryError("no room")
+def running_out_in_capture(owner, method, after):
+    """Through no hook, which would keep the function from a capture."""
+    plain = getattr(owner, method)
+
+    @functools.wraps(plain)
+    def failing(*arguments, **keywords):
+        returned = plain(*arguments, **keywords) if after or not capturing() else None
+        if capturing() and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("no room")
+        return returned
+
+    setattr(owner, method, failing)
 
 
 def in_the_optimizer(run):
-    run.optimizer.register_step_pre_hook(run_out_in_capture)
+    running_out_in_capture(run.optimizer, "step", after=False)
 
 
 def between_two_optimizers(run):
-    run.optimizer.register_step_post_hook(run_out_in_capture)
+    running_out_in_capture(run.optimizer, "step", after=True)
 
 
 def once_the_scaler_has_new_buffers(run):
-    def hook(scaler, inputs, keywords, scaled):
-        if keywords.get("train"):
-            run_out_in_capture()
-
-    run.agent.checkpoint_modules[OBSERVATION_SCALER].register_forward_hook(hook, with_kwargs=True)
+    running_out_in_capture(run.agent.checkpoint_modules[OBSERVATION_SCALER], "forward", after=True)
 
 
 @pytest.mark.parametrize(
@@ -327,25 +288,30 @@ def test_a_capture_that_fails_leaves_the_agent_whole(tmp_path, fail):
     assert_same(*outcomes)
 
 
-@pytest.mark.skipif(GPU, reason="the hand-written models are on the CPU")
-def test_a_segment_loop_trains_eagerly_after_one_warning():
-    results = []
+def test_a_model_that_reads_its_mask_trains_eagerly_after_one_warning(tmp_path, replays):
+    def reading(compute):
+        def read_and_compute(inputs, role=""):
+            inputs.get("terminated", inputs["rnn"][0]).nonzero()  # as a segment loop does
+            return compute(inputs, role)
+
+        return read_and_compute
+
+    outcomes = []
     for mode in ("auto", False):
-        torch.manual_seed(0)
-        env, cfg = Noise(), {"rollouts": 8, "mini_batches": 2}
-        models = {"policy": policy(env, ByHand), "value": value(env, ByHand)}
-        agent = make_agent(PPO_RNN, env, models, 8, cfg, cuda_graph=mode)
+        run = Run("ppo", tmp_path, mode, **BRIEFLY["ppo"])
+        run.agent.policy.compute = reading(run.agent.policy.compute)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            trainer(env, agent, 16).train()
-        assert ["models.py" in str(each.message) for each in caught] == [True] * bool(mode)
-        results.append(agent.policy.state_dict())
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+            run.train()
+        assert ["test_graphs.py" in str(each.message) for each in caught] == [True] * bool(mode)
+        outcomes.append(run.outcome())
+    assert_same(*outcomes)
 
 
 def test_without_torchs_private_trees_an_agent_trains_eagerly(tmp_path, monkeypatch):
     outcomes = []
     monkeypatch.setattr(_torch_private, "pytree", None)
+    monkeypatch.setattr(_torch_private, "MISSING", ["utils._pytree"])
     for mode in ("auto", False):
         run = Run("ppo", tmp_path, mode, **BRIEFLY["ppo"])
         with pytest.warns(match="runs eagerly") if mode else contextlib.nullcontext():
@@ -357,12 +323,12 @@ def test_without_torchs_private_trees_an_agent_trains_eagerly(tmp_path, monkeypa
 def test_a_copy_of_an_agent_has_no_graphs(tmp_path):
     run = Run("sac", tmp_path, True, learning_starts=999)
     run.train()
-    assert run.agent._graphs._variants
-    assert not copy.deepcopy(run.agent._graphs)._variants
+    assert run.agent._graphs._functions
+    assert not copy.deepcopy(run.agent._graphs)._functions
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not GPU, reason="needs a GPU: the tape would take minutes")
+@pytest.mark.skipif(mock_gpu.RUNNING, reason="the mock would take hours")
 @pytest.mark.parametrize(("name", "target"), [("ppo", -250), ("sac", -200)])
 def test_learns_the_pendulum(tmp_path, capsys, replays, name, target):
     main(["train", "--agent", name, "--device", "cuda", "--out", str(tmp_path)])

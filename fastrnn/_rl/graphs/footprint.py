@@ -1,0 +1,85 @@
+"""What a watched call has touched outside its arguments: memory, Python values and hooks."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from fastrnn import _torch_private
+from fastrnn._rl.graphs.conditions import modules_in
+from fastrnn._rl.graphs.user_code import UserCode, Values
+from fastrnn._rl.graphs.watch import Watch
+
+
+class Footprint:
+    def __init__(self, watch: Watch, function: object) -> None:
+        code, owners = UserCode(watch.callers, function), watch.callers.owners()
+        self.values, self._outputs = Values(code.inputs), code.outputs
+        self.written = watch.before.tensors()
+        self._freed: list[object] = []
+        storages = (tensor.untyped_storage() for tensor in watch.given() if tensor.is_cuda)
+        self._storages = [weakref.ref(storage, self._freed.append) for storage in storages]
+
+        modules = modules_in(owners)
+        weights = [w for module in modules for w in _torch_private.parameters_of(module).values()]
+        weights += [tensor for tensor in watch.given() if isinstance(tensor, nn.Parameter)]
+        self._weights = list({id(w): w for w in weights if w is not None}.values())
+        if not watch.differentiates:
+            self._weights = []
+        optimizers = [owner for owner in owners if isinstance(owner, Optimizer)]
+        self._hook_tables = [
+            *_torch_private.GLOBAL_MODULE_HOOKS,
+            *_global_optimizer_hooks(),
+            *itertools.chain(*map(_torch_private.hooks_of_module, modules)),
+            *itertools.chain(*map(_torch_private.hooks_of_optimizer, optimizers)),
+        ]
+
+    def change(self) -> str | None:
+        """The name of a value that the call has read, and that is now another or freed."""
+        return self.values.changed() or ("a tensor that it reads" if self._freed else None)
+
+    def hook(self) -> object | None:
+        """A hook that the call would fire, but for torch's own, which only issue ops."""
+        of_weights = itertools.chain(*map(_torch_private.hooks_of_tensor, self._weights))
+        for table in filter(None, itertools.chain(self._hook_tables, of_weights)):
+            for hook in table.values():
+                if not type(hook).__module__.startswith("torch.nn.utils."):
+                    return hook  # type: ignore[no-any-return]
+        return None
+
+    def leaving(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Returns the call's result, and a function that puts back what the call has left behind.
+
+        That is the weights' gradients, and attributes such as a model's last distribution.
+        """
+        attributes = [(table, name, table.get(name)) for table, name in self._outputs]
+        gradients = [(weight, weight.grad) for weight in self._weights]
+        returned = call()
+        attributes = [
+            (t, name, t[name]) for t, name, old in attributes if t.get(name, old) is not old
+        ]
+        gradients = [(weight, weight.grad) for weight, old in gradients if weight.grad is not old]
+
+        def leave_again() -> None:
+            for table, name, value in attributes:
+                table[name] = value
+            for weight, gradient in gradients:
+                if weight.grad is not gradient:
+                    weight.grad = gradient
+
+        return returned, leave_again
+
+
+def _global_optimizer_hooks() -> Iterator[Any]:
+    """The two tables, as the handle of a hook leads to them."""
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda *_: None) as handle:
+            table = handle.hooks_dict_ref()
+        yield table
