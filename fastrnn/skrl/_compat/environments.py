@@ -1,7 +1,7 @@
 """Finds out how an environment ends its episodes, and reads their final observations.
 
 An agent never sees its environment, only the `infos` of each step. skrl's gymnasium wrapper hides
-how the environment resets, so importing this module makes it add one of two keys where needed.
+how the environment resets, so importing this module makes it add a key where needed.
 """
 
 import functools
@@ -16,6 +16,7 @@ from torch import Tensor
 
 FINAL_OBS = "final_obs"  # gymnasium's key, and Isaac Lab's
 SHOWS_FINAL_OBS = "shows_final_obs"  # the step's own observation is final: no reset has come yet
+NONE_TRUNCATED = "none_truncated"  # so no return needs the final observations that are given
 RESETS_LATE = "resets_late"  # the step after an episode's last is a reset, and no transition
 
 _GROUPS = ("policy", "critic")  # Isaac Lab's names for the observations and the privileged states
@@ -47,7 +48,7 @@ def final_observations(infos: Any, following: list[Tensor], ended: Tensor) -> li
     `following` holds the step's observations and any privileged states, and the result has their
     shapes. Rows whose episode goes on mean nothing. `ended` is one of the step's flags.
     """
-    if not isinstance(infos, Mapping):
+    if not isinstance(infos, Mapping) or NONE_TRUNCATED in infos:
         return None
     if infos.get(SHOWS_FINAL_OBS):
         return following
@@ -96,14 +97,16 @@ def _flat(value: Any, rows: int) -> Tensor:
 @functools.wraps(_stock_step := GymnasiumWrapper.step)
 def _labelled_step(env: Any, actions: Tensor) -> Any:
     *results, truncated, infos = _stock_step(env, actions)
+    if not isinstance(infos, Mapping):
+        return *results, truncated, infos
+    # The wrapper has just waited for the actions, so a read from the device costs little here.
     if not env._vectorized:
         label = truncated.item() and SHOWS_FINAL_OBS
+    elif hasattr(env._env, "resets_ended_rows") or autoreset_mode(env._env) == "SAME_STEP":
+        label = FINAL_OBS in infos and not truncated.any() and NONE_TRUNCATED
     else:
-        timely = hasattr(env._env, "resets_ended_rows") or autoreset_mode(env._env) == "SAME_STEP"
-        label = not timely and RESETS_LATE
-    if label and isinstance(infos, Mapping):
-        infos = {**infos, label: True}
-    return *results, truncated, infos
+        label = RESETS_LATE
+    return *results, truncated, {**infos, label: True} if label else infos
 
 
 GymnasiumWrapper.step = _labelled_step

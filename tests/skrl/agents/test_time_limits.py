@@ -258,6 +258,13 @@ def test_a_final_observation_has_the_previous_action_and_reward(name, mode):
     assert agent.value.calls[-1][0][OBSERVATIONS].tolist() == [expected] * env.num_envs
 
 
+def test_episodes_that_only_terminate_cost_no_further_call():
+    env = wrap_env(corridors(), verbose=False)
+    agent = ppo(env, time_limit_bootstrap=True)
+    trainer(env, agent, 3).train()  # the first episodes of two corridors terminate
+    assert len(agent.value.calls) == 3
+
+
 def test_each_of_a_trainers_agents_finds_its_own_rows():
     env = Logged(Noise(0, 1, gives_finals=True))
     agents = [ppo(Noise(num_envs=2), time_limit_bootstrap=True) for _ in range(2)]
