@@ -101,8 +101,10 @@ class WithCudaSources(build_py):
         shutil.copy(CSRC / "cells.h", target)
 
 
+OPTIONAL = "build_ext" not in sys.argv  # an install goes on without it, and a build of it fails
+
 setup(
-    ext_modules=[Extension("fastrnn._native", sources=[], py_limited_api=True, optional=True)],
+    ext_modules=[Extension("fastrnn._native", sources=[], py_limited_api=True, optional=OPTIONAL)],
     cmdclass={"build_ext": NinjaBuild, "build_py": WithCudaSources},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -2,7 +2,7 @@
 
 from benchmarks import tables
 from benchmarks.frameworks import workloads as frameworks
-from benchmarks.tables import Results, Row, label, markdown, number, ratio
+from benchmarks.tables import Results, Row, markdown, number, ratio
 from fastrnn._bench.arms import RESETTING
 
 AGENT_ARMS = {"fastrnn": "graphed", "fastrnn, eager": "eager", "stock": "stock"}
@@ -16,7 +16,7 @@ def of(results: Results, training: Results, names: list[str]) -> str:
             "Layers: our speed over torch's, which is cuDNN on a GPU": _layers(results, names),
             "Agents: iterations a second": _agents(training),
             "Adapters: our speed over the framework's": frameworks.table(results),
-            "Problems": _problems(results),
+            "Problems": _problems(results, training),
         }
     )
 
@@ -31,7 +31,7 @@ def _layers(results: Results, names: list[str]) -> str:
         if arm.startswith("fastrnn"):
             ours, plain = found[name, arm], found.get((name, "plain"), {})
             loops = [found[name, loop]["median_ms"] for loop in RESETTING if (name, loop) in found]
-            line = [name, label(arm), *_beside(ours, plain, "median_ms")]
+            line = [name, tables.served(ours), *_beside(ours, plain, "median_ms")]
             line.append(ratio(min(loops, default=None), ours["median_ms"]))
             lines.append(line + _beside(ours, plain, "device_ms") * on_gpu)
     header = ["workload", "arm", "wall, ms", "over plain", "over the best that resets"]
@@ -44,23 +44,27 @@ def _beside(ours: Row, theirs: Row, key: str) -> list[str]:
 
 def _agents(training: Results) -> str:
     rates: dict[str, dict[str, float]] = {}
+    routes: dict[str, set[str]] = {}
     for row in training.get("training", []):
         rates.setdefault(row["workload"], {})[row["arm"]] = row["iterations_a_second"]
+        routes.setdefault(row["workload"], set()).update(filter(None, [row.get("route")]))
     lines = [
-        [name]
+        [name, "; ".join(sorted(routes[name])) or "-"]
         + [number(found[arm]) if arm in found else "-" for arm in AGENT_ARMS]
         + [ratio(found.get(arm), found.get("stock")) for arm in AGENT_ARMS if arm != "stock"]
         for name, found in rates.items()
     ]
     titles = [*AGENT_ARMS.values(), "graphed over stock", "eager over stock"]
-    table = markdown(["agent", *titles], lines)
+    table = markdown(["agent", "route", *titles], lines)
     if lines and "gpu" not in training["machine"]:
         return f"{table}\n\nThe CPU has no graphs, so both of ours ran eagerly."
     return table
 
 
-def _problems(results: Results) -> str:
+def _problems(results: Results, training: Results) -> str:
     lines = [f"{name}: {outcome}" for name, outcome in results["jobs"].items() if outcome != "ok"]
+    lines += results.get("warnings", [])
+    lines += map("training {workload} ({arm}): {error}".format_map, training.get("failures", []))
     where = "{arm} on {workload} in {precision}".format_map
     lines += [f"{where(row)}: {row['failure']}" for row in results.get("failures", [])]
     lines += [

@@ -56,12 +56,12 @@ def jobs(stage: str, options: Options) -> Iterator[Job]:
 
 def _install(options: Options) -> Iterator[Job]:
     pip = [PYTHON, "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-compile"]
-    # Apart, since compiled wheels may be for another Python, and only TorchRL needs them.
-    for kind in ("plain", "compiled"):
-        wheels = [str(w) for w in WHEELS.glob("*.whl") if w.match("*-any.whl") == (kind == "plain")]
+    # Apart, since the second kind may have been fetched for another Python.
+    for kind, for_one_python in (("any Python", False), ("one Python", True)):
+        wheels = [w for w in WHEELS.glob("*.whl") if w.match("*-cp*-cp*.whl") == for_one_python]
         if wheels:
-            command = [*pip, "--upgrade", "--target", str(SITE), *wheels]
-            yield Job(f"install {kind} wheels", 60, command)
+            command = [*pip, "--upgrade", "--target", str(SITE), *map(str, wheels)]
+            yield Job(f"install the wheels for {kind}", 60, command)
     yield Job("build", 120, [PYTHON, "setup.py", "-q", "build_ext", "--inplace"])
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ceilings
+from benchmarks import routes
 from benchmarks.arms import arms
 from benchmarks.workloads import SWEEPS, named, variants
 from fastrnn._bench import meters, timing
-from fastrnn._bench.calls import Call, Problem
+from fastrnn._bench.calls import ArmCall, Case
 from fastrnn._bench.timing import Row
 
 Rows = Iterator[Row]
@@ -32,22 +32,22 @@ class Suite:
 
     def parity(self, name: str) -> Rows:
         """The worst error against float64, of the output and every gradient."""
-        problem = self._problem(name)
+        case = self._case(name)
         for arm in self.arms:
-            call = Call(problem, self.arms[arm])
+            call = ArmCall(case, self.arms[arm])
             error = call.error(call())
             yield {"arm": arm, "error": float(f"{error:.2g}")}
             call.check(error)
 
     def timings(self, name: str) -> Rows:
         graphs = self.device == "cuda"
-        return timing.compare(self._problem(name), self.arms, self.seconds, graphs=graphs)
+        return timing.compare(self._case(name), self.arms, self.seconds, graphs=graphs)
 
     def kernels(self, name: str) -> Rows:
         """Those that take longest. It needs its own process: the profiler slows later calls."""
-        problem = self._problem(name)
+        case = self._case(name)
         for arm in self.arms:
-            call = Call(problem, self.arms[arm])
+            call = ArmCall(case, self.arms[arm])
             meters.wall_seconds(call, self.device)
             with torch.profiler.profile() as profile:
                 meters.wall_seconds(call, self.device)
@@ -65,7 +65,7 @@ class Suite:
         for axis, values in SWEEPS.items():
             for value in values:
                 point = f"{name},{axis}={value}"
-                for row in timing.compare(self._problem(point), swept, *budget):
+                for row in timing.compare(self._case(point), swept, *budget):
                     yield {"workload": point, **row, "of": name, "axis": axis, "value": value}
 
     def scaling(self, name: str) -> Rows:
@@ -86,27 +86,29 @@ class Suite:
         square = torch.ones(256, 256, device=self.device, requires_grad=True)
         torch.autograd.grad(square @ square, square, torch.ones_like(square))
         for arm in self.arms:
-            call = Call(self._problem(name), self.arms[arm])
+            call = ArmCall(self._case(name), self.arms[arm])
             first, second = (meters.wall_seconds(call, self.device) for _ in range(2))
             yield {"arm": arm, "cache": self.cache, "seconds": round(max(first - second, 0), 3)}
 
-    def _problem(self, name: str) -> Problem:
-        return Problem(named(name), self.device, self.precision)
+    def _case(self, name: str) -> Case:
+        routes.forget()
+        return Case(named(name), self.device, self.precision)
 
     def _warm_timer(self, name: str) -> timing.Timer:
-        timer = timing.Timer(Call(self._problem(name), self.arms["fastrnn"]), self.device)
+        timer = timing.Timer(ArmCall(self._case(name), self.arms["fastrnn"]), self.device)
         timer.warm_up()
         return timer
 
 
 def _measure(options: argparse.Namespace, precision: str) -> Rows:
     """A workload that raises gives a failure, and the others go on."""
-    if options.part == "timings":
-        yield ceilings.measure(options.device, precision) | {"part": "ceilings"}
-    part = getattr(Suite(options, precision), options.part)
+    suite = Suite(options, precision)
     for name in options.workloads:
         try:
-            yield from ({"workload": name} | row for row in part(name))
+            for row in getattr(suite, options.part)(name):
+                if backend := suite.arms[row["arm"]].backend:
+                    row["route"] = routes.taken(backend)
+                yield {"workload": name} | row
         except Exception as failure:
             traceback.print_exc()
             arm = ", ".join(options.arms)

@@ -1,54 +1,35 @@
-"""The hardware and versions that a result was measured with."""
+"""What a saved result keeps of its machine: `fastrnn check`'s lines, the commit and frameworks."""
 
 import contextlib
 import datetime
 import importlib.metadata
 import os
-import platform
-import re
 import subprocess
-from pathlib import Path
 
-import torch
-
-
-def _output(*command: str) -> str | None:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        return subprocess.check_output(
-            command, text=True, stderr=subprocess.DEVNULL, timeout=20
-        ).strip()
-    return None
+from fastrnn._cli import machine
 
 
 def describe(device: str, package_paths: list[str]) -> dict[str, object]:
-    cpuinfo = Path("/proc/cpuinfo")
-    fields = (
-        dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text(), re.M)) if cpuinfo.exists() else {}
-    )
-    found: dict[str, object] = {
-        "date": datetime.date.today().isoformat(),
-        "commit": _output("git", "describe", "--always", "--dirty"),
-        "cpu": fields.get("model name", platform.processor()),
-        "cpu_family_and_model": [fields.get("cpu family"), fields.get("model")],
-        "cores": os.cpu_count(),
-        "instruction_set": torch.backends.cpu.get_cpu_capability(),
-        "python": platform.python_version(),
-        "environment": {k: v for k, v in os.environ.items() if k.startswith(("OMP_", "MALLOC_"))},
+    """Only a result from a GPU has the key "gpu"."""
+    found: dict[str, object] = {name.lower(): value for name, value in machine.describe().items()}
+    if device != "cuda":
+        del found["gpu"]
+    found |= {"date": datetime.date.today().isoformat(), "cores": os.cpu_count(), "commit": None}
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "describe", "--always", "--dirty"]
+        found["commit"] = subprocess.check_output(
+            command, text=True, stderr=subprocess.DEVNULL
+        ).strip()
+    found["environment"] = {
+        k: v for k, v in os.environ.items() if k.startswith(("OMP_", "MALLOC_"))
     }
-    found |= packages(package_paths)
-    if device == "cuda":
-        found["gpu"] = torch.cuda.get_device_name()
-        found["driver"] = _output(
-            "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
-        )
-        found["cuda"], found["cudnn"] = torch.version.cuda, torch.backends.cudnn.version()
-    return found
+    return found | packages(package_paths)
 
 
 def packages(paths: list[str]) -> dict[str, str | None]:
     """Their versions, read without importing them."""
     found = {}
-    for package in ("torch", "triton", "torchrl", "skrl", "rsl_rl_lib", "rl_games", "sb3_contrib"):
+    for package in ("torch", "torchrl", "skrl", "rsl_rl_lib", "rl_games", "sb3_contrib"):
         installed = importlib.metadata.distributions(name=package, path=paths)
         found[package] = next((distribution.version for distribution in installed), None)
     return found

@@ -5,9 +5,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from benchmarks.tables import Results, eager, grouped, label, on
-from benchmarks.targets import RESETTING, ratios
+from benchmarks.tables import Results, eager, grouped, label, on, ratios
 from benchmarks.workloads import SWEEPS, SWEPT, named
+from fastrnn._bench.arms import RESETTING
 
 _COLOURS = {
     "fastrnn": "#0072b2",

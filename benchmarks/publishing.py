@@ -5,13 +5,14 @@ import re
 import textwrap
 from pathlib import Path
 
-from benchmarks import tables, targets
+from benchmarks import tables
 from benchmarks.frameworks import workloads as frameworks
 from benchmarks.jobs import ROOT
 from benchmarks.saved import dumps, summary
 from benchmarks.tables import Results, eager
 from benchmarks.training import tables as training
 from benchmarks.workloads import ODD, TINY
+from fastrnn._bench.arms import RESETTING
 
 KEPT = Path("benchmarks", "results")
 PAGES = ("README.md", "docs/benchmarks.md", "docs/frameworks.md", "docs/training.md")
@@ -23,8 +24,6 @@ def blocks(cpu: Results, gpu: Results | None) -> dict[str, str]:
     found = {
         "cpu machine": _machine(cpu),
         "cpu headline": _headline(cpu),
-        "cpu targets": targets.table(cpu),
-        "cpu ceilings": tables.ceilings(cpu),
         "cpu workloads": tables.times(cpu, eager(cpu)),
         "cpu odd": tables.times(cpu, eager(cpu, ODD + TINY)),
         "cpu memory": tables.memory(eager(cpu, [row["workload"] for row in cpu["timings"]])),
@@ -63,7 +62,7 @@ def publish(results: Results | None, root: Path = ROOT) -> None:
         kind = "-training" if "training" in results else ""
         if device == "cpu" and "frameworks" in results and not results["timings"]:
             kind = "-frameworks"
-        if not (kind or (eager(results) and results.get("ceilings"))):
+        if not (kind or eager(results)):
             raise SystemExit("expected the results of a whole run of benchmarks, found only a part")
         if kind == "-training" and device == "cpu" and not {"counts", "soaks"} <= results.keys():
             raise SystemExit("expected a training run with --soak 10000, found one without")
@@ -87,11 +86,7 @@ def _plots(results: Results) -> list[str]:
 
 def _machine(results: Results) -> str:
     machine = results["machine"]
-    family, model = machine["cpu_family_and_model"]
-    hardware = machine.get("gpu") or (
-        f"{machine['cores']} cores of an {machine['cpu']} (family {family}, model {model}, "
-        f"{machine['instruction_set']})"
-    )
+    hardware = machine.get("gpu") or f"{machine['cores']} cores of an {machine['cpu']}"
     text = f"Measured on {hardware}, with torch {machine['torch']}, at commit {machine['commit']}."
     if failed := [name for name, outcome in results.get("jobs", {}).items() if outcome != "ok"]:
         text += f" These jobs did not finish: {'; '.join(failed)}."
@@ -100,11 +95,11 @@ def _machine(results: Results) -> str:
 
 def _headline(results: Results) -> str:
     def span(arms: tuple[str, ...]) -> str:
-        found = targets.ratios(eager(results), arms).values()
+        found = tables.ratios(eager(results), arms).values()
         return f"{min(found):.1f} to {max(found):.1f} times" if found else "an unmeasured multiple"
 
     return textwrap.fill(
-        f"On the CPU, fastrnn runs {span(targets.RESETTING)} as fast as the best way to reset "
+        f"On the CPU, fastrnn runs {span(RESETTING)} as fast as the best way to reset "
         f"torch's layer, and {span(('plain',))} as fast as that layer with no resets at all.",
         100,
     )

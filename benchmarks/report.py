@@ -9,12 +9,8 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import publishing, tables
+from benchmarks import publishing
 from benchmarks.saved import merged, summary
-
-
-def table(timings: list[tables.Row]) -> str:
-    return tables.times({}, timings)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -28,6 +29,8 @@ from fastrnn._bench.calls import PRECISIONS
 from fastrnn._bench.workloads import quick
 
 LIMIT = 480  # seconds: with torch's import and the report, a call ends within 510
+# A route that was passed over, a graph that was refused, or an adapter that declined.
+_OUR_WARNINGS = re.compile(r"Warning: (fastrnn .*|.* cannot be a CUDA graph: .*)")
 
 
 class Run:
@@ -38,10 +41,12 @@ class Run:
         # Now, since a GPU that a job has left hanging may not answer.
         described = machine.describe(options.device, sys.path)
         self.results: Results = {"machine": described, "jobs": {}, "timings": []}
+        self.results["warnings"] = []
         options.results = self.results  # a stage's jobs depend on what the earlier ones found
         self.paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")]), str(SITE)]
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(self.paths),
+            "PATH": os.pathsep.join([os.environ["PATH"], str(SITE / "bin")]),  # for ninja
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
             "GIT_PYTHON_REFRESH": "quiet",  # or rsl_rl cannot be imported where there is no git
@@ -83,6 +88,9 @@ class Run:
         with (self.folder / "log.txt").open("a", encoding="utf-8") as log:
             print(f"===== {line}\n{outcome.output}", file=log)
         self.results["jobs"][outcome.job.name] = outcome.text
+        if "pytest" not in outcome.job.command:  # tests provoke them
+            known = self.results["warnings"]
+            known[:] = dict.fromkeys(known + _OUR_WARNINGS.findall(outcome.output))
         self.results["machine"] |= machine.packages([*self.paths, *sys.path])
         self.results |= saved.read_rows(self.options.rows)
         (self.folder / "results.json").write_text(saved.dumps(self.results))
@@ -161,7 +169,7 @@ def main(arguments: list[str] | None = None) -> int:
             if "benchmarks" in options.stages:
                 print(f"\n{saved.summary(run.results)}")
             print(f"\n{run.report()}\n\nresults and log in {options.out}")
-    return int(any(outcome != "ok" for outcome in run.results["jobs"].values()))
+    return int(bool({*run.results["jobs"].values()} - {"ok"} or run.results["warnings"]))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks import tables, targets
+from benchmarks import tables
 from benchmarks.frameworks import workloads as frameworks
 from benchmarks.tables import Results, Row
 from benchmarks.training import tables as training
@@ -13,7 +13,7 @@ def summary(results: Results) -> str:
     """Everything that was measured."""
     if "training" in results:
         return "\n\n".join(training.of(results).values())
-    rows = [row for row in results["timings"] if not row.get("graphed")]  # as older results have
+    rows = results["timings"]
     parts = {
         "Worst error against float64": tables.errors(results),
         "Wall time, and each baseline's over it": tables.times(results, rows),
@@ -23,8 +23,6 @@ def summary(results: Results) -> str:
         "Growth, for the same amount of work": tables.scaling(results),
         "First call": tables.first_calls(results),
         "Adapters": frameworks.table(results),
-        "Ceilings": tables.ceilings(results),
-        "Targets": targets.table(results) if results.get("ceilings") else "",
     }
     return tables.titled(parts)
 
@@ -59,6 +57,6 @@ def merged(runs: list[Results]) -> Results:
             results[key] = value
     timings: dict[tuple[object, ...], Row] = {}
     for row in results.get("timings", []):
-        call = tuple(row.get(key) for key in ("workload", "arm", "threads", "precision", "graphed"))
+        call = tuple(row.get(key) for key in ("workload", "arm", "threads", "precision"))
         timings[call] = timings.get(call, {}) | row
     return results | {"timings": [*timings.values()]}

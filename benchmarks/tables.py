@@ -39,39 +39,34 @@ def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], dict[str, 
     return {key: arms for key, arms in groups.items() if "fastrnn" in arms}
 
 
-def over_floor(results: Results, row: Row, key: str = "median_ms") -> float | None:
-    """A time over the least that the measured peak or bandwidth allows."""
-    alike = [
-        ceiling
-        for ceiling in results.get("ceilings", [])
-        if all(ceiling[field] == row.get(field) for field in ("threads", "precision"))
-    ]
-    if not alike:
-        return None
-    workload, size = named(row["workload"]), 2 if row["precision"] == "bfloat16" else 4
-    arithmetic = workload.operations / max(ceiling["gflops"] for ceiling in alike)
-    traffic = workload.elements * size / max(ceiling["gb_a_second"] for ceiling in alike)
-    return float(row[key] * 1e6 / max(arithmetic, traffic))
+def ratios(rows: list[Row], arms: Iterable[str]) -> dict[str, float]:
+    """The best wall time of `arms` over fastrnn's, by workload and, if they vary, threads."""
+    found, several = {}, len({row["threads"] for row in rows}) > 1
+    for (name, threads), group in grouped(rows, "workload", "threads").items():
+        if theirs := [group[arm]["median_ms"] for arm in arms if arm in group]:
+            key = f"{name}, {on(threads)}" if several else name
+            found[key] = min(theirs) / group["fastrnn"]["median_ms"]
+    return found
+
+
+def served(row: Row) -> str:
+    """An arm of ours, with its route. The CPU has only one."""
+    route = row.get("route", "")
+    return label(row["arm"]) + (f" ({route})" if route and not route.startswith("cpu") else "")
 
 
 def times(results: Results, rows: list[Row], key: str = "median_ms") -> str:
     """Our time, and each baseline's over it. Where fastrnn is slower, that is in bold."""
     rows = [row for row in rows if row.get(key)]
-    gpu = "gpu" in (results.get("machine") or {})
+    gpu = "gpu" in results["machine"]
     setting, baselines = "precision" if gpu else "threads", _baselines(rows)
     lines = []
     for (name, value), arms in grouped(rows, "workload", setting).items():
-        ours, floor = arms["fastrnn"][key], over_floor(results, arms["fastrnn"], key)
-        rate = named(name).operations / ours / 1e6
-        line = [
-            name,
-            str(value),
-            number(ours),
-            f"{rate:,.0f}",
-            f"{number(floor)}x" if floor else "-",
-        ]
+        ours = arms["fastrnn"][key]
+        line = [name, str(value), *[arms["fastrnn"].get("route", "")] * gpu, number(ours)]
+        line.append(f"{named(name).operations / ours / 1e6:,.0f}")
         lines.append(line + [_ratio(arms, arm, key) for arm in baselines])
-    header = ["workload", setting, "fastrnn, ms", "GFLOP/s", "over floor"]
+    header = ["workload", setting, *["route"] * gpu, "fastrnn, ms", "GFLOP/s"]
     return markdown(header + [label(arm) for arm in baselines], lines)
 
 
@@ -120,18 +115,20 @@ def errors(results: Results) -> str:
         if row["arm"].startswith("fastrnn") and "error" in row:
             groups.setdefault((row["arm"], row["precision"]), []).append(row)
     lines = []
-    for (arm, precision), rows in sorted(groups.items()):
+    for (_, precision), rows in sorted(groups.items()):
         worst = max(rows, key=lambda row: (math.isnan(row["error"]), row["error"]))
         error, limit = worst["error"], PRECISIONS[precision]
         found = f"{error:.1e}" if error <= limit else f"**{error:.1e}**"
         count = len({row["workload"] for row in rows})
-        lines.append([label(arm), precision, found, f"{limit:.0e}", worst["workload"], str(count)])
+        lines.append(
+            [served(worst), precision, found, f"{limit:.0e}", worst["workload"], str(count)]
+        )
     return markdown(["arm", "precision", "error", "limit", "on", "workloads checked"], lines)
 
 
 def kernels(results: Results) -> str:
     lines = [
-        [row["workload"], label(row["arm"]), str(row["launches"]), f"`{name}`", f"{us:,}"]
+        [row["workload"], served(row), str(row["launches"]), f"`{name}`", f"{us:,}"]
         for row in results.get("kernels", [])
         for name, us in row["us"].items()
     ]
@@ -140,27 +137,15 @@ def kernels(results: Results) -> str:
 
 def first_calls(results: Results) -> str:
     lines = [
-        [label(row["arm"]), row["workload"], row["cache"], f"{row['seconds']:.3f}"]
+        [served(row), row["workload"], row["cache"], f"{row['seconds']:.3f}"]
         for row in results.get("first_calls", [])
     ]
     return markdown(["arm", "workload", "kernel cache", "extra seconds"], lines)
 
 
-def ceilings(results: Results) -> str:
-    groups: dict[tuple[str, int], list[Row]] = {}
-    for row in results.get("ceilings", []):
-        groups.setdefault((row["precision"], row["threads"]), []).append(row)
-    lines = [
-        [precision, str(threads)]
-        + [number(max(row[key] for row in rows)) for key in ("gflops", "gb_a_second")]
-        for (precision, threads), rows in groups.items()
-    ]
-    return markdown(["precision", "threads", "peak, GFLOP/s", "copy, GB/s"], lines)
-
-
 def eager(results: Results, names: Iterable[str] = WORKLOADS) -> list[Row]:
     names = set(names)
-    return [r for r in results["timings"] if r["workload"] in names and not r.get("graphed")]
+    return [r for r in results["timings"] if r["workload"] in names]
 
 
 def titled(parts: dict[str, str]) -> str:

@@ -28,7 +28,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks import machine, saved
+from benchmarks import machine, routes, saved
 from benchmarks.training import counting, stand_in
 from benchmarks.training.sessions import ARMS, EAGER, WORKLOADS, WRITE_INTERVAL, Session, Workload
 
@@ -73,10 +73,13 @@ def race(name: str, options: argparse.Namespace, folder: str, record: Record) ->
     workload = WORKLOADS[name]
     arms = options.arms if workload.memory <= 1_000 else options.arms[:2]  # each takes gigabytes
     running: dict[str, tuple[Session, int, list[float]]] = {}  # iterations a round, and the rates
+    served: dict[str, str] = {}
     for arm in arms:
         with record.attempt(name, arm):
+            routes.forget()
             session = Session(workload, arm, options.device, folder)
             session.warm_up()
+            served[arm] = routes.taken()
             updates = options.seconds / session.seconds(workload.period)
             running[arm] = session, workload.period * max(round(updates), 1), []
     for _ in range(options.rounds):
@@ -90,6 +93,7 @@ def race(name: str, options: argparse.Namespace, folder: str, record: Record) ->
             row = {
                 "workload": name,
                 "arm": arm,
+                "route": served[arm],
                 "threads": torch.get_num_threads(),
                 "iterations_a_second": round(statistics.median(rates), 3),
                 "rounds": [round(rate, 3) for rate in rates],

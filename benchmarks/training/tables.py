@@ -1,6 +1,6 @@
 """The training benchmark's saved results, as Markdown."""
 
-from benchmarks.tables import Results, Row, markdown, number
+from benchmarks.tables import Results, Row, markdown, number, served
 
 
 def of(results: Results) -> dict[str, str]:
@@ -49,4 +49,4 @@ def _failures(rows: list[Row]) -> str:
 
 
 def _title(row: Row) -> str:
-    return f"{row['workload']}: {row['arm']}"
+    return f"{row['workload']}: {served(row)}"

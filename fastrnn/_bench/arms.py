@@ -22,7 +22,7 @@ class Arm(NamedTuple):
     """
 
     prepare: Callable[[nn.RNNBase, Tensor], Forward]
-    is_ours: bool = False
+    backend: str | None = None  # for an arm of ours
     resets: bool = True
     reads_on_host: bool = False  # so that no CUDA graph can hold it
 
@@ -36,7 +36,7 @@ def ours(backend: str) -> Arm:
             setattr(twin, name, parameter)
         return lambda x, state: _call(twin, x, state, done=done)[0]
 
-    return Arm(prepare, is_ours=True)
+    return Arm(prepare, backend)
 
 
 def _call(layer: nn.RNNBase, x: Tensor, state: State, **masks: Tensor) -> tuple[Tensor, State]:

@@ -14,7 +14,7 @@ from fastrnn._ops.verify import worst_error
 PRECISIONS = {"tf32": 5e-3, "float32": 1e-4, "bfloat16": 5e-2}
 
 
-class Problem:
+class Case:
     """The numbers that every arm gets.
 
     They are drawn on the CPU, since a graph capture that fails leaves a GPU's generator unusable.
@@ -38,24 +38,24 @@ class Problem:
         resets = resets and bool(self.done[:-1].any())  # the last step's changes no output
         if resets not in self._expected:
             reference = ours("reference")._replace(resets=resets)
-            self._expected[resets] = Call(self, reference, torch.float64)()
+            self._expected[resets] = ArmCall(self, reference, torch.float64)()
         return self._expected[resets]
 
 
-class Call:
+class ArmCall:
     """Gives the output, then the gradients of the input and the weights."""
 
-    def __init__(self, problem: Problem, arm: Arm, dtype: torch.dtype | None = None) -> None:
-        self.problem, self.arm, self.backward = problem, arm, problem.workload.backward
-        dtype = dtype or problem.dtype
-        if dtype == torch.bfloat16 and not arm.is_ours:
+    def __init__(self, case: Case, arm: Arm, dtype: torch.dtype | None = None) -> None:
+        self.case, self.arm, self.backward = case, arm, case.workload.backward
+        dtype = dtype or case.dtype
+        if dtype == torch.bfloat16 and not arm.backend:
             dtype = torch.float16  # which cuDNN has its fast kernels for
-        place = functools.partial(Tensor.to, device=problem.device, dtype=dtype, copy=True)
-        self.layer = copy.deepcopy(problem.layer).to(problem.device, dtype)
-        self.x = place(problem.x).requires_grad_(self.backward)
-        self.state, self.grad = place(problem.state).unbind(), place(problem.grad)
+        place = functools.partial(Tensor.to, device=case.device, dtype=dtype, copy=True)
+        self.layer = copy.deepcopy(case.layer).to(case.device, dtype)
+        self.x = place(case.x).requires_grad_(self.backward)
+        self.state, self.grad = place(case.state).unbind(), place(case.grad)
         self.leaves = [self.x, *self.layer.parameters()]
-        self.forward = arm.prepare(self.layer, (problem.done & arm.resets).to(problem.device))
+        self.forward = arm.prepare(self.layer, (case.done & arm.resets).to(case.device))
 
     def __call__(self) -> list[Tensor]:
         with torch.set_grad_enabled(self.backward):
@@ -69,9 +69,9 @@ class Call:
 
         A ReLU's gradients are left out: a sum that rounds across zero changes them in any arm.
         """
-        count = len(results) if self.problem.workload.record.smooth else 1
-        return worst_error(results[:count], self.problem.expected(self.arm.resets)[:count])
+        count = len(results) if self.case.workload.record.smooth else 1
+        return worst_error(results[:count], self.case.expected(self.arm.resets)[:count])
 
     def check(self, error: float) -> None:
-        if not error <= (limit := PRECISIONS[self.problem.precision]):
+        if not error <= (limit := PRECISIONS[self.case.precision]):
             raise ValueError(f"it differs from the reference by {error:.1e}, over {limit:.0e}")

@@ -8,7 +8,7 @@ import torch
 
 from fastrnn._bench import meters
 from fastrnn._bench.arms import Arm
-from fastrnn._bench.calls import Call, Problem
+from fastrnn._bench.calls import ArmCall, Case
 
 Row = dict[str, Any]
 
@@ -72,7 +72,7 @@ def take_turns(timers: list[Timer], seconds: float, round_limit: float = ROUND_L
 
 
 def compare(
-    problem: Problem,
+    case: Case,
     arms: dict[str, Arm],
     seconds: float,
     round_limit: float = ROUND_LIMIT,
@@ -84,11 +84,11 @@ def compare(
     "device_ms" or why it has "no_graph", which in ours is a "failure". Those come last, since a
     capture that fails may spoil the process.
     """
-    passed: dict[str, tuple[Call, Timer, float]] = {}
+    passed: dict[str, tuple[ArmCall, Timer, float]] = {}
     for name, arm in arms.items():
         try:
-            call = Call(problem, arm)
-            timer = Timer(call, problem.device)
+            call = ArmCall(case, arm)
+            timer = Timer(call, case.device)
             error = call.error(timer.warm_up())
             call.check(error)
             passed[name] = call, timer, error
@@ -98,7 +98,7 @@ def compare(
     for name, (_, timer, error) in passed.items():
         yield {"arm": name, **timer.summary(), "error": float(f"{error:.2g}")}
     if graphs:
-        for name in sorted(passed, key=lambda name: not arms[name].is_ours):
+        for name in sorted(passed, key=lambda name: not arms[name].backend):
             yield {"arm": name, **_as_graph(passed[name][0], seconds)}
 
 
@@ -107,7 +107,7 @@ def cause(failure: BaseException) -> str:
     return f"{type(failure).__name__}: {failure}".splitlines()[0]
 
 
-def _as_graph(call: Call, seconds: float) -> Row:
+def _as_graph(call: ArmCall, seconds: float) -> Row:
     if call.arm.reads_on_host:
         return {"no_graph": "it reads the mask on the host"}
     try:
@@ -118,4 +118,4 @@ def _as_graph(call: Call, seconds: float) -> Row:
         call.check(call.error(results))  # a graph that missed a kernel would look fast
         return {"device_ms": round(1e3 * meters.device_seconds(replay, seconds / 2), 4)}
     except Exception as failure:
-        return {"failure" if call.arm.is_ours else "no_graph": f"as a graph, {cause(failure)}"}
+        return {"failure" if call.arm.backend else "no_graph": f"as a graph, {cause(failure)}"}

@@ -9,7 +9,7 @@ import torch
 
 from fastrnn._bench import timing
 from fastrnn._bench.arms import BASELINES, RESETTING, ours
-from fastrnn._bench.calls import Problem
+from fastrnn._bench.calls import Case
 from fastrnn._bench.timing import Row
 from fastrnn._bench.workloads import WORKLOADS, Workload, named, quick
 from fastrnn._cli import machine
@@ -29,7 +29,8 @@ class Shape(NamedTuple):
 
 
 def run(shapes: list[str] | None, json_file: Path | None, save: bool) -> int:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    # As tensors report it, with a GPU's index.
+    device = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
     todo = [_shape(name, device) for name in dict.fromkeys(shapes or quick(device.type))]
     if json_file:
         _check_json_file(json_file)
@@ -110,9 +111,9 @@ def _measure(shape: Shape, seconds: float) -> Row:
     chosen = None
     try:
         chosen = choice.choose("auto", first)
-        problem = Problem(shape.workload, first.device.type, first.precision)
+        case = Case(shape.workload, first.device.type, first.precision)
         graphs = first.device.type == "cuda"
-        for row in timing.compare(problem, arms, seconds, seconds / 2, graphs):
+        for row in timing.compare(case, arms, seconds, seconds / 2, graphs):
             rows[row.pop("arm")].update(row)
     except (MemoryError, RuntimeError) as failure:  # too large, so the other shapes go on
         rows = {name: {"failure": timing.cause(failure)} for name in arms}

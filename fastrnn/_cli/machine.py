@@ -1,7 +1,10 @@
 """The hardware and the versions that a bug report needs."""
 
+import contextlib
 import platform
+import re
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -25,7 +28,7 @@ def describe() -> dict[str, str]:
         "torch": f"{torch.__version__}, {build}",
         "Triton": _triton(),
         "NVRTC": _nvrtc(),
-        "CPU": preferences.device_name(torch.device("cpu")),
+        "CPU": _cpu(),
         "GPU": found.name if found else "none",
         "driver": _ask_the_driver("driver_version") or "none",
     }
@@ -40,6 +43,15 @@ def gpu() -> Gpu | None:
         return Gpu("Apple's MPS", usable=True)
     name = _ask_the_driver("name")
     return Gpu(name, usable=False) if name else None
+
+
+def _cpu() -> str:
+    """With its family and model on Linux, since a virtual machine's name hides them."""
+    name = preferences.device_name(torch.device("cpu"))
+    with contextlib.suppress(OSError):
+        numbers = re.findall(r"(family|model)\s*: (\d+)", Path("/proc/cpuinfo").read_text())
+        name += "".join(f", {key} {number}" for key, number in numbers[:2])
+    return name
 
 
 def _ask_the_driver(field: str) -> str | None:

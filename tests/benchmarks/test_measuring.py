@@ -8,7 +8,7 @@ from benchmarks import layers, saved, workloads
 from benchmarks.arms import arms
 from fastrnn._bench import meters, timing
 from fastrnn._bench.arms import BASELINES, Arm, plain
-from fastrnn._bench.calls import Call, Problem
+from fastrnn._bench.calls import ArmCall, Case
 from fastrnn._bench.workloads import SIZES, Workload, named
 
 SMALL = "GRU,B=3,T=4,I=2,H=5,done=0.5"
@@ -55,8 +55,7 @@ def test_a_wrong_gradient_of_ours_is_blamed_and_no_baseline_is(tmp_path, monkeyp
         layer.weight_hh_l0.register_hook(lambda grad: factor * grad)
         return arms("cpu")["fastrnn"].prepare(layer, done)
 
-    monkeypatch.setattr(layers.ceilings, "measure", lambda device, precision: {})
-    monkeypatch.setattr(layers, "arms", lambda _: BASELINES | {"fastrnn": Arm(wrong, is_ours=True)})
+    monkeypatch.setattr(layers, "arms", lambda _: BASELINES | {"fastrnn": Arm(wrong, "cpu")})
     status, found = measure(tmp_path, "timings", "fastrnn", *BASELINES)
     assert (status, [row["arm"] for row in found["timings"]]) == (1, list(BASELINES))
     assert [row["arm"] for row in found["failures"]] == ["fastrnn"]
@@ -69,7 +68,7 @@ def test_a_wrong_gradient_of_ours_is_blamed_and_no_baseline_is(tmp_path, monkeyp
 @pytest.mark.parametrize("backward", [False, True])
 def test_only_a_call_with_backward_is_in_training_mode(backward):
     modes = []
-    call = Call(Problem(named(SMALL)._replace(backward=backward), "cpu", "float32"), Arm(plain))
+    call = ArmCall(Case(named(SMALL)._replace(backward=backward), "cpu", "float32"), Arm(plain))
     call.layer.register_forward_hook(lambda layer, *_: modes.append(layer.training))
     call()
     assert modes == [backward]
@@ -83,7 +82,7 @@ def compare(monkeypatch):
         monkeypatch.setattr(meters, "capture", capture)
         monkeypatch.setattr(meters, "device_seconds", lambda replay, seconds: 0.002)
         chosen = {name: arms("cpu")[name] for name in ("plain", "segment_loop", "fastrnn")}
-        rows = timing.compare(Problem(named(SMALL), "cpu", "float32"), chosen, 0, graphs=True)
+        rows = timing.compare(Case(named(SMALL), "cpu", "float32"), chosen, 0, graphs=True)
         return {row["arm"]: row for row in saved.merged([{"timings": list(rows)}])["timings"]}
 
     return compare
@@ -110,9 +109,9 @@ def test_a_graph_that_computes_nothing_is_not_timed(compare):
 
 
 def test_baselines_run_in_float16_beside_our_bfloat16():
-    problem = Problem(named(SMALL), "cpu", "bfloat16")
+    case = Case(named(SMALL), "cpu", "bfloat16")
     for name, dtype in (("split_and_pad", torch.float16), ("fastrnn", torch.bfloat16)):
-        call = Call(problem, arms("cpu")[name])
+        call = ArmCall(case, arms("cpu")[name])
         results = call()
         call.check(call.error(results))
         assert results[0].dtype == dtype

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from benchmarks import headline, publishing, report, saved, tables, targets
+from benchmarks import headline, publishing, report, tables
 
 
 def timing(arm, ms, **fields):
@@ -13,12 +13,11 @@ def timing(arm, ms, **fields):
 
 @pytest.fixture
 def results():
-    """As a GPU might give them. sac has 377,487,360 operations, which at this peak take 1 ms."""
-    machine = {"gpu": "Some GPU", "cpu_family_and_model": [0, 0], "torch": "2", "commit": "abc"}
-    ceiling = {"threads": 1, "precision": "tf32", "gflops": 377.48736, "gb_a_second": 1000}
-    timings = [timing("fastrnn", 4, device_ms=2), timing("plain", 3, device_ms=5)]
-    timings += [timing("segment_loop", 48, device_ms=None), timing("fastrnn", 2.5, graphed=True)]
-    return {"machine": machine, "jobs": {"a": "ok"}, "timings": timings, "ceilings": [ceiling]}
+    """As a GPU might give them. sac has 377,487,360 operations."""
+    machine = {"gpu": "Some GPU", "torch": "2", "commit": "abc"}
+    timings = [timing("fastrnn", 4, device_ms=2, route="cuda/row"), timing("plain", 3, device_ms=5)]
+    timings += [timing("segment_loop", 48, device_ms=None)]
+    return {"machine": machine, "jobs": {"a": "ok"}, "timings": timings}
 
 
 def test_the_docs_say_what_the_kept_results_say():
@@ -28,22 +27,7 @@ def test_the_docs_say_what_the_kept_results_say():
 
 def test_a_loss_is_marked(results):
     row = tables.times(results, tables.eager(results)).splitlines()[-1]
-    assert row == "| sac | tf32 | 4.00 | 94 | 4.00x | **0.75x** | 12.00x |"
-
-
-def test_the_floor_is_the_bytes_where_they_take_longer(results):
-    elements = 2 * (64 * 16 * (32 + 128) + 3 * 128 * (32 + 128))
-    results["ceilings"][0]["gb_a_second"] = 4 * elements / 2e-3 / 1e9
-    assert tables.over_floor(results, results["timings"][0]) == pytest.approx(2)
-
-
-def test_targets_are_judged(results):
-    assert targets.table(results).splitlines()[2:] == [
-        "| device speed over plain | ≥ 1.8 | 2.50 (sac) | yes |",
-        "| speed over the segment loop | ≥ 10 | 12.00 (sac) | yes |",
-        "| device speed over plain, worst workload | ≥ 1 | 2.50 (sac) | yes |",
-        "| memory over plain | ≤ 1.1 | 1.33 (sac) | **no** |",
-    ]
+    assert row == "| sac | tf32 | cuda/row | 4.00 | 94 | **0.75x** | 12.00x |"
 
 
 def test_the_headlines_show_what_was_measured_and_what_was_not(results):
@@ -54,13 +38,17 @@ def test_the_headlines_show_what_was_measured_and_what_was_not(results):
     results["timings"] += [timing("fastrnn_triton", 6), timing("step_loop", 60, no_graph="refused")]
     rates = {"fastrnn, eager": 30, "stock": 4}
     rows = [{"workload": "sac", "arm": a, "iterations_a_second": r} for a, r in rates.items()]
-    text = headline.of(results, {"machine": results["machine"], "training": rows}, ["sac"])
+    rows[0]["route"] = "cuda/tile"
+    failures = [{"workload": "sac", "arm": "fastrnn", "error": "RuntimeError: no graph"}]
+    training = {"machine": results["machine"], "training": rows, "failures": failures}
+    text = headline.of(results, training, ["sac"])
     assert {
-        "| fastrnn | tf32 | 3.0e-04 | 5e-03 | sac | 1 |",
+        "| fastrnn (cuda/row) | tf32 | 3.0e-04 | 5e-03 | sac | 1 |",
         "| fastrnn triton | tf32 | **nan** | 5e-03 | ant | 3 |",
-        "| sac | fastrnn | 4.00 | **0.75x** | 12.00x | 2.00 | 2.50x |",
+        "| sac | fastrnn (cuda/row) | 4.00 | **0.75x** | 12.00x | 2.00 | 2.50x |",
         "| sac | fastrnn triton | 6.00 | **0.50x** | 8.00x | - | - |",
-        "| sac | - | 30.0 | 4.00 | - | 7.50x |",
+        "| sac | cuda/tile | - | 30.0 | 4.00 | - | 7.50x |",
+        "- training sac (fastrnn): RuntimeError: no graph",
         "- step_loop on sac in tf32 has only a wall time: refused",
     } <= set(text.splitlines())
 
@@ -71,7 +59,7 @@ def test_the_files_of_several_calls_are_joined(results, tmp_path, capsys):
     for path, each in zip(paths, (results, later), strict=True):
         path.write_text(json.dumps(each))
     report.main(list(map(str, paths)))
-    assert "| 4.00x | 1.50x | 12.00x | 2.00x |" in capsys.readouterr().out
+    assert "| 94 | 1.50x | 12.00x | 2.00x |" in capsys.readouterr().out
 
 
 def test_publishing_a_gpu_replaces_the_notice_and_keeps_the_cpu(results, tmp_path):
@@ -86,11 +74,3 @@ def test_publishing_a_gpu_replaces_the_notice_and_keeps_the_cpu(results, tmp_pat
     assert "no GPU figures" not in gpu
     assert all(text in gpu for text in ("Some GPU", "Device time", "| 2.00 |", "gpu-headline.png"))
     assert (tmp_path / publishing.KEPT / "gpu-headline.png").stat().st_size
-
-
-def test_results_from_before_precisions_and_memory_still_open():
-    old = [
-        {"workload": "sac", "arm": arm, "threads": 1, "median_ms": 2} for arm in ("fastrnn", "a")
-    ]
-    assert report.table(old) in saved.summary({"machine": {}, "jobs": {}, "timings": old})
-    assert report.table(old).endswith("| 1.00x |")

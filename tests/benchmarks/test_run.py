@@ -24,8 +24,7 @@ def test_writes_timings_with_their_hardware(tmp_path):
     assert (ours["arm"], plain["arm"], ours["threads"]) == ("fastrnn", "plain", 1)
     assert ours["calls"] >= 5
     assert ours["peak_mib"] > 3 * 0.9  # it saves 5 of [T, B, H], and returns one
-    (ceiling,) = found["ceilings"]
-    assert min(ceiling["gflops"], ceiling["gb_a_second"]) > 0
+    assert ours["route"].startswith("cpu")
     assert f"{plain['median_ms'] / ours['median_ms']:.2f}x" in (tmp_path / "table.md").read_text()
 
 
@@ -68,8 +67,8 @@ def test_a_rehearsal_with_a_crash_and_a_hang_reports_the_rest(tmp_path, monkeypa
     assert "| fastrnn | float32 |" in errors
     measured = re.findall(r"^\| (\w+) \| fastrnn \|.*x", layers, re.M)
     assert measured == ["sac", "step"]
-    assert re.search(r"\| ppo \| - \| [\d.]+ \| [\d.]+ \| - \| .*x", agents)
-    assert re.search(r"\| sac( \| [\d.]+){3}( \| \S+x\S*){2}", agents)
+    assert re.search(r"\| ppo \| cpu\S* \| - \| [\d.]+ \| [\d.]+ \| - \| .*x", agents)
+    assert re.search(r"\| sac \| cpu\S*( \| [\d.]+){3}( \| \S+x\S*){2}", agents)
     assert problems.count("\n- ") == 2
 
 
