@@ -46,31 +46,32 @@ _SCHEDULERS = (
     lr_scheduler.PolynomialLR,
     lr_scheduler.StepLR,
 )
-# By the end of a key: the classes that it can name. Their arguments are under `<key>_kwargs`.
-_COMPONENTS = {
-    "rate_scheduler": _SCHEDULERS,
-    "preprocessor": (RunningStandardScaler,),
-    "noise": (GaussianNoise, OrnsteinUhlenbeckNoise),
+_SCALED = ("observation", "state", "shared_state", "value")
+_NOISES = ("noise", "exploration_noise", "smooth_regularization_noise")
+# The classes that a key can name. Their arguments are under `<key>_kwargs`.
+_COMPONENTS: dict[str, tuple[type, ...]] = {
+    "learning_rate_scheduler": _SCHEDULERS,
+    **{f"{name}_preprocessor": (RunningStandardScaler,) for name in _SCALED},
+    **dict.fromkeys(_NOISES, (GaussianNoise, OrnsteinUhlenbeckNoise)),
 }
-_COUNTS = (
-    "rollouts sequence_length learning_epochs mini_batches gradient_steps batch_size policy_delay"
-)
-_SHARES = "discount_factor lambda gae_lambda polyak"
+_COUNT, _POSITIVE = Range(1, 10**6, whole=True), Range(0, 10**9)
+_FINITE = Range(-(10**9), 10**9)  # an infinite factor would make every gradient step a skipped one
 _RANGES = {
-    **dict.fromkeys(_COUNTS.split(), Range(1, 10**6, whole=True)),
-    **dict.fromkeys((*_SHARES.split(), "learning_rate", *version.RATES), values.SHARE),
-    **dict.fromkeys(("ratio_clip", "value_loss_scale", "initial_entropy_value"), Range(0)),
-    "smooth_regularization_clip": Range(0),
-    "burn_in": Range(0, 10**6, whole=True),
-    "target_entropy": Range(),
+    **dict.fromkeys(("rollouts", "sequence_length", "learning_epochs", "mini_batches"), _COUNT),
+    **dict.fromkeys(("gradient_steps", "batch_size", "policy_delay"), _COUNT),
+    **dict.fromkeys(("discount_factor", "lambda", "gae_lambda", "polyak"), values.SHARE),
+    **dict.fromkeys(("learning_rate", *version.RATES), values.SHARE),
+    **dict.fromkeys(("ratio_clip", "smooth_regularization_clip"), Range(0)),
+    **dict.fromkeys(("value_loss_scale", "initial_entropy_value"), _POSITIVE),
+    **dict.fromkeys(("entropy_loss_scale", "rewards_shaper_scale", "target_entropy"), _FINITE),
+    "burn_in": _COUNT._replace(least=0),
 }
 _INNER_RANGES = {
     "experiment": {"write_interval": Range(), "checkpoint_interval": Range()},
     "exploration": {"timesteps": Range(0, whole=True)},
 }
-_NOISE_RANGES = dict.fromkeys(("mean", "theta", "base_scale"), Range()) | dict.fromkeys(
-    ("std", "sigma"), Range(0)
-)
+_NOISE_RANGES = {"std": _POSITIVE, "sigma": _POSITIVE}
+_NOISE_RANGES |= dict.fromkeys(("mean", "theta", "base_scale"), _FINITE)
 _SUPPLIED = ("size", "device")  # by the Runner, over any that are given
 
 
@@ -132,17 +133,19 @@ def read(section: Any) -> AgentSection:
 
 def _resolve_components(where: str, section: dict[str, Any]) -> None:
     """Puts a class in place of its name. skrl evaluates an expression with a call by itself."""
-    for key, value in list(section.items()):
-        kinds = [kind for end, kinds in _COMPONENTS.items() if key.endswith(end) for kind in kinds]
-        if not (kinds and value and isinstance(value, str)) or "(" in value:
+    for key, kinds in _COMPONENTS.items():
+        value, arguments = section.get(key), section.pop(f"{key}_kwargs", None) or {}
+        if not value:
             continue
-        classes = {kind.__name__: kind for kind in kinds}
-        section[key] = classes[values.choice(f"{where}.{key}", value, classes)]
-        defaults = values.keywords(section[key], without=("optimizer",))
-        defaults |= {name: None for name in _SUPPLIED if name in defaults}
-        arguments = section.get(f"{key}_kwargs") or {}
-        if not isinstance(arguments, list):  # which has one entry for each optimizer
-            arguments = values.section(
-                f"{where}.{key}_kwargs", arguments, defaults, **_NOISE_RANGES
-            )
+        for_each_optimizer = isinstance(arguments, list) and kinds is _SCHEDULERS
+        each = value if isinstance(value, list) and kinds is _SCHEDULERS else [value]
+        if not all(x is None or callable(x) for x in each) and "(" not in str(value):
+            classes = {kind.__name__: kind for kind in kinds}
+            section[key] = classes[values.choice(f"{where}.{key}", value, classes)]
+            defaults = values.keywords(section[key], without=("optimizer",))
+            defaults |= {name: None for name in _SUPPLIED if name in defaults}
+            if not for_each_optimizer:
+                arguments = values.section(
+                    f"{where}.{key}_kwargs", arguments, defaults, **_NOISE_RANGES
+                )
         section[f"{key}_kwargs"] = arguments

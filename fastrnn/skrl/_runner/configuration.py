@@ -49,7 +49,7 @@ def read(cfg: Any, env: Any) -> Configuration:
         "models": models.read_for(agent.name, found.get("models"), env),
         "memory": _memory(found.get("memory", {}), agent.for_skrl.get("rollouts"), env.num_envs),
         "agent": agent.for_skrl,
-        "trainer": {"class": "SequentialTrainer"} | trainer,
+        "trainer": trainer | _class("trainer", trainer, "SequentialTrainer"),
     }
     scale = models.action_scale(found["models"], checked["models"]["policy"], env)
     return Configuration(checked, own_models=True, agent=agent, action_scale=scale)
@@ -124,4 +124,8 @@ def _memory(section: Any, rollouts: int | None, num_envs: int) -> dict[str, Any]
         raise invalid(
             "agent.rollouts" if rollouts else "memory.memory_size", expected, size, reason
         )
-    return {"class": "RandomMemory", **found, "memory_size": size}
+    return found | _class("memory", found, "RandomMemory") | {"memory_size": size}
+
+
+def _class(where: str, section: dict[str, Any], only: str) -> dict[str, str]:
+    return {"class": values.choice(f"{where}.class", section.get("class", only), [only])}

@@ -1,12 +1,12 @@
 """Checks the `models` section: its roles, their classes, and what they read."""
 
+import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gymnasium import spaces
-from skrl import logger
 
 from fastrnn.skrl._compat import api
 from fastrnn.skrl._models.actions import ActionScale, with_limit
@@ -122,7 +122,10 @@ def action_scale(
                 "it to the configuration, give the task bounds, or use PPO"
             )
         else:
-            logger.warning(f"the actions {space} keep within ±1: set models.policy.action_limit")
+            message = (
+                f"the policy keeps the actions {space} within 1 of 0, unless it has an action_limit"
+            )
+            logging.getLogger("fastrnn").warning(message)
     return ActionScale(space, env.device) if scaled else None
 
 
