@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import decimal
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,23 +27,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"fastrnn._cli.{options.pop('command')}")
     except ImportError as error:
         parser.exit(1, f"fastrnn: {error}. This command needs the [skrl] extra of fastrnn\n")
-    try:
+    with refusing(OSError):
         return int(command.run(**options))
-    except (OSError, _Refusal) as error:
-        parser.exit(1, f"fastrnn: {' '.join(str(error).split())}\n")
-
-
-class _Refusal(Exception):
-    pass
 
 
 @contextlib.contextmanager
-def refusing() -> Iterator[None]:
-    """Ends the command with one line if the block, which reads the user's input, refuses it."""
+def refusing(errors: Any = (ValueError, ImportError)) -> Iterator[None]:
+    """Ends the command with one line on these errors; by default, on those of bad input."""
     try:
         yield
-    except (ValueError, ImportError) as error:
-        raise _Refusal(error) from error
+    except errors as error:
+        print("fastrnn:", *str(error).split(), file=sys.stderr)
+        sys.exit(1)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -46,13 +46,9 @@ class Settings:
     def __init__(self, path: Path) -> None:
         """Reads a file, and checks what the command itself uses. The Runner checks the rest."""
         self.cfg = cfg = values.parsed(Runner.load_cfg_from_yaml(path))
-        name = (
-            SECTION
-            if SECTION in cfg
-            else next((key for key in cfg if str(key).lower() == SECTION), SECTION)
-        )
+        spellings = (key for key in (SECTION, *cfg) if key in cfg and str(key).lower() == SECTION)
         ranges = {"num_envs": _NUM_ENVS, "final_gae_lambda": values.SHARE}
-        own = values.section(SECTION, cfg.pop(name, {}), _DEFAULTS, **ranges)
+        own = values.section(SECTION, cfg.pop(next(spellings, None), {}), _DEFAULTS, **ranges)
         self.own = cfg[SECTION] = _DEFAULTS | own
         if not isinstance(self.own["env"], (str, type(None))):
             raise values.invalid(f"{SECTION}.env", "a gymnasium id, or null", own["env"])
@@ -97,12 +93,8 @@ class Settings:
             timesteps = timesteps or self.cfg["trainer"].get("timesteps")
             timesteps = values.number("trainer.timesteps", timesteps, values.Range(1, whole=True))
         if self.own["num_envs"] == "auto":
-            count = (
-                2 ** round(math.log2(transitions / _USUAL_TIMESTEPS))
-                if transitions
-                else _USUAL_ENVS
-            )
-            self.own["num_envs"] = min(max(count, _FEWEST_ENVS), _MOST_ENVS)
+            wanted = transitions / _USUAL_TIMESTEPS if transitions else _USUAL_ENVS
+            self.own["num_envs"] = min(max(2 ** round(math.log2(wanted)), _FEWEST_ENVS), _MOST_ENVS)
         count = self.own["num_envs"]
         if transitions and transitions < count:
             expected = f"at least {count}, a step of each environment"
@@ -111,19 +103,17 @@ class Settings:
 
     def set_cell(self, cell: str) -> None:
         """Replaces every recurrent layer: for "none", with a dense layer of its size."""
-        replaced = False
-        for role, model in self.cfg["models"].items():
-            if isinstance(model, dict):
-                network = networks.read(f"models.{role}.network", model.get("network"))
-                for container in network:
-                    replaced |= _replace_cells(container, cell)
-                model["network"] = network
-        if not replaced and cell != "none":
+        if self.cell == "none":
             raise ValueError(
                 f"--cell {cell} replaces recurrent layers, and the configuration has none: add "
                 f"one such as `{cell}: 64` to its layers"
             )
-        if replaced and cell == "none" and self.agent != "PPO":
+        for role, model in self.cfg["models"].items():
+            if isinstance(model, dict):
+                model["network"] = networks.read(f"models.{role}.network", model.get("network"))
+                for container in model["network"]:
+                    _replace_cells(container, cell)
+        if cell == "none" and self.agent != "PPO":
             # Its sequences become single steps: keep the number of transitions in a batch.
             agent = self.cfg["agent"]
             length = agents.read(agent).sequence_length
@@ -132,9 +122,7 @@ class Settings:
 
     @property
     def cell(self) -> str:
-        return next(
-            (kind for kind in models.layer_kinds(self.cfg["models"]) if kind in CELLS), "none"
-        )
+        return next((word for word in models.words(self.cfg["models"]) if word in CELLS), "none")
 
     def fit_to(self, actions: Any) -> None:
         """Gives the policy the class that the action space needs."""
@@ -192,19 +180,12 @@ def _is_gaussian(model: Any) -> bool:
     return isinstance(model, dict) and str(model.get("class")).lower() == "gaussianmixin"
 
 
-def _replace_cells(container: dict[str, Any], cell: str) -> bool:
-    found = False
+def _replace_cells(container: dict[str, Any], cell: str) -> None:
     for i, layer in enumerate(container["layers"]):
         ((kind, keywords),) = layer.items()
-        if kind not in networks.RECURRENT_LAYERS:
-            continue
-        found = True
-        if cell == "none":
+        if kind in networks.RECURRENT_LAYERS and cell == "none":
             container["layers"][i] = keywords["hidden_size"]
             container["activations"][i] = container["activations"][i] or "tanh"
-        elif cell != kind:
-            particular = ("proj_size", "nonlinearity")
-            container["layers"][i] = {
-                cell: {k: keywords[k] for k in keywords if k not in particular}
-            }
-    return found
+        elif kind in networks.RECURRENT_LAYERS and cell != kind:
+            common = {k: keywords[k] for k in keywords if k not in ("proj_size", "nonlinearity")}
+            container["layers"][i] = {cell: common}

@@ -2,12 +2,14 @@
 
 import dataclasses
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import skrl
 from skrl.envs.wrappers.torch import Wrapper
 from skrl.models.torch import GaussianMixin, MultivariateGaussianMixin
 from skrl.trainers.torch import sequential
+from skrl.utils.runner import torch as stock
 
 _V1 = skrl.__version__.startswith("1.")
 
@@ -27,6 +29,15 @@ _RENAMED = {
     "state_preprocessor_kwargs": "observation_preprocessor_kwargs",
 }
 RATES = ("actor_learning_rate", "critic_learning_rate", "entropy_learning_rate")
+
+
+class RunnerBase(stock.Runner):
+    """skrl's Runner, which asks a subclass for each model, agent, memory and trainer by name."""
+
+    _find: Callable[[str, Callable[[str], Any]], Any]  # given the name, and skrl's finder
+
+    def _component(self, name: str) -> Any:
+        return self._find(name, super()._component)
 
 
 def seed_environment(env: Any, seed: int | None) -> None:

@@ -21,37 +21,27 @@ SCALE_ACTIONS = "scale_actions"
 _SEPARATE = "or set models.separate to True"
 
 
-def layer_kinds(section: Any) -> Iterator[str]:
-    """The names of the layers, in lower case, in a section that is not checked yet."""
-    for _, _, container in _containers(section):
-        for layer in [container.get("type"), *_as_list(container.get("layers"))]:
-            words = layer if isinstance(layer, Mapping) else [layer]
-            yield from (word.strip().lower() for word in words if isinstance(word, str))
+def words(section: Any) -> Iterator[str]:
+    """The classes, layers and activations, in lower case, of a section that is not checked yet."""
+    for _, model, container in _containers(section):
+        named = [model.get("class"), container.get("type"), *_as_list(container.get("activations"))]
+        for layer in _as_list(container.get("layers")):
+            named += layer if isinstance(layer, Mapping) else [layer]
+        yield from (word.strip().lower() for word in named if isinstance(word, str))
 
 
 def need_our_agent(section: Any) -> bool:
     """Whether there is `scale_actions`, or a recurrent layer, be it misspelt."""
-    recurrent = any(
-        values.closest(kind, networks.RECURRENT_LAYERS) for kind in layer_kinds(section)
-    )
+    recurrent = any(values.closest(word, networks.RECURRENT_LAYERS) for word in words(section))
     return recurrent or (isinstance(section, Mapping) and SCALE_ACTIONS in section)
 
 
 def are_beyond_skrl(section: Any) -> bool:
-    """Whether models with no recurrent layer still need our instantiators."""
-    words = set(layer_kinds(section))
-    for _, model, container in _containers(section):
-        # skrl takes any bare word among the layers for a flatten.
-        if any(
-            isinstance(x, str) and x.strip().lower() != "flatten"
-            for x in _as_list(container.get("layers"))
-        ):
-            return True
-        words |= {
-            str(x).strip().lower()
-            for x in (model.get("class"), *_as_list(container.get("activations")))
-        }
-    return bool(words & {networks.LAYER_NORM, "silu", *map(str.lower, instantiators.OWN_KEYS)})
+    """Whether skrl lacks a part of the models, or would take a mistyped layer for a flatten."""
+    ours = {networks.LAYER_NORM, "silu", *map(str.lower, instantiators.OWN_KEYS)}
+    layers = [x for *_, each in _containers(section) for x in _as_list(each.get("layers"))]
+    bare = {layer.strip().lower() for layer in layers if isinstance(layer, str)}
+    return bool(bare - {"flatten"} or ours & {*words(section)})
 
 
 def check_inputs(section: Any, env: Any) -> None:

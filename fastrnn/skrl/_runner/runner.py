@@ -2,19 +2,18 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from skrl import config
-from skrl.utils.runner import torch as stock
 
 from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._environments import report_episode_ends
 from fastrnn.skrl._runner import configuration, instantiators, values
-from fastrnn.skrl._runner.agents import AGENTS
+from fastrnn.skrl._runner.agents import AGENTS, AgentSection
 
 
-class Runner(stock.Runner):
+class Runner(version.RunnerBase):
     """skrl's `Runner`, with the same arguments, whose networks may hold `lstm`, `gru` and `rnn`.
 
     With such a layer, or an `agent.class` that ends in `_RNN`, the agent is fastrnn's. It hears
@@ -24,6 +23,7 @@ class Runner(stock.Runner):
 
     def __init__(self, env: Any, cfg: Mapping[str, Any], **kwargs: Any) -> None:
         self._configuration, self._given = configuration.read(cfg, env), values.parsed(cfg)
+        self._num_envs = env.num_envs
         super().__init__(env, self._configuration.for_skrl, **kwargs)
         seed = self._configuration.for_skrl.get("seed")
         if self._configuration.own_models and seed is not None:
@@ -39,30 +39,24 @@ class Runner(stock.Runner):
 
     @staticmethod
     def load_cfg_from_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-        """Raises an error that names the file and the line, where skrl's would return nothing."""
+        """Reads a configuration. An error names the file and the line; skrl's returns nothing."""
         from fastrnn.skrl._runner import yaml_file  # skrl does not depend on PyYAML
 
         return yaml_file.load(path)
 
-    def _component(self, name: str) -> Any:
-        agent = self._configuration.agent
+    def _find(self, name: str, skrls: Callable[[str], Any]) -> Any:
+        _, own_models, agent, scale = self._configuration
         if agent and name.upper() == agent.name:
-            return self._make_agent
-        if self._configuration.own_models and name in (
-            *instantiators.CLASSES,
-            instantiators.SHARED,
-        ):
-            sizes = self._env.num_envs, agent.sequence_length if agent else 1
-            scale = self._configuration.action_scale
+            return functools.partial(self._make_agent, agent)
+        if own_models and name in (*instantiators.CLASSES, instantiators.SHARED):
+            sizes = self._num_envs, agent.sequence_length if agent else 1
             return functools.partial(instantiators.instantiate, name, *sizes, scale)
-        component = super()._component(name)
+        component = skrls(name)
         if component in instantiators.SKRL_INSTANTIATORS:
             return functools.partial(instantiators.with_float32_spaces, component)
         return component
 
-    def _make_agent(self, **arguments: Any) -> Any:
-        agent = self._configuration.agent
-        assert agent is not None
+    def _make_agent(self, agent: AgentSection, **arguments: Any) -> Any:
         # A squashed policy has bounds where the environment has none, and noise must keep to them.
         arguments["action_space"] = arguments["models"]["policy"].action_space
         if shaper := self._given["agent"].get("rewards_shaper"):  # which skrl 1.4's Runner drops

@@ -151,6 +151,11 @@ def test_a_configuration_that_would_not_explore_is_refused_before_a_step(cfg, sp
     assert not env.age.any()
 
 
+def test_a_limit_that_nobody_chose_is_told(caplog):
+    Runner(lab.lab(), lab.sac())
+    assert "unless it has an action_limit" in caplog.text
+
+
 def test_a_policy_that_moves_its_own_output_into_the_range_trains():
     cfg = lab.ppo(value=lab.network("[4]"))
     cfg["models"]["policy"]["output"] = "150 + ACTIONS"

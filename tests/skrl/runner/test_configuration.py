@@ -246,6 +246,8 @@ def test_sacs_mistakes(change, message):
         ({"exploration_noise_kwargs": {"mean": 0}}, "exploration_noise_kwargs.std: .*a number"),
         ({"exploration_noise": "Gauss"}, "agent.exploration_noise: .*'OrnsteinUhlenbeckNoise'"),
         ({"learning_rate": [0.1]}, "agent.learning_rate: expected one rate, or 2"),
+        ({"exploration_noise": True}, "agent.exploration_noise: .*'GaussianNoise'"),
+        ({"rewards_shaper_scale": float("inf")}, "agent.rewards_shaper_scale: .*at most"),
         ({"policy_delay": 0}, "agent.policy_delay: .*1 or more"),
     ],
 )
