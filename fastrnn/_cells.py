@@ -1,4 +1,4 @@
-"""One record for each cell: all that code around its arithmetic needs to know.
+"""Describes each built-in cell, for the code around its arithmetic.
 
 The arithmetic is in `_kernels/reference.py`, `csrc/cells.h` and `triton/kernels/cells.py`. Calls
 carry a cell's name and not its record, since registered ops and TorchScript take only the name.
@@ -23,7 +23,7 @@ class Cell(NamedTuple):
         return self.slots > self.gates
 
     def build(self, package: Any, *args: Any, **kwargs: Any) -> Any:
-        """A layer of this cell, from `torch.nn` or from `fastrnn`."""
+        """Builds a layer of this cell, from `torch.nn` or from `fastrnn`."""
         return getattr(package, self.module)(*args, **dict(self.options), **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Where fastrnn keeps files between runs, and how it writes them."""
+"""Finds fastrnn's cache folder, and writes files atomically."""
 
 import os
 import tempfile
@@ -6,14 +6,14 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Raises RuntimeError where the user has no home."""
+    """Returns the cache folder, or raises RuntimeError where the user has no home."""
     if chosen := os.environ.get("FASTRNN_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastrnn")
 
 
 def write_whole(path: Path, contents: bytes) -> None:
-    """Another process sees all of the file or none of it."""
+    """Writes a file so that another process sees all of it or none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)

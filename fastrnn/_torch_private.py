@@ -7,17 +7,14 @@ layers reach their kernels through the registered ops, and agents capture no gra
 import contextlib
 import functools
 import operator
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function")
 MISSING: list[str] = []
-
-
-class _Decorator(Protocol):
-    def __call__(self, function: _Function, /) -> _Function: ...
 
 
 def _find(*paths: str) -> Any:
@@ -46,7 +43,8 @@ is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
 _find("autograd.forward_ad._current_level")  # -1 outside forward mode; read at each call
 forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")
 
-overload_method: _Decorator = _find("_jit_internal._overload_method") or (lambda method: method)
+overload_method: Callable[[_Function], _Function]
+overload_method = _find("_jit_internal._overload_method") or (lambda method: method)
 set_eval_frame = _find("_C._dynamo.eval_frame.set_eval_frame")
 current_raw_stream = _find_in_cuda("_C._cuda_getCurrentRawStream")
 # Before torch 2.9, one public flag serves all of cuDNN.

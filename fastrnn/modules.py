@@ -52,9 +52,6 @@ class LSTM(TorchLayer, nn.LSTM):
         else:
             return self._run_scripted(input, hx, done, reset)
 
-    def _as_hx(self, state: list[Tensor]) -> Pair:
-        return state[0], state[1]
-
 
 class GRU(TorchLayer, nn.GRU):
     """`torch.nn.GRU`, whose state never crosses an episode boundary. See `LSTM`."""
@@ -80,9 +77,6 @@ class GRU(TorchLayer, nn.GRU):
         else:
             return self._run_scripted(input, hx, done, reset)
 
-    def _as_hx(self, state: list[Tensor]) -> Tensor:
-        return state[0]
-
 
 class RNN(TorchLayer, nn.RNN):
     """`torch.nn.RNN`, whose state never crosses an episode boundary. See `LSTM`."""
@@ -107,6 +101,3 @@ class RNN(TorchLayer, nn.RNN):
             return self._run_packed(input, hx, done, reset)
         else:
             return self._run_scripted(input, hx, done, reset)
-
-    def _as_hx(self, state: list[Tensor]) -> Tensor:
-        return state[0]

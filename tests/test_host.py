@@ -45,8 +45,7 @@ def test_a_masked_step_makes_few_python_calls_and_only_allocates(cell, x, done, 
     assert 0 < len(calls) <= 32, calls
     ops = {event.name for event in profile.events() if event.name.startswith("aten::")}
     assert ops
-    mask_for_backward = {"aten::clone", "aten::copy_"} if gradients else set()
-    assert all("empty" in op for op in ops - mask_for_backward), ops
+    assert all("empty" in op for op in ops), ops
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])

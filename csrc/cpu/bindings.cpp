@@ -14,8 +14,7 @@ PyObject* call_kernel(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject
   std::size_t set = 0;
   int threads = 1;
   if (!Arguments(tuple).read(set, threads, p.cell, p.format, p.steps, p.rows, p.inputs, p.hidden,
-                             p.batch_first, p.x, p.done, p.reset, p.w_ih, p.w_hh, p.saved,
-                             rest...)) {
+                             p.batch_first, p.x, p.w_ih, p.w_hh, p.saved, p.closed, rest...)) {
     return nullptr;
   }
   if (set >= cpu::instruction_sets().size()) {
@@ -29,8 +28,8 @@ PyObject* call_kernel(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject
 
 PyObject* forward(PyObject*, PyObject* tuple) {
   cpu::Forward p{};
-  return call_kernel(&cpu::Kernels::forward, tuple, p, p.b_ih, p.b_hh, p.h0, p.c0, p.out, p.h_n,
-                     p.c_n);
+  return call_kernel(&cpu::Kernels::forward, tuple, p, p.done, p.reset, p.b_ih, p.b_hh, p.h0, p.c0,
+                     p.out, p.h_n, p.c_n);
 }
 
 PyObject* backward(PyObject*, PyObject* tuple) {

@@ -36,8 +36,18 @@ bool solve(const Problem& given, int threads) {
   return true;
 }
 
+// Backward reads `closed` in place of the masks, which the caller may have overwritten by then.
+bool forward(const Forward& p, int threads) {
+  for (Index boundary = 0; p.closed && boundary <= p.steps; ++boundary) {
+    for (Index row = 0; row < p.rows; ++row) {
+      p.closed[boundary * p.rows + row] = is_closed(p, boundary, row);
+    }
+  }
+  return solve<ForwardPass>(p, threads);
+}
+
 }  // namespace
 
-extern const Kernels FASTRNN_ISA{solve<ForwardPass>, solve<BackwardPass>};
+extern const Kernels FASTRNN_ISA{forward, solve<BackwardPass>};
 
 }  // namespace fastrnn::cpu

@@ -114,16 +114,20 @@ View<Float> at_step(const Layer& layer, Float* array, Index width, Index step) {
   return {array + step * layer.rows * width, width};
 }
 
-inline bool is_closed(const Layer& layer, Index boundary, Index row) {
+inline bool is_closed(const Forward& layer, Index boundary, Index row) {
   auto holds = [&](const std::uint8_t* mask, Index step) {
     return mask && 0 <= step && step < layer.steps && *at_step(layer, mask, 1, step)[row];
   };
   return holds(layer.done, boundary - 1) || holds(layer.reset, boundary);
 }
 
+inline bool is_closed(const Backward& layer, Index boundary, Index row) {
+  return layer.closed[boundary * layer.rows + row];
+}
+
 // Calls `use(i)` for each i-th of `rows` whose boundary is closed.
-template <class Use>
-FASTRNN_INLINE void for_each_closed(const Layer& layer, Index boundary, Range rows,
+template <class Problem, class Use>
+FASTRNN_INLINE void for_each_closed(const Problem& layer, Index boundary, Range rows,
                                     const Use& use) {
   for (Index i = 0; i < rows.size(); ++i) {
     if (is_closed(layer, boundary, rows.begin + i)) use(i);

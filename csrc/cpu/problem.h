@@ -19,21 +19,22 @@ struct Layer {
   const char* cell;  // its `kName` in cells.h
   Format format;
   Index steps, rows, inputs, hidden;
-  bool batch_first;           // arrays marked * are [B, T, ...] instead
-  const float* x;             // [T, B, I] *
-  const std::uint8_t* done;   // [T, B] *, or null; closes the boundary after its step
-  const std::uint8_t* reset;  // [T, B] *, or null; closes the boundary before its step
-  const float* w_ih;          // [G * H, I]
-  const float* w_hh;          // [G * H, H]
-  float* saved;               // [T, B, slots + states, H]; null in a forward without gradients
+  bool batch_first;      // arrays marked * are [B, T, ...] instead
+  const float* x;        // [T, B, I] *
+  const float* w_ih;     // [G * H, I]
+  const float* w_hh;     // [G * H, H]
+  float* saved;          // [T, B, slots + states, H]; null in a forward without gradients
+  std::uint8_t* closed;  // [T + 1, B]: the boundaries that no state crosses; null likewise
 };
 
 // `c` is null unless the cell has two states.
 struct Forward : Layer {
-  const float *b_ih, *b_hh;  // [G * H], or null
-  const float *h0, *c0;      // [B, H]
-  float* out;                // [T, B, H] *
-  float *h_n, *c_n;          // [B, H]
+  const std::uint8_t* done;   // [T, B] *, or null; closes the boundary after its step
+  const std::uint8_t* reset;  // [T, B] *, or null; closes the boundary before its step
+  const float *b_ih, *b_hh;   // [G * H], or null
+  const float *h0, *c0;       // [B, H]
+  float* out;                 // [T, B, H] *
+  float *h_n, *c_n;           // [B, H]
 };
 
 // A null input gradient counts as zero; a null output gradient is not computed.

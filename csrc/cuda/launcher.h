@@ -1,4 +1,4 @@
-// Enqueues a pass that a route has laid out in advance: see fastrnn/_kernels/cuda/loops.py. It
+// Enqueues a pass that a route has laid out in advance: see fastrnn/_kernels/cuda/routes.py. It
 // allocates nothing and waits for nothing.
 #pragma once
 

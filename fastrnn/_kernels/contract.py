@@ -1,4 +1,4 @@
-"""What every backend is given, and what a backend with kernels of its own provides.
+"""Defines what a backend is given, and what a backend with kernels provides.
 
 T steps, B rows, I inputs, H hidden units, G gates.
 
@@ -64,7 +64,7 @@ class Sizes(NamedTuple):
 
 
 class Job(NamedTuple):
-    """All that a route's choice of code, launch settings and scratch memory may depend on.
+    """The facts of a call on which a route's code, launches and scratch memory may depend.
 
     The calls of one job differ in their addresses and alignment, in which masks they have, and in
     which gradients are given and wanted.
@@ -81,7 +81,7 @@ class Job(NamedTuple):
 
 
 class Results(NamedTuple):
-    """What a forward pass gives; or the gradients of the same, with None for zeros."""
+    """The results of a forward pass; or their gradients, with None for zeros."""
 
     out: Tensor | None  # [T, B, H]
     h: Tensor | None  # [B, H]
@@ -89,7 +89,7 @@ class Results(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """What a backward pass gives, with None for what nobody needs."""
+    """The results of a backward pass, with None for those that nobody needs."""
 
     x: Tensor | None
     h: Tensor | None
@@ -98,7 +98,7 @@ class Gradients(NamedTuple):
 
 
 class Launcher(Protocol):
-    """A route, with every decision made that its job allows.
+    """Launches a route's kernels for one job, with every decision made in advance.
 
     It is given contiguous tensors that agree with the job, and fills every result. It allocates its
     scratch memory in each call and keeps no tensor, since threads, streams and graphs share it.
@@ -122,7 +122,7 @@ class Route(Protocol):
         """A plain word, unique within its backend. `backend="cuda/row"` allows only that route."""
 
     def check_job(self, job: Job) -> Job | None:
-        """A small job that reaches the same compiled code and launch settings on this route.
+        """Returns a small job that reaches the same compiled code and launch settings.
 
         It keeps I and H. Before `job` first runs, this one is prepared on the route, whether or not
         the backend would offer it, and compared with the reference. Jobs with equal answers share
@@ -137,18 +137,16 @@ class Backend(Protocol):
     """A module with kernels. Its jobs have sizes of at least 1, within the limits above."""
 
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why it cannot serve such tensors, or None if it can."""
+        """Says why the backend cannot serve such tensors, or returns None if it can."""
 
     def routes_for(self, job: Job) -> Sequence[Route]:
-        """Every route that can serve the job, the preferred first."""
+        """Lists every route that can serve the job, the preferred first."""
 
     def saved_layout(self, job: Job) -> Layout:
-        """What forward keeps for backward, on any route. T and B may be symbolic, and B zero.
+        """Lays out what forward keeps for backward, on any route. T and B may be symbolic, or B 0.
 
-        A caller may overwrite its masks before backward, so backward's `Call` has copies of them,
-        at a launch for each. A backend spares those by listing last a bool `[T + 1, B]`, which its
-        forward fills as `boundaries.py` describes, with or without masks, in either layout.
-        Backward's `Call` then has no masks.
+        The last array is a bool `[T + 1, B]`, which forward fills as `boundaries.py` describes.
+        Backward's `Call` has no masks, since the caller may have overwritten them.
         """
 
 
@@ -156,8 +154,14 @@ class KernelFailure(RuntimeError):
     """A kernel did not compile or launch."""
 
 
+def dtype_refusal(dtype: torch.dtype) -> str | None:
+    if dtype == torch.float32 or dtype in HALVES:
+        return None
+    return f"expected torch.float32, torch.float16 or torch.bfloat16, found {dtype}"
+
+
 def addresses(*arrays: Tensor | None) -> list[int]:
-    """As `fastrnn._native` takes arrays."""
+    """Returns the arrays' addresses, with 0 for None, as `fastrnn._native` takes them."""
     found = []
     for array in arrays:  # a comprehension would cost a call
         found.append(0 if array is None else array.data_ptr())

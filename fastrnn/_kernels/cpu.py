@@ -9,14 +9,13 @@ from torch import Tensor
 
 from fastrnn import _native
 from fastrnn._cells import CELLS
-from fastrnn._kernels import forks
+from fastrnn._kernels import contract, forks
 from fastrnn._kernels.contract import Call, Gradients, Job, Layout, Results, Route, addresses
 
 # As in csrc/cpu/problem.h.
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 INSTRUCTION_SETS = _native.instruction_sets()
-instruction_set = 0  # of the first route: the fastest, though tests run the others
 
 
 def _borrow_torch_threads() -> bool:
@@ -39,15 +38,14 @@ THREADED = _borrow_torch_threads()
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return f"expected tensors on the CPU, found them on {device}"
-    if dtype not in _FORMATS:
-        return f"expected torch.float32, torch.float16 or torch.bfloat16, found {dtype}"
-    return None
+    return contract.dtype_refusal(dtype)
 
 
 def saved_layout(job: Job) -> Layout:
     steps, rows, _, hidden, _ = job.sizes
     cell = CELLS[job.cell]
-    return [((steps, rows, cell.slots + cell.states, hidden), torch.float32)]
+    values = (steps, rows, cell.slots + cell.states, hidden), torch.float32
+    return [values, ((steps + 1, rows), torch.bool)]
 
 
 def routes_for(job: Job) -> list[Route]:
@@ -72,16 +70,16 @@ class _CpuLauncher:
         self._problem = (job.cell.encode(), _FORMATS[job.dtype], *job.sizes[:4], job.batch_first)
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
-        inputs = call.x, call.done, call.reset, call.weight_ih, call.weight_hh
-        rest = saved[0] if saved else None, call.bias_ih, call.bias_hh, call.h, call.c, *results
-        _native.cpu_forward(*self._settings(), *addresses(*inputs, *rest))
+        layer = call.x, call.weight_ih, call.weight_hh, *(saved or (None, None))
+        inputs = call.done, call.reset, call.bias_ih, call.bias_hh, call.h, call.c
+        _native.cpu_forward(*self._settings(), *addresses(*layer, *inputs, *results))
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
     ) -> None:
-        inputs = call.x, call.done, call.reset, call.weight_ih, call.weight_hh
-        _native.cpu_backward(*self._settings(), *addresses(*inputs, saved[0], *incoming, *grads))
+        layer = call.x, call.weight_ih, call.weight_hh, *saved
+        _native.cpu_backward(*self._settings(), *addresses(*layer, *incoming, *grads))
 
     def _settings(self) -> tuple[Any, ...]:
         threads = torch.get_num_threads() if THREADED and not forks.in_child else 1
-        return self._instruction_set or instruction_set, threads, *self._problem
+        return self._instruction_set, threads, *self._problem

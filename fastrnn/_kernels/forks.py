@@ -1,4 +1,4 @@
-"""What a forked process needs. Imported with the package, since the kernels load too late.
+"""Sets a forked process to one thread. It is imported with the package, before any fork.
 
 A fork inherits OpenMP's pool without its threads, and would wait for ever on them.
 """

@@ -1,4 +1,4 @@
-"""What the two GPU backends share: the cards and precisions they serve, and what they save."""
+"""The rules that both GPU backends follow: their cards, precisions and saved arrays."""
 
 import functools
 import threading
@@ -11,7 +11,6 @@ from fastrnn import _torch_private
 from fastrnn._cells import CELLS
 from fastrnn._kernels.contract import Job, Layout
 
-_PRECISIONS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _threads = threading.local()
 
 
@@ -26,17 +25,11 @@ def device_refusal(device: torch.device) -> str | None:
     return None
 
 
-def dtype_refusal(dtype: torch.dtype) -> str | None:
-    if dtype in _PRECISIONS:
-        return None
-    return f"expected torch.float32, torch.float16 or torch.bfloat16, found {dtype}"
-
-
 def precision(device: torch.device, dtype: torch.dtype) -> str:
-    """The name of the dtype, or "tf32"."""
+    """Names the precision of the products: the dtype, or "tf32"."""
     if dtype == torch.float32 and allows_tf32(device):
         return "tf32"
-    return _PRECISIONS.get(dtype) or str(dtype).removeprefix("torch.")
+    return str(dtype).removeprefix("torch.")
 
 
 def allows_tf32(device: torch.device) -> bool:
@@ -67,6 +60,10 @@ def ensure_context(x: torch.Tensor) -> None:
         known[str(x.device)] = True
 
 
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
 def aligned(fields: Iterable[Any]) -> list[Any]:
     """Replaces each tensor that does not begin at a multiple of 16 bytes with a copy."""
     found = list(fields)
@@ -77,7 +74,7 @@ def aligned(fields: Iterable[Any]) -> list[Any]:
 
 
 def saved_layout(job: Job, weights: Layout) -> Layout:
-    """The cell's slots, the states that entered each step, any packed weights, the boundaries."""
+    """Lays out the cell's slots, each step's entering state, any weights, and the boundaries."""
     steps, rows, _, hidden, _ = job.sizes
     cell = CELLS[job.cell]
     layout: Layout = [

@@ -4,7 +4,7 @@
 to torch's own layer instead, through methods that TorchScript compiles.
 """
 
-# Two methods lack the type of their result, which differs by cell, so that TorchScript infers it.
+# Three methods lack the type of their result, which differs by cell, so that TorchScript infers it.
 # mypy: disable-error-code="no-untyped-def"
 # ruff: noqa: ANN202
 
@@ -42,10 +42,6 @@ class TorchLayer(Layer, nn.RNNBase):
         backend = "" if self.backend == "auto" else f", backend={self.backend!r}"
         return super().extra_repr() + backend
 
-    def _as_hx(self, state: list[Tensor]) -> Any:
-        """Returns a state in the type that `forward` has."""
-        raise NotImplementedError
-
     def _run(self, input: Any, hx: Any, done: Mask, reset: Mask) -> Any:
         """Runs each layer and direction on the backend that `_ops.run` picks for it."""
         if not isinstance(input, Tensor):
@@ -81,7 +77,7 @@ class TorchLayer(Layer, nn.RNNBase):
                 final = [torch.cat(parts) for parts in zip(*finals, strict=True)]
             if input.dim() == 2:
                 out, final = arguments.unbatched(out, final, first)
-            return out, self._as_hx(final)
+            return out, final[0] if len(final) == 1 else tuple(final)
         finally:
             if dynamo is not None:
                 _torch_private.set_eval_frame(dynamo)
@@ -144,6 +140,12 @@ class TorchLayer(Layer, nn.RNNBase):
         if undo is not None:
             state = [part.index_select(1, undo) for part in state]
         return PackedSequence(out, sizes, order, undo), self._as_hx(state)
+
+    def _as_hx(self, state: list[Tensor]):
+        if hasattr(self, "get_expected_cell_size"):  # an LSTM, as TorchScript can tell in advance
+            return state[0], state[1]
+        else:
+            return state[0]
 
     def _as_list(self, hx: Hx) -> list[Tensor] | None:
         if hx is None:

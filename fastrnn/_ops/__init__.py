@@ -44,7 +44,7 @@ def run(backend: str, call: Call) -> Outputs | None:
             if job.gradients:
                 out, *state = autograd.apply(chosen, call, *tensors[:-1])
                 return out, state
-            (out, h, c), _, _ = chosen.plan.forward(call)
+            (out, h, c), _ = chosen.plan.forward(call)
             return out, [h] if c is None else [h, c]  # type: ignore[list-item, return-value]
         except KernelFailure as failure:
             if backend != "auto" or not choice.disable(chosen.candidate, failure):

@@ -1,4 +1,4 @@
-"""Gradients for the kernels, whether a call reaches them directly or through the registered ops.
+"""Differentiates the kernels, whether a call reaches them directly or through the ops.
 
 An `autograd.Function` that takes `ctx` costs less host time than `register_autograd` does.
 """
@@ -29,14 +29,14 @@ def call_ops(backend: str, precision: str, call: Call) -> tuple[Tensor, list[Ten
 
 
 class FastRnn(torch.autograd.Function):
-    """Neither function saves a result, so the caller may change any of them in place."""
+    """Calls the kernels directly. It saves no result or mask, so the caller may overwrite them."""
 
     @staticmethod
     def forward(ctx: Any, choice: Choice, call: Call, *tensors: Any) -> tuple[Tensor | None, ...]:
-        results, saved, masks = choice.plan.forward(call)
-        ctx.save_for_backward(call.x, *masks, *tensors[3:], *saved)
+        results, saved = choice.plan.forward(call)
+        ctx.save_for_backward(call.x, None, None, *tensors[3:], *saved)
         ctx.set_materialize_grads(False)
-        ctx.choice = choice
+        ctx.choice, ctx.masked = choice, call.done is not None or call.reset is not None
         return results[: 2 if results.c is None else 3]
 
     @staticmethod
@@ -45,7 +45,8 @@ class FastRnn(torch.autograd.Function):
         job, needs = plan.job, ctx.needs_input_grad[2:]
         call, saved = Call(job.cell, job.batch_first, *kept[:9]), list(kept[9:])
         if torch.is_grad_enabled() or not tracers.absent_from_backward(kept, incoming):
-            return None, None, *_by_ops(candidate.name, job.precision, call, saved, incoming, needs)
+            how = candidate.name, job.precision, ctx.masked
+            return None, None, *_by_ops(*how, call, saved, incoming, needs)
         grads = plan.backward(call, saved, _as_results(incoming), _wanted(needs))
         return None, None, *_by_input(call, grads, needs)
 
@@ -55,37 +56,40 @@ apply = super(torch.autograd.Function, FastRnn).apply
 
 
 class FastRnnOps(torch.autograd.Function):
+    """Does the same through the registered ops."""
+
     @staticmethod
     def forward(
         ctx: Any, backend: str, precision: str, cell: str, batch_first: bool, *tensors: Any
     ) -> tuple[Tensor, ...]:
         returned = ops.forward(backend, precision, True, cell, batch_first, *tensors)
         count = 1 + CELLS[cell].states
-        masks = [mask if mask.dim() == 2 else None for mask in returned[-2:]]
-        ctx.save_for_backward(tensors[0], *masks, *tensors[3:], *returned[count:-2])
+        ctx.save_for_backward(tensors[0], None, None, *tensors[3:], *returned[count:])
         ctx.set_materialize_grads(False)
         ctx.backend, ctx.precision = backend, precision
         ctx.cell, ctx.batch_first = cell, batch_first
+        ctx.masked = tensors[1] is not None or tensors[2] is not None
         return tuple(returned[:count])
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> _Grads:
         kept, needs = ctx.saved_tensors, ctx.needs_input_grad[4:]
         call = Call(ctx.cell, ctx.batch_first, *kept[:9])
-        grads = _by_ops(ctx.backend, ctx.precision, call, list(kept[9:]), incoming, needs)
-        return None, None, None, None, *grads
+        how = ctx.backend, ctx.precision, ctx.masked
+        return None, None, None, None, *_by_ops(*how, call, list(kept[9:]), incoming, needs)
 
 
 def _by_ops(
     backend: str,
     precision: str,
+    masked: bool,
     call: Call,
     saved: list[Tensor],
     incoming: _Grads,
     needs: tuple[bool, ...],
 ) -> list[Tensor | None]:
     if torch.is_grad_enabled() or tracers.are_batched(incoming):
-        if saved[-1].dtype == torch.bool:  # the closed boundaries, in place of the masks
+        if masked:  # the closed boundaries stand for both masks
             done, reset = (m.T if call.batch_first else m for m in (saved[-1][1:], saved[-1][:-1]))
             call = call._replace(done=done, reset=reset)
         return _by_reference(call, incoming, needs)
@@ -111,17 +115,17 @@ def _as_results(incoming: _Grads) -> Results:
 
 
 def _wanted(needs: tuple[bool, ...]) -> tuple[bool, bool, bool]:
-    """From a flag for each tensor of a call, those for x, the state and the weights."""
+    """Reduces the flags of a call's tensors to those for x, the state and the weights."""
     return needs[0], needs[3] or needs[4], any(needs[5:])
 
 
 def _by_input(call: Call, grads: Gradients, needs: tuple[bool, ...]) -> list[Tensor | None]:
-    """A gradient for each tensor of a call."""
+    """Splits the kernels' gradients into one for each tensor of a call."""
     found = [grads.x, None, None, grads.h, grads.c, None, None, None, None]
     if grads.weights is not None:
-        (rows, inputs), hidden = call.weight_ih.shape, call.weight_hh.shape[1]
-        parts = grads.weights.split_with_sizes([rows * inputs, rows * hidden, rows, rows])
-        found[5:] = parts[0].view(rows, inputs), parts[1].view(rows, hidden), parts[2], parts[3]
+        (lines, inputs), hidden = call.weight_ih.shape, call.weight_hh.shape[1]
+        parts = grads.weights.split_with_sizes([lines * inputs, lines * hidden, lines, lines])
+        found[5:] = parts[0].view(lines, inputs), parts[1].view(lines, hidden), parts[2], parts[3]
     return [grad if need else None for grad, need in zip(found, needs, strict=True)]
 
 

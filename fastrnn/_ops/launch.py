@@ -20,8 +20,6 @@ from fastrnn._kernels.contract import (
 from fastrnn._ops import shapes
 from fastrnn._ops.shapes import Expected
 
-Masks = tuple[Tensor | None, Tensor | None]  # done and reset
-
 # As the driver, NVRTC, Triton, torch's CPU allocator and cuBLAS (whose status 3 it is) put it.
 _OUT_OF_MEMORY = re.compile(
     r"out.of.memory|can't allocate memory|alloc_failed|cublasCreate|cublas.* status 3\b",
@@ -56,7 +54,6 @@ class Plan:
     def __init__(self, job: Job, saved: Layout, launcher: Launcher | None) -> None:
         self.job, self._launcher = job, launcher
         self._saved = saved if job.gradients else []
-        self._copies_masks = job.gradients and saved[-1][1] != torch.bool
         sizes, dtype = job.sizes, job.dtype
         # Both are by whether the state has an axis of layers.
         self._inputs: dict[bool, list[Expected]] = {}
@@ -73,8 +70,8 @@ class Plan:
                 *(Expected("a saved tensor", *array, required=True) for array in self._saved),
             ]
 
-    def forward(self, call: Call) -> tuple[Results, list[Tensor], Masks]:
-        """Returns the results, the saved arrays, and backward's masks in place of the call's."""
+    def forward(self, call: Call) -> tuple[Results, list[Tensor]]:
+        """Returns the results, and the arrays that backward needs."""
         if not shapes.check(call[2:], self._inputs[call.h.dim() == 3], self.job.device):
             call = Call(*call[:2], *_contiguous(call[2:]))
         x, c = call.x, call.c
@@ -89,9 +86,7 @@ class Plan:
                 self._launcher.forward(call, results, saved)
             except Exception as error:
                 _fail(error)
-        done, reset = (call.done, call.reset) if self._copies_masks else (None, None)
-        masks = None if done is None else done.clone(), None if reset is None else reset.clone()
-        return results, saved, masks
+        return results, saved
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, needs: tuple[bool, bool, bool]

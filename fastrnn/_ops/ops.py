@@ -1,4 +1,4 @@
-"""The kernels as two registered ops, for `torch.compile`, dispatch modes and tensor subclasses.
+"""Registers the kernels as two ops, for `torch.compile`, dispatch modes and tensor subclasses.
 
 `backend` is a backend with kernels, or one of its routes. The fake version of an op is the same
 plan without its launcher. Results that are None are left out of the returned list.
@@ -27,14 +27,9 @@ _BACKWARD = (
 
 
 def _forward(launch: bool, backend: str, precision: str, save: bool, *fields: Any) -> list[Tensor]:
-    """Returns the output and the final state; with `save`, then the saved arrays and two masks.
-
-    Those are backward's done and reset, where an empty vector stands for None.
-    """
+    """Returns the output and the final state, and with `save` the arrays that backward needs."""
     call = Call(*fields)
-    results, saved, masks = _plan(launch, backend, precision, save, call).forward(call)
-    if save:
-        saved += [call.x.new_empty(0, dtype=torch.bool) if m is None else m for m in masks]
+    results, saved = _plan(launch, backend, precision, save, call).forward(call)
     return _present(results) + saved
 
 

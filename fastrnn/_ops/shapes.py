@@ -1,4 +1,4 @@
-"""The job of a call, and the checks that its tensors agree with that job."""
+"""Describes a call as a job, and checks that its tensors agree with that job."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from fastrnn._kernels.contract import MOST_POSITIONS, MOST_WEIGHTS, Call, Job, S
 
 
 class Expected(NamedTuple):
-    """What one tensor must be."""
+    """The shape and dtype that one tensor must have."""
 
     name: str
     shape: tuple[int, ...] | None  # None if it must be absent
@@ -21,7 +21,7 @@ class Expected(NamedTuple):
 
 
 def describe(call: Call) -> Job:
-    """The job of a call with no projection, under torch's present grad mode and precision."""
+    """Returns the job of a call with no projection, under torch's grad mode and precision."""
     x, cell = call.x, call.cell
     steps, rows, inputs = x.shape
     if call.batch_first:
@@ -44,7 +44,7 @@ def needs_gradients(call: Call) -> bool:
 
 
 def measure(call: Call) -> Sizes:
-    """The sizes of a call, once all its tensors are shown to agree with them."""
+    """Returns the sizes of a call, and checks that all its tensors agree with them."""
     x = call.x
     steps, rows, inputs = x.shape
     if call.batch_first:
@@ -65,14 +65,14 @@ def measure(call: Call) -> Sizes:
 
 
 def positions(sizes: Sizes, batch_first: bool) -> tuple[int, int]:
-    """The shape of x without its features."""
+    """Returns the shape of x without its features."""
     return (sizes.rows, sizes.steps) if batch_first else (sizes.steps, sizes.rows)
 
 
 def of_inputs(
     cell: str, batch_first: bool, sizes: Sizes, dtype: torch.dtype, layer_axis: bool, width: int
 ) -> list[Expected]:
-    """In the order of `Call`. `width` is that of h, which a projection makes less than H."""
+    """Describes the tensors of a `Call`. `width` is h's, which a projection makes less than H."""
     _, rows, inputs, hidden, gates = sizes
     leading = positions(sizes, batch_first)
     states = (1, rows) if layer_axis else (rows,)
@@ -116,7 +116,7 @@ def check(
 
 
 def check_limits(sizes: Sizes) -> None:
-    """The same for all kernels, so that what runs on one device runs on another."""
+    """Refuses sizes past the limits, which all kernels share so that a model moves between them."""
     steps, rows, inputs, hidden, gates = sizes
     if steps * rows > MOST_POSITIONS:
         raise ValueError(

@@ -27,7 +27,7 @@ class DeviceFault(RuntimeError):
 
 
 def fault(candidate: Candidate) -> str | None:
-    """What is wrong with a route at this job, or None."""
+    """Says what is wrong with a route at this job, or returns None."""
     try:
         found = error(candidate)
     except KernelFailure as failure:
@@ -39,17 +39,17 @@ def fault(candidate: Candidate) -> str | None:
 
 
 def error(candidate: Candidate) -> float:
-    """The worst relative error among the results and their gradients, or NaN."""
+    """Measures the worst relative error among a route's results and gradients, or NaN."""
     return _on_a_new_thread(lambda: _compare(candidate.job, candidate))
 
 
 def error_of_the_reference(job: Job) -> float:
-    """On the job's device and in its dtype."""
+    """Measures the error of the reference itself, on the job's device and in its dtype."""
     return _on_a_new_thread(lambda: _compare(job, None))
 
 
 def worst_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Relative to each expected tensor's norm, or NaN. Zeros may be expected, as of a ReLU."""
+    """Returns the largest error over an expected tensor's norm, or NaN. A norm may be zero."""
     pairs = zip(found, expected, strict=True)
     errors = [(a.double() - b).norm() / b.norm().clamp(min=1e-300) for a, b in pairs]
     return float(torch.stack(errors).max())  # unlike Python's max, it keeps a NaN
@@ -62,7 +62,7 @@ def in_words(job: Job) -> str:
 
 
 def _on_a_new_thread(work: Callable[[], float]) -> float:
-    """That leaves behind the caller's inference mode, autocast, hooks, modes and stream."""
+    """Runs `work` away from the caller's inference mode, autocast, hooks, modes and stream."""
     outcome: concurrent.futures.Future[float] = concurrent.futures.Future()
 
     def in_plain_modes() -> None:
@@ -99,7 +99,7 @@ def _compare(job: Job, candidate: Candidate | None) -> float:
 
 
 def _with_the_slopes_of(out: Tensor, job: Job) -> reference.Step:
-    """A ReLU cell with the reference's values, whose gradient passes where `out` is positive.
+    """Makes a ReLU cell with the reference's values, whose gradient passes where `out` > 0.
 
     A sum within a rounding error of zero may fall on either side, and both gradients are right.
     One on the wrong side by more than that shows in the values.
@@ -114,7 +114,7 @@ def _with_the_slopes_of(out: Tensor, job: Job) -> reference.Step:
 
 
 def _draw(job: Job) -> tuple[Call, list[Any]]:
-    """A call on the CPU, and the gradients of its results. The random state is not touched."""
+    """Draws a call on the CPU and its results' gradients, from a generator of its own."""
     generator = torch.Generator().manual_seed(0)
     _, rows, inputs, hidden, gates = job.sizes
     positions, has_c = shapes.positions(job.sizes, job.batch_first), CELLS[job.cell].states == 2
@@ -141,7 +141,7 @@ def _draw(job: Job) -> tuple[Call, list[Any]]:
 
 
 def _moved(fields: Any, where: torch.dtype | torch.device | str) -> list[Any]:
-    """Masks keep their dtype."""
+    """Moves the tensors among the fields to a device, or casts all but the masks to a dtype."""
 
     def moves(field: object) -> bool:
         is_cast = isinstance(where, torch.dtype)
@@ -166,8 +166,8 @@ def _by_reference(
 
 def _by_kernels(candidate: Candidate, call: Call, incoming: Results) -> list[Tensor]:
     plan = candidate.prepare()
-    results, saved, (done, reset) = plan.forward(call)
-    call = call._replace(done=done, reset=reset)
+    results, saved = plan.forward(call)
+    call = call._replace(done=None, reset=None)
     found = list(results)
     if candidate.job.gradients:
         *grads, weights = plan.backward(call, saved, incoming, (True, True, True))

@@ -54,7 +54,7 @@ class StandIn:
 
 
 @contextlib.contextmanager
-def installed(saved_layout=cpu.saved_layout, **routes):
+def installed(**routes):
     """Gives each named backend these routes, and has "auto" try those backends on the CPU."""
 
     def load(name, real=choice.load):
@@ -63,7 +63,7 @@ def installed(saved_layout=cpu.saved_layout, **routes):
         return mock.Mock(
             refusal=lambda device, dtype: None if dtype == torch.float32 else "float32 only",
             routes_for=lambda job: [route for route in routes[name] if route.serves(job)],
-            saved_layout=saved_layout,
+            saved_layout=cpu.saved_layout,
         )
 
     with mock.patch.object(choice, "load", load), mock.patch.dict(choice._PREFERRED, cpu=routes):

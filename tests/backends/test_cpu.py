@@ -29,7 +29,7 @@ pytestmark = pytest.mark.parametrize("cell", ALL_CELLS)
 
 @pytest.fixture(params=cpu.INSTRUCTION_SETS)
 def _each_instruction_set(request, monkeypatch):
-    monkeypatch.setattr(cpu, "instruction_set", cpu.INSTRUCTION_SETS.index(request.param))
+    monkeypatch.setattr(cpu, "routes_for", lambda job: [cpu._Route(request.param)])
 
 
 @functools.cache

@@ -45,7 +45,7 @@ def test_without_gradients_nothing_is_saved(backend):
             layer(x)
         layer.requires_grad_(False)(x)
     training, *others = returns.counts
-    assert training > 5  # two are the masks
+    assert training >= 5
     assert others == [3, 3]  # the output, h and c
 
 
@@ -64,7 +64,7 @@ def test_forward_refuses_an_lstm_without_c(backend, call):
 
 
 def test_backward_checks_what_it_is_given(backend, call):
-    out, h, c, *saved, _, _ = ops.forward(backend, "float32", True, *call[:-1])
+    out, h, c, *saved = ops.forward(backend, "float32", True, *call[:-1])
     for arguments, message in (
         ((saved, out[:1], h, c), "grad_out of shape"),
         ((saved, out, h.double(), c), "grad_h in torch.float32"),
@@ -94,9 +94,7 @@ def test_opcheck(backend, call, cell, full):
     incoming = [*returned[: count if full else 1], None, None][:3]
     torch.library.opcheck(ops.forward, (backend, "float32", full, *call[:-1]))
     needs = "float32", True, full, full
-    torch.library.opcheck(
-        ops.backward, (backend, *needs, returned[count:-2], *incoming, *call[:-1])
-    )
+    torch.library.opcheck(ops.backward, (backend, *needs, returned[count:], *incoming, *call[:-1]))
 
 
 def test_past_a_limit_is_an_error_before_any_allocation(backend):

@@ -9,8 +9,7 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastrnn
-from fastrnn._kernels import cpu, gpu
-from fastrnn._kernels.boundaries import closed_boundaries
+from fastrnn._kernels import gpu
 from fastrnn._ops import choice, preferences, verify
 from tests import emulator
 from tests.backends import stand_ins
@@ -211,33 +210,12 @@ def test_compiled_code_keeps_its_own_masks_for_backward():
 
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_a_backend_may_keep_the_boundaries_in_place_of_copies(batch_first, create_graph):
-    def prepare(job):
-        real = StandIn("real").prepare(job)
-
-        def forward(call, results, saved):
-            real.forward(call, results, saved[:-1])
-            saved[-1].copy_(closed_boundaries(call.done, call.reset, batch_first))
-
-        def backward(call, saved, *rest):
-            assert (call.done, call.reset) == (None, None)
-            masks = saved[-1][1:], saved[-1][:-1]
-            done, reset = (mask.movedim(0, int(batch_first)).contiguous() for mask in masks)
-            real.backward(call._replace(done=done, reset=reset), saved[:-1], *rest)
-
-        return mock.Mock(forward=forward, backward=backward)
-
-    def layout(job):
-        return [*cpu.saved_layout(job), ((job.sizes.steps + 1, job.sizes.rows), torch.bool)]
-
-    route = StandIn("keeps")
-    route.prepare, route.check_job = prepare, lambda job: job
+def test_backward_reads_the_saved_boundaries_and_not_the_masks(batch_first, create_graph):
     ours, theirs = pair("gru", batch_first=batch_first)
     x, masks = torch.randn(5, 3, 4, requires_grad=True), torch.rand(2, 5, 3) < 0.3
-    with stand_ins.installed(layout, cuda=[route]), warnings_of_ours() as warned:
-        outs = ours(x, None, *masks)[0], by_episode(theirs, x, None, *masks)[0]
-        grads = [torch.autograd.grad(out.sum(), x, create_graph=create_graph) for out in outs]
-    assert not warned
+    outs = ours(x, None, *masks)[0], by_episode(theirs, x, None, *masks)[0]
+    masks.logical_not_()
+    grads = [torch.autograd.grad(out.sum(), x, create_graph=create_graph) for out in outs]
     torch.testing.assert_close(*grads)
 
 

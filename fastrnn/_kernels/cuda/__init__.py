@@ -8,7 +8,7 @@ from typing import cast
 import torch
 
 from fastrnn._kernels import gpu
-from fastrnn._kernels.contract import Job, Layout
+from fastrnn._kernels.contract import Job, Layout, dtype_refusal
 from fastrnn._kernels.cuda import card
 from fastrnn._kernels.cuda.arguments import Geometry
 from fastrnn._kernels.cuda.route import Route
@@ -17,7 +17,7 @@ from fastrnn._kernels.cuda.routes import ROUTES
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     found = card.find(device)
-    return found if isinstance(found, str) else gpu.dtype_refusal(dtype)
+    return found if isinstance(found, str) else dtype_refusal(dtype)
 
 
 def routes_for(job: Job) -> list[Route]:

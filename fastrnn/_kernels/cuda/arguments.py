@@ -2,6 +2,7 @@
 
 from fastrnn._cells import CELLS
 from fastrnn._kernels.contract import Job
+from fastrnn._kernels.gpu import ceil_div
 
 SIZES = (
     *("steps", "rows", "inputs", "hidden", "step_stride", "row_stride"),
@@ -25,10 +26,6 @@ PIECE_BYTES, SLAB_BYTES, FLOAT_BYTES = 16, 64, 4
 _ON_CHIP_UP_TO = 128
 
 
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
-
-
 def padded(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
@@ -48,6 +45,8 @@ class Geometry:
 
     @property
     def fits_on_chip(self) -> bool:
-        """If so, forward saves the transposed weights, which are small, and backward has one launch
-        less. A single step gains nothing from keeping weights on chip."""
+        """Whether a block can keep the recurrent weights, which a single step gains nothing from.
+
+        If so, forward saves the transposed weights, and backward has one launch less.
+        """
         return self.steps > 1 and self.hidden <= _ON_CHIP_UP_TO

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Whatever is wrong with the cache costs a compilation, and no more."""
+"""Caches compiled kernels on disk. A fault in the cache costs a compilation, and no more."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def fetch(key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gave for this key before, or gives now. A file is a digest, then the bytes."""
+    """Returns the bytes cached for a key, or makes them. A file is a digest, then the bytes."""
     name = f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with contextlib.suppress(OSError, RuntimeError):  # the latter where there is no home
         stored = (_files.cache_folder() / name).read_bytes()

@@ -1,4 +1,4 @@
-"""A GPU as the launcher needs it: its libraries opened, and torch's stream and cuBLAS handle."""
+"""Opens a GPU for the launcher, and gives it torch's stream and cuBLAS handle."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ class Card(NamedTuple):
 
     @property
     def has_fast_tensor_cores(self) -> bool:
-        """True in a data centre. An RTX card multiplies tf32 no faster than plain float32."""
+        """Whether tf32 beats plain float32, as in a data centre and not on an RTX card."""
         return self.arch == 80 or 90 <= self.arch < 110
 
     def stream(self) -> int:
@@ -31,14 +31,14 @@ class Card(NamedTuple):
         return int(_torch_private.current_raw_stream(self.ordinal))  # builds no `Stream`
 
     def blas(self) -> int:
-        """torch sets the handle to the current stream, and gives it a workspace."""
+        """Returns torch's cuBLAS handle, which has the current stream and a workspace."""
         with torch.cuda.device(self.ordinal):
             return int(torch.cuda.current_blas_handle())
 
 
 @functools.cache
 def find(device: torch.device) -> Card | str:
-    """The card behind a device, or why our kernels cannot run on it."""
+    """Returns the card behind a device, or says why our kernels cannot run on it."""
     if reason := gpu.device_refusal(device):
         return reason
     compiler = nvrtc.load()

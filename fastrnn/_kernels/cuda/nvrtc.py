@@ -1,4 +1,4 @@
-"""The NVRTC that torch's wheel brings, through ctypes."""
+"""Calls the NVRTC that torch's wheel brings, through ctypes."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ class Nvrtc:
         self.version = f"NVRTC {major.value}.{minor.value} ({size} bytes)"
 
     def compile(self, name: str, sources: Mapping[str, str], options: Sequence[str]) -> bytes:
-        """Machine code, since a driver older than the compiler would reject its PTX."""
+        """Compiles to machine code, since a driver older than the compiler rejects its PTX."""
         program = c_void_p()
         self._call(
             "nvrtcCreateProgram", byref(program), sources[name].encode(), b"program.cu",
@@ -60,7 +60,7 @@ class Nvrtc:
 
 @functools.cache
 def load() -> Nvrtc | str:
-    """The compiler, or why there is none."""
+    """Loads the compiler, or says why there is none."""
     major = (torch.version.cuda or "").partition(".")[0]
     failure = None
     for path in _candidates(major):
@@ -84,7 +84,7 @@ def _candidates(major: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _locale_kept() -> Iterator[None]:
-    """NVRTC 12.4 leaves its caller's thread in the C locale, where Python opens text as ASCII."""
+    """Restores the thread's locale. NVRTC 12.4 leaves it as C, where Python reads only ASCII."""
     use = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("uselocale", ctypes.CDLL(None)))
     before = use(None)
     try:

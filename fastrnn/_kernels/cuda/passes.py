@@ -100,7 +100,7 @@ class _Pass:
         _native.cuda_enqueue(self._launches, stream, blas, self._pack(*self._sizes, *arrays))
 
     def _members(self, launch: Launch | Gemm) -> tuple[int, ...]:
-        """Those of its struct in `csrc/cuda/launcher.h`."""
+        """Lists the members of a launch's struct in `csrc/cuda/launcher.h`."""
         if isinstance(launch, Launch):
             kernel, blocks, step = launch
             function = programs.function(self._card, kernel)

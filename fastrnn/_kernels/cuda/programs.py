@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
 
 @functools.cache
 def function(card: Card, kernel: Kernel) -> int:
-    """The driver's handle."""
+    """Loads a kernel, and returns the driver's handle for it."""
     module = _module(card, kernel.program)
     return _native.cuda_function(context(card), module, kernel.name.encode(), kernel.shared_bytes)
 
@@ -57,7 +57,7 @@ def build(compiler: nvrtc.Nvrtc, arch: int, program: Program) -> bytes:
 
 @functools.cache
 def sources() -> dict[str, str]:
-    """By the names that they are included by."""
+    """Reads the kernels' sources, under the names by which they are included."""
     here = Path(__file__).resolve().parent
     root = here / "csrc"  # where setup.py copies them
     if not root.is_dir():

@@ -1,4 +1,4 @@
-"""What every route does around its time loop, with the kernels of `csrc/cuda/kernels/common.cu`."""
+"""Schedules the launches around a route's time loop, from `csrc/cuda/kernels/common.cu`."""
 
 import abc
 import functools
@@ -8,17 +8,18 @@ import torch
 
 from fastrnn._kernels.contract import MANY_ROWS, Job
 from fastrnn._kernels.cuda import card
-from fastrnn._kernels.cuda.arguments import FLOAT_BYTES, PIECE_BYTES, Geometry, ceil_div
+from fastrnn._kernels.cuda.arguments import FLOAT_BYTES, PIECE_BYTES, Geometry
 from fastrnn._kernels.cuda.passes import CudaLauncher
 from fastrnn._kernels.cuda.programs import Kernel, Program
 from fastrnn._kernels.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
+from fastrnn._kernels.gpu import ceil_div
 
 _THREADS, _STATE_ROWS, _BIAS_UNITS = 256, 4, 8  # as in common.cu
 TILE_THREADS, TILE_UNITS, TILE_ROWS = 128, 32, 64  # as in tile.cuh
 
 
 class Route(abc.ABC):
-    """A subclass has the kernels `<name>_forward` and `<name>_backward`, in `<name>.cu`."""
+    """The base of a CUDA route, whose `<name>.cu` has `<name>_forward` and `<name>_backward`."""
 
     name: str
     check_rows = MANY_ROWS
@@ -28,7 +29,7 @@ class Route(abc.ABC):
         return True
 
     def is_preferred(self, p: Geometry, its_card: card.Card) -> bool:
-        """Whether it should be faster than the routes after it."""
+        """Tells whether this route should be faster than those after it."""
         return True
 
     @abc.abstractmethod
@@ -38,7 +39,7 @@ class Route(abc.ABC):
     def backward_loop(self, p: Geometry, needs: Needs) -> Schedule: ...
 
     def check_job(self, job: Job) -> Job:
-        """No kernel's code or settings depend on T, B or the layout. A middle step needs three."""
+        """Shrinks T and B, on which no code depends. Three steps leave one in the middle."""
         # With few units and few rows, a whole result may cancel, and have a large relative error.
         rows = self.check_rows if job.sizes.hidden >= 8 else MANY_ROWS
         sizes = job.sizes._replace(steps=1 if job.sizes.steps == 1 else 3, rows=rows)
@@ -112,5 +113,5 @@ def transposed_pieces(p: Geometry) -> int:
 
 
 def grad_from_h(p: Geometry) -> str:
-    """The array with the gradients of the hidden state's products."""
+    """Names the array that holds the gradients of the hidden state's products."""
     return "grad_from_h" if p.cell.splits_products else "grad_from_x"

@@ -9,11 +9,12 @@ import abc
 import torch
 
 from fastrnn._kernels.cuda import route
-from fastrnn._kernels.cuda.arguments import FLOAT_BYTES, Geometry, ceil_div
+from fastrnn._kernels.cuda.arguments import FLOAT_BYTES, Geometry
 from fastrnn._kernels.cuda.card import Card
 from fastrnn._kernels.cuda.programs import Kernel
 from fastrnn._kernels.cuda.route import Route
 from fastrnn._kernels.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
+from fastrnn._kernels.gpu import ceil_div
 
 
 class _Persistent(Route):
@@ -45,7 +46,7 @@ class Row(_Persistent):
     name, block_rows, partial_rows, check_rows = "row", 1, 1, 7
 
     def is_preferred(self, p: Geometry, its_card: Card) -> bool:
-        """While a multiprocessor's rows, one by one, take less time than 8 on its tensor cores."""
+        """Holds while a multiprocessor's rows, one by one, beat 8 rows on its tensor cores."""
         if its_card.has_fast_tensor_cores:
             rows = 4 if p.job.precision == "float32" else 1  # which takes three `mma`s for one
             return p.rows <= rows * its_card.multiprocessors
@@ -63,7 +64,7 @@ class Resident(_Persistent):
     name, block_rows, partial_rows = "resident", 8, 2
 
     def serves(self, p: Geometry) -> bool:
-        """True float32 takes two registers for each weight."""
+        """Limits true float32 to H=32, since it takes two registers for each weight."""
         return p.fits_on_chip and (p.job.precision != "float32" or p.hidden <= 32)
 
 
@@ -103,7 +104,7 @@ class _Stepwise(Route):
 
 
 class _Fused(_Stepwise):
-    """Its kernels make the recurrent product themselves, backward too, from packed operands."""
+    """A stepwise route whose kernels make the recurrent product too, from packed operands."""
 
     def backward_loop(self, p: Geometry, needs: Needs) -> Schedule:
         loop = super().backward_loop(p, needs)
@@ -119,8 +120,8 @@ class Skinny(_Fused):
     _UNITS, _ROWS = 8, 16
 
     def is_preferred(self, p: Geometry, its_card: Card) -> bool:
-        """Each 16 rows read all weights again. That beats the few blocks of a larger tile while a
-        multiprocessor has no more to do than six blocks of H=256."""
+        """Holds while a multiprocessor has no more to do than six blocks of H=256. Until then,
+        reading all weights again for each 16 rows beats the few blocks of a larger tile."""
         blocks = self.blocks(p) / its_card.multiprocessors
         is_short = blocks <= 6 and blocks * p.padded_hidden <= 6 * 256
         return p.steps > 1 and (p.rows <= self._ROWS or is_short)
@@ -133,7 +134,7 @@ class Tile(_Fused):
     name, threads = "tile", route.TILE_THREADS
 
     def is_preferred(self, p: Geometry, its_card: Card) -> bool:
-        """While keeping the sums on chip, and one launch a step, outweigh cuBLAS's faster product.
+        """Holds while sums on chip, and one launch a step, outweigh cuBLAS's faster product.
 
         In a data centre `mma.sync` reaches some 60% of the peak. On an RTX card it can reach all of
         it, but true float32 then takes three times as long as cuBLAS's plain multiply-adds.
@@ -147,12 +148,12 @@ class Tile(_Fused):
         return route.tiles(p, p.rows)
 
     def partials(self, p: Geometry) -> int:
-        """A thread has 8 rows, which alternate with its neighbours'."""
+        """Counts the biases' partial sums, of which each thread makes one for its 8 rows."""
         return ceil_div(p.rows, route.TILE_ROWS) * route.TILE_ROWS // 8
 
 
 class Cublas(_Stepwise):
-    """cuBLAS may use tf32 or not, as it likes. On packed operands, either gives the same."""
+    """Leaves each step's product to cuBLAS. On packed operands, its use of tf32 changes nothing."""
 
     name, threads, partial_rows = "cublas", 128, 4
 
@@ -189,7 +190,7 @@ class Cublas(_Stepwise):
         return [Gemm(products, grads, Matrix("w_hh", p.hidden), p.rows, p.hidden, width), *cells]
 
     def _depths(self, p: Geometry) -> list[tuple[int, int]]:
-        """Where each product of a step begins, and its depth."""
+        """Lists the first column and the depth of each product of a step."""
         if p.cell.splits_products:
             return [(0, p.padded_inputs), (p.padded_inputs, p.padded_hidden)]
         return [(0, p.depth)]

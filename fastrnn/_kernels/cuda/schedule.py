@@ -1,4 +1,4 @@
-"""What a route says of a pass: its scratch memory and its launches, with arrays by their names."""
+"""The terms in which a route describes a pass: its scratch memory and its launches."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class Launch(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Row-major, from the element `first` of an array on."""
+    """A row-major matrix that begins at the element `first` of an array."""
 
     array: str
     stride: int

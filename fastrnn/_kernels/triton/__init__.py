@@ -6,7 +6,7 @@
 import torch
 
 from fastrnn._kernels import gpu
-from fastrnn._kernels.contract import Job, Layout
+from fastrnn._kernels.contract import Job, Layout, dtype_refusal
 from fastrnn._kernels.triton import packing, toolchain
 from fastrnn._kernels.triton.kernels.numerics import INTERPRETED
 from fastrnn._kernels.triton.routes import ROUTES, Route
@@ -14,7 +14,7 @@ from fastrnn._kernels.triton.routes import ROUTES, Route
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     reason = None if INTERPRETED and device.type == "cpu" else toolchain.refusal(device)
-    return reason or gpu.dtype_refusal(dtype)
+    return reason or dtype_refusal(dtype)
 
 
 def routes_for(job: Job) -> list[Route]:

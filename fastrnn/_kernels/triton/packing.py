@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastrnn._kernels.contract import Call, Job, Layout
+from fastrnn._kernels.gpu import ceil_div
 from fastrnn._kernels.triton import plan
 from fastrnn._kernels.triton.kernels.pack import pack
 
@@ -13,14 +14,14 @@ _BLOCK, _WARPS = 4096, 16  # 8 elements for each thread, which in 16 bits are on
 
 
 def layout(job: Job) -> Layout:
-    """Of the packed weight_ih and weight_hh. A tile may begin at any line of the weights."""
+    """Lays out the packed weight_ih and weight_hh. A tile may begin at any line of them."""
     _, _, inputs, hidden, gates = job.sizes
     lines = gates * hidden + plan.PADDING
     return [((lines, plan.padded(columns)), job.dtype) for columns in (inputs, hidden)]
 
 
 def is_saved(job: Job) -> bool:
-    """Small weights are kept for backward, which spares it a launch. Others are packed again."""
+    """Tells whether the packed weights are small enough to keep, which spares backward a launch."""
     return sum(job.sizes.weights) <= 1 << 18
 
 
@@ -28,10 +29,10 @@ class Packer:
     def __init__(self, job: Job) -> None:
         steps, rows, inputs, hidden, gates = job.sizes
         self._shapes = ih, hh = [shape for shape, _ in layout(job)]
-        blocks = [plan.ceil_div(math.prod(shape), _BLOCK) for shape in self._shapes]
+        blocks = [ceil_div(math.prod(shape), _BLOCK) for shape in self._shapes]
         self._weight_blocks = sum(blocks)
-        self._h_blocks = plan.ceil_div(rows * hh[1], _BLOCK)
-        self._mask_blocks = plan.ceil_div((steps + 1) * rows, _BLOCK)
+        self._h_blocks = ceil_div(rows * hh[1], _BLOCK)
+        self._mask_blocks = ceil_div((steps + 1) * rows, _BLOCK)
         self._sizes = (
             *plan.run_time_sizes(job), gates * hidden, inputs, hidden, *ih, hh[1], *blocks,
             job.precision == "tf32", _BLOCK,

@@ -1,4 +1,4 @@
-"""What every route does around its time loop. Launches depend on shapes alone, never on a mask.
+"""Launches a route's time loop and the kernels around it, by shapes alone and never by a mask.
 
 Forward is the packing, the input's product, then the time loop. Backward is the time loop, then
 the products for the input's and the weights' gradients.
@@ -21,7 +21,7 @@ from fastrnn._kernels.triton.products import Products
 
 class TritonLauncher:
     def __init__(self, job: Job, forward: Loop, backward: dict[bool, Loop], streams: bool) -> None:
-        """`backward` is by whether the state's gradient is needed."""
+        """Takes the loops, with backward's keyed by whether the state's gradient is needed."""
         self._forward, self._backward, self._streams = forward, backward, streams
         self._packer, self._products = packing.Packer(job), Products(job)
         self._saves_weights = packing.is_saved(job)

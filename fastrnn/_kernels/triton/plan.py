@@ -1,4 +1,4 @@
-"""What launch settings are made from: the card, and the shapes of tiles and arrays.
+"""Describes the card and the arrays, from which the launch settings follow.
 
 They follow rules, since autotuning would break graph capture and results would not repeat. Every
 setting fits the 99 KiB of shared memory that an RTX card gives a block, except where
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastrnn._kernels.contract import Job
+from fastrnn._kernels.gpu import ceil_div
 
 PADDING = 64  # of the packed weights: a multiple of each streamed tile's units and depth
 
@@ -24,7 +25,7 @@ class Loop(NamedTuple):
 
 
 def has_large_shared_memory(device: torch.device) -> bool:
-    """True of an A100 (163 KiB a block) and an H100 (227 KiB)."""
+    """Recognises an A100 (163 KiB a block) and an H100 (227 KiB)."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) in ((8, 0), (9, 0))
 
 
@@ -39,14 +40,10 @@ def uses_tensor_cores(job: Job) -> bool:
 
 
 def run_time_sizes(job: Job) -> tuple[int, int, int, int]:
-    """T and B, then the strides between steps and between rows, in positions."""
+    """Returns T and B, then the strides between steps and between rows, in positions."""
     steps, rows = job.sizes[:2]
     return (steps, rows, 1, steps) if job.batch_first else (steps, rows, rows, 1)
 
 
 def padded(columns: int) -> int:
     return ceil_div(columns, PADDING) * PADDING
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from fastrnn._cells import CELLS
 from fastrnn._kernels.contract import Job
+from fastrnn._kernels.gpu import ceil_div
 from fastrnn._kernels.triton import plan
 from fastrnn._kernels.triton.kernels import gemm
-from fastrnn._kernels.triton.plan import ceil_div
 
 _ENOUGH_PROGRAMS = 256  # to keep every multiprocessor of a large card busy
 
@@ -23,7 +23,7 @@ def settings(job: Job) -> dict[str, int]:
 
 
 class Products:
-    """`w_ih` is packed, and the gates' gradients are rounded."""
+    """Launches one job's products, on a packed `w_ih` and rounded gradients of the gates."""
 
     def __init__(self, job: Job) -> None:
         steps, rows, inputs, hidden, gates = self._sizes = job.sizes

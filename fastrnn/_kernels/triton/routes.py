@@ -6,10 +6,11 @@ The limits in `is_preferred` come from counting instructions and bytes, and not 
 import abc
 
 from fastrnn._kernels.contract import HALVES, MANY_ROWS, Job
+from fastrnn._kernels.gpu import ceil_div
 from fastrnn._kernels.triton import plan
 from fastrnn._kernels.triton.kernels import resident, streamed
 from fastrnn._kernels.triton.passes import TritonLauncher
-from fastrnn._kernels.triton.plan import Loop, ceil_div
+from fastrnn._kernels.triton.plan import Loop
 
 _ROWS = 16  # the least that a product's tile may have
 # Left to choose, ptxas spills a few registers to fit one more block on a multiprocessor.
@@ -24,18 +25,18 @@ class Route(abc.ABC):
         return True
 
     def is_preferred(self, job: Job) -> bool:
-        """Whether it should be faster than the routes after it."""
+        """Tells whether this route should be faster than those after it."""
         return True
 
     @abc.abstractmethod
     def loop(self, job: Job, visits: range) -> Loop:
-        """`visits` are the steps to run forward, or the boundaries to cross backward."""
+        """Plans the launches that visit these steps forward, or these boundaries backward."""
 
     def check_rows(self, job: Job) -> int:
         return MANY_ROWS
 
     def check_job(self, job: Job) -> Job:
-        """I and H are compiled in, and T and B are not. A middle step needs three."""
+        """Shrinks T and B, which are not compiled in. Three steps leave one in the middle."""
         steps = 1 if job.sizes.steps == 1 else 3
         return job._replace(sizes=job.sizes._replace(steps=steps, rows=self.check_rows(job)))
 
@@ -67,7 +68,7 @@ class Streamed(Route):
     name, streams = "streamed", True
 
     def is_preferred(self, job: Job) -> bool:
-        """While a program's step takes less than the 20 µs or so of Python that launch one.
+        """Holds while a program's step takes less than the 20 µs or so of Python to launch one.
 
         Without tensor cores that ends sooner, but splitting the units helps only a card with
         multiprocessors to spare.
@@ -95,7 +96,7 @@ class Streamed(Route):
         return Loop(kernel, (ceil_div(job.sizes.rows, rows), 1), settings, [(*span, whole_depth)])
 
     def tile(self, job: Job, backward: bool) -> tuple[int, int, int, int]:
-        """Its rows, units, depth and warps.
+        """Returns the rows, units, depth and warps of a tile.
 
         Triton puts all warps along the rows, 16 to a warp, unless a tile is wider than it is high.
         """
@@ -135,7 +136,7 @@ class Stepwise(Streamed):
 
 
 def _is_aligned(job: Job) -> bool:
-    """Narrow loads hold more addresses, so that a large tile spills."""
+    """Tells whether H allows wide loads. Narrow ones hold more addresses, so large tiles spill."""
     return job.sizes.hidden % 8 == 0
 
 

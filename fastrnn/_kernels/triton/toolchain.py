@@ -1,4 +1,4 @@
-"""Whether the installed Triton can compile for a card, and run on this machine."""
+"""Finds out whether the installed Triton can compile for a card, and run on this machine."""
 
 import functools
 import re
@@ -31,5 +31,5 @@ def refusal(device: torch.device) -> str | None:
 
 
 def _start() -> None:
-    """Triton compiles its own launcher from C when it is first asked about the device."""
+    """Asks Triton about the device, which makes it compile its own launcher from C."""
     triton.runtime.driver.active.get_current_target()

@@ -114,21 +114,21 @@ class RecurrentMixin:
                 f"expected the recurrent state in inputs['rnn'], found only {list(inputs)}: "
                 "a recurrent model needs a recurrent agent, such as fastrnn.skrl.PPO_RNN"
             )
-        rows, starts = x.shape[0], isinstance(given, StartStates)  # `len` is constant in a trace
+        samples, starts = x.shape[0], isinstance(given, StartStates)  # `len` is constant in a trace
         states = list(outputs["rnn"] if outputs and "rnn" in outputs else given)
-        where = self._next_use(layer, given, states, rows // given.steps if starts else rows)
+        where = self._next_use(layer, given, states, samples // given.steps if starts else samples)
 
         steps, substeps = 1, x.shape[1] if x.dim() == 3 else 1
         hx, done = given[where], None
         if inputs.get("terminated") is not None:
             steps = given.steps if starts else self.sequence_length
-            done = _episode_ends(inputs, rows, steps, substeps)
+            done = _episode_ends(inputs, samples, steps, substeps)
             if not starts:
                 if torch.is_grad_enabled() and not torch.compiler.is_compiling():
                     _warn_of_stock_agents()
                 hx = [state[:, ::steps] for state in hx]
 
-        sequences = x.reshape(rows // steps, steps * substeps, x.shape[-1])
+        sequences = x.reshape(samples // steps, steps * substeps, x.shape[-1])
         if not layer.batch_first:
             sequences, done = sequences.transpose(0, 1), None if done is None else done.T
         y, final = layer(sequences, tuple(hx) if len(hx) > 1 else hx[0], done=done)
@@ -236,25 +236,25 @@ def _is_from_a_call(value: Any) -> bool:
     return isinstance(value, Distribution) or (isinstance(value, Tensor) and not value.is_leaf)
 
 
-def _episode_ends(inputs: dict[str, Any], rows: int, steps: int, substeps: int) -> Tensor:
+def _episode_ends(inputs: dict[str, Any], samples: int, steps: int, substeps: int) -> Tensor:
     """Returns `done` as `[sequences, steps * substeps]`, from flags in sequence order."""
-    if rows % steps:
+    if samples % steps:
         raise ValueError(
-            f"expected whole sequences of {steps} steps, found {rows} rows: with skrl's own "
+            f"expected whole sequences of {steps} steps, found {samples} rows: with skrl's own "
             "agents, sequence_length must divide rollouts and the size of a minibatch"
         )
     flags = {
         name: inputs[name] for name in ("terminated", "truncated") if inputs.get(name) is not None
     }
     for name, flag in flags.items():
-        if flag.shape not in ((rows,), (rows, 1)):
-            raise ValueError(f"expected {name} of shape {[rows, 1]}, found {list(flag.shape)}")
-    done, *others = (flag.reshape(rows, 1) for flag in flags.values())
+        if flag.shape not in ((samples,), (samples, 1)):
+            raise ValueError(f"expected {name} of shape {[samples, 1]}, found {list(flag.shape)}")
+    done, *others = (flag.reshape(samples, 1) for flag in flags.values())
     if others and not isinstance(inputs["rnn"], StartStates):  # ours put both in `terminated`
         done = done.logical_or(others[0])
     if substeps > 1:
         done = nn.functional.pad(done, (substeps - 1, 0))  # an episode ends with a whole step
-    return done.reshape(rows // steps, steps * substeps)  # type: ignore[no-any-return]
+    return done.reshape(samples // steps, steps * substeps)  # type: ignore[no-any-return]
 
 
 def _sample_inputs(model: Any) -> dict[str, Any]:
