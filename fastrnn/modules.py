@@ -9,12 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fastrnn._layers import Layer
 from fastrnn._layers.torch_layer import Mask, TorchLayer
 from fastrnn._torch_private import overload_method
 
 __all__ = ["GRU", "LSTM", "RNN"]
-RecurrentLayer = Layer  # until the exporter has moved
 
 Pair = tuple[Tensor, Tensor]
 

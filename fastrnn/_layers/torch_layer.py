@@ -182,10 +182,6 @@ class TorchLayer(Layer, nn.RNNBase):
                 self._update_flat_weights()  # which those checks read, and which may be stale
         self.check_forward_args(x, self._as_hx(state), sizes)
 
-    # Until the command has moved to `serving`.
-    def _call(self, weights: Any, x: Tensor, done: Mask, reset: Mask, state: list[Tensor]) -> Call:
-        return self._call_of(0, x, done, reset, state)
-
 
 def serving(layer: Layer, steps: int, rows: int) -> str:
     """Names the backend that trains a layer on such sequences, or "segments" for torch's layer."""

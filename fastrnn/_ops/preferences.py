@@ -24,10 +24,6 @@ from fastrnn._version import __version__
 _UNUSABLE = (OSError, RuntimeError, ValueError, LookupError, TypeError)
 
 
-class _Routes(dict[str, str]):  # until the bench's tests have moved
-    routes = property(lambda self: self)
-
-
 def path() -> Path:
     return _files.cache_folder() / "routes.json"
 
@@ -43,8 +39,8 @@ def key(job: Job) -> str:
 def load(device: torch.device) -> dict[str, str]:
     """Returns the routes saved for this device and these versions, by `key`."""
     with contextlib.suppress(*_UNUSABLE):
-        return _Routes(json.loads(path().read_bytes())[device_name(device)][versions(device)])
-    return _Routes()
+        return dict(json.loads(path().read_bytes())[device_name(device)][versions(device)])
+    return {}
 
 
 def save(device: torch.device, routes: dict[Job, str]) -> None:

@@ -143,9 +143,6 @@ class RecurrentMixin:
         state.pop("_recurrent_layout", None)
         return {name: None if _is_from_a_call(x) else x for name, x in state.items()}
 
-    def _uses(self) -> list[Any]:  # until the exporter has moved
-        return self._find_layout().uses
-
     def _find_layout(self) -> _Layout:
         """Finds the layers that carry state, and where each one's lies in the list of states."""
         if not hasattr(self, "_recurrent_names"):
