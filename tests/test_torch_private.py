@@ -34,7 +34,9 @@ def test_this_torch_has_them_all():
 @pytest.fixture
 def without(path):
     real = operator.attrgetter
-    with mock.patch("operator.attrgetter", lambda name: real("gone" if name == path else name)):
+    with mock.patch(
+        "operator.attrgetter", lambda *names: real(*names) if names != (path,) else real("gone")
+    ):
         importlib.reload(_torch_private)
     if not _torch_private.MISSING:
         pytest.skip("this torch has another name for it, or does not need it")
