@@ -72,6 +72,7 @@ def test_acting_and_training_see_what_a_loop_over_episodes_does(kind):
 
 
 @pytest.mark.device
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_graphs_learn_the_eager_weights(name, replays):
     learned = []
