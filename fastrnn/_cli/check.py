@@ -20,7 +20,8 @@ from fastrnn._ops.launch import Candidate
 # I and H. Compiled code may depend on H in steps of 32 up to 128, and on whether sizes are aligned.
 _NARROW, _ALIGNED, _RAGGED, _FULL, _WIDE = (19, 30), (24, 64), (37, 90), (32, 128), (48, 264)
 _WIDTHS = _NARROW, _ALIGNED, _RAGGED, _FULL, _WIDE
-_LENGTHS = list(itertools.product((5, 1), (5, 70)))  # T and B, which rarely change compiled code
+# T, B, and whether there are gradients. Each value of one meets both values of each other.
+_CALLS = [(5, 70, True), (5, 5, False), (1, 5, True), (1, 70, False)]
 # A GPU compiles a dozen programs for each layer, so it checks only these. Between them, each route
 # meets every cell, and every precision that it serves. A user's own layer is checked at first use.
 _GPU_LAYERS = [
@@ -135,9 +136,11 @@ def work(backend: str, *skipped: str) -> None:
 
 
 def _jobs(device: torch.device, layers: list[tuple[str, str, tuple[int, int]]]) -> Iterator[Job]:
-    for layer, lengths, gradients in itertools.product(layers, _LENGTHS, (True, False)):
-        cell, precision, widths = layer
-        sizes, dtype = Sizes.of(cell, *lengths, *widths), getattr(torch, precision, torch.float32)
+    for (cell, precision, widths), (steps, rows, gradients) in itertools.product(layers, _CALLS):
+        sizes, dtype = (
+            Sizes.of(cell, steps, rows, *widths),
+            getattr(torch, precision, torch.float32),
+        )
         yield Job(cell, False, sizes, device, dtype, precision, gradients, True)
 
 

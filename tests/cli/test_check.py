@@ -76,7 +76,7 @@ def test_lists_the_machine_and_every_backend():
 
 
 def test_checks_every_cell_on_the_cpu_and_in_the_reference(monkeypatch, capsys):
-    monkeypatch.setattr(check, "_LENGTHS", check._LENGTHS[:1])
+    monkeypatch.setattr(check, "_CALLS", check._CALLS[:2])
     assert main(["check", "--backend", "reference"]) == 0
     check.work("cpu")
     output = capsys.readouterr().out
@@ -100,7 +100,7 @@ def test_few_programs_give_each_gpu_route_every_cell_and_precision(backend, rout
         for case in cases:
             if backend == "cuda":
                 programs |= {kernel.program for kernel in kernels(case.route, case.job)}
-            elif case.job.gradients and case.job.sizes.steps > 1:  # the others add no program
+            else:
                 with triton_programs() as compiled:
                     verify.error(case)
                 programs |= compiled

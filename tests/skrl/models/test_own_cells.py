@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import fastrnn
+from fastrnn._cli.pendulum import Pendulum
 from fastrnn.skrl import DDPG_RNN, PPO_RNN, SAC_RNN, TD3_RNN, RecurrentMixin, export_policy
 from tests.cells import OWN_CELLS, LayerNormGRU, ThreeStates, each_episode, exact
 from tests.skrl import setups
+from tests.skrl.agents import small_agents
 from tests.skrl.environments import Logged, Noise
 from tests.skrl.sample_models import Headed, actors, critics, policy, value
 from tests.skrl.versions import OBSERVATIONS
@@ -27,25 +29,15 @@ class Own(RecurrentMixin, Headed):
         return self.recur(self.rnn, inputs[OBSERVATIONS], inputs)
 
 
-class Unlogged(Own):
-    """Keeps no list of its calls, which a replay would not extend."""
-
-    def compute(self, inputs, role=""):
-        features, outputs = self.features(inputs, role)
-        seen = [features, inputs["taken_actions"]] if self.actions else [features]
-        return self.head(torch.cat(seen, 1)), outputs
-
-
-def build(name, env, kind, base=Own, cuda_graph=False, **cfg):
-    options = {"base": base, "kind": kind}
+def build(name, env, kind, **cfg):
+    options = {"base": Own, "kind": kind}
     models = {
         "ppo": lambda: {"policy": policy(env, **options), "value": value(env, **options)},
         "sac": lambda: {"policy": policy(env, **options)} | critics(env, **options),
         "td3": lambda: actors(env, **options) | critics(env, **options),
         "ddpg": lambda: actors(env, **options) | critics(env, ["critic"], **options),
     }[name]()
-    agent = functools.partial(AGENTS[name], cuda_graph=cuda_graph)
-    return getattr(setups, name)(env, models, agent, **cfg)
+    return getattr(setups, name)(env, models, **cfg)
 
 
 @pytest.mark.parametrize("kind", OWN_CELLS)
@@ -74,15 +66,20 @@ def test_acting_and_training_see_what_a_loop_over_episodes_does(kind):
 @pytest.mark.device
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["ppo", "sac"])
-def test_graphs_learn_the_eager_weights(name, replays):
+def test_graphs_learn_the_eager_weights(name, replays, monkeypatch):
+    monkeypatch.setattr(fastrnn, "LSTM", LayerNormGRU)  # in the small agents' networks
+    cfg = {"experiment": {"write_interval": 0, "checkpoint_interval": 0}}
+    cfg |= {"mini_batches": 1} if name == "ppo" else {"learning_starts": 26}
     learned = []
     for cuda_graph in (False, True):
         torch.manual_seed(0)
-        env = Noise()
-        agent = build(name, env, LayerNormGRU, Unlogged, cuda_graph)
-        setups.trainer(env, agent, 16).train()
+        env = Pendulum(3, torch.device("cuda"), 0)
+        kind = functools.partial(AGENTS[name], cuda_graph=cuda_graph)
+        agent = small_agents.build(name, env, kind, **cfg)
+        setups.train_and_expect_change(env, agent, 32)
         learned.append(setups.weights(agent.policy))
-    assert replays
+    assert isinstance(agent.policy.rnn, LayerNormGRU)
+    assert len(replays) > {"ppo": 29, "sac": 26}[name]  # those of acting, and some of updates
     torch.testing.assert_close(*learned)
 
 
