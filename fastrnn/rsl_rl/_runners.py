@@ -8,12 +8,14 @@ from fastrnn.rsl_rl._distillation import Distillation
 from fastrnn.rsl_rl._ppo import PPO
 
 
-class _Serving:
+class OnPolicyRunner(_versions.OnPolicyRunner):
+    """rsl_rl's runner, with fastrnn's layers in the algorithm that its configuration names."""
+
     def __init__(self, env: Any, train_cfg: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if not _versions.RESOLVES_MODULES:
-            settings = train_cfg["algorithm"]
-            settings["class_name"] = settings["class_name"].removeprefix("fastrnn.rsl_rl:")
-        super().__init__(env, train_cfg, *args, **kwargs)  # type: ignore[call-arg]
+        name = train_cfg.get("algorithm", {}).get("class_name")
+        if isinstance(name, str) and not _versions.RESOLVES_MODULES:
+            train_cfg["algorithm"]["class_name"] = name.removeprefix("fastrnn.rsl_rl:")
+        super().__init__(env, train_cfg, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Sees the algorithm also where a subclass constructs it, or replaces it later."""
@@ -22,11 +24,7 @@ class _Serving:
         super().__setattr__(name, value)
 
 
-class OnPolicyRunner(_Serving, _versions.OnPolicyRunner):
-    """rsl_rl's runner, with fastrnn's layers in the algorithm that its configuration names."""
-
-
-class DistillationRunner(_Serving, _versions.DistillationRunner):
+class DistillationRunner(OnPolicyRunner, _versions.DistillationRunner):
     """rsl_rl's runner for distillation, with fastrnn's layers in its algorithm."""
 
 

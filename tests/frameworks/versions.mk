@@ -1,12 +1,12 @@
 # `make frameworks`: the adapters on every version that Isaac Lab installs, and on the newest.
-# The environment holds those of Isaac Lab 3.0 or later. Each other one lies in a folder beside it.
+# The environment holds one version of each framework, and every other lies in a folder of its own.
 
 RSL_RL := 5.5.1
-# Isaac Lab 2.1, 2.2 and 2.3, which come with an older torch.
+# Isaac Lab 2.1 to 2.3. These run on torch 2.7 too.
 ISAAC_2_RSL_RL := 2.3.1 2.3.3 3.0.1 3.1.2
 # The two between 3.1 and 5, the first 5, mjlab's, and the newest.
 OTHER_RSL_RL := 3.3.0 4.0.1 5.0.1 5.4.2 6.1.0
-# What pip installs of rl_games: versions of PyPI's, or branches such as Isaac Lab's fork, with
+# Versions on PyPI, which has neither Isaac Lab's fork nor a 2.x. For one of those, name its source:
 #   make frameworks RL_GAMES=fork RL_GAMES_fork=git+https://github.com/isaac-sim/rl_games.git@python3.11
 RL_GAMES ?= 1.6.1
 RLLIB := $(VENV)/rllib
