@@ -72,7 +72,8 @@ def _policy(sizes: Sizes, roles: tuple[str, str]) -> dict[str, Any]:
         policy |= {"class_name": "StudentTeacherRecurrent", "teacher_recurrent": True}
     if MAJOR < 3:
         return {"policy": policy, "empirical_normalization": True}
-    policy |= {f"{role}_obs_normalization": True for role in roles}
+    # 3.0.1 gives a recurrent teacher's normaliser the wrong size.
+    policy |= {f"{role}_obs_normalization": role != "teacher" for role in roles}
     return {"policy": policy, "obs_groups": {"policy": ["policy"], roles[1]: ["policy"]}}
 
 

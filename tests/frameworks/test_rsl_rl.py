@@ -221,6 +221,8 @@ def test_a_teacher_is_trained_loaded_and_distilled_as_by_isaac_labs_script(tmp_p
         if MAJOR < 3:  # which cannot load a teacher's memory
             cfgs[0]["policy"]["class_name"] = "ActorCritic"
             cfgs[1]["policy"]["teacher_recurrent"] = False
+        elif MAJOR == 3:  # whose teacher has no normaliser here
+            cfgs[0]["policy"]["actor_obs_normalization"] = False
         torch.manual_seed(0)
         teacher = with_rsl_rl.runner(Environment(SMALL, "cpu"), cfgs[0], ours, str(tmp_path))
         teacher.learn(num_learning_iterations=1)
