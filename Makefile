@@ -14,17 +14,20 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --no-compile
 CSRC := $(shell find csrc -type f)
-CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]*)
+CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]* tests/mock_gpu/*.h tests/mock_gpu/*.cpp)
 OLD_SKRL := $(VENV)/skrl-1.4.3
-# Costly, and little in them depends on skrl's version: on the old one, `make slow` runs them.
-ALIKE_ON_OLD_SKRL := tests/cli/test_bench.py tests/cli/test_check.py \
-    tests/skrl/runner/test_export.py \
-    $(patsubst %,tests/skrl/agents/test_%.py,cases emulated graph_safety graphs ranks)
+# The tests that cross skrl's two APIs. On the old one, `make slow` runs the others.
+ACROSS_SKRL := tests/skrl
 COMPILES := tests/backends/cuda/test_compiles.py tests/backends/test_triton_compiles.py
 # Later releases want torch 2.8 or 2.11, and pip gives up before it finds these.
 FOR_OLD_TORCH := 'sb3-contrib<2.9' 'tensordict<0.15'
 # Workers share the cores, so an idle thread must not spin.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+PYTEST := env OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+ON_OLD_SKRL := PYTHONPATH=$(abspath $(OLD_SKRL))
+NO_GPU := CUDA_VISIBLE_DEVICES=
+# The machine's own, or else the mock.
+A_GPU = $(shell $(BIN)/python -c 'import torch; torch.cuda.init()' 2>/dev/null \
+    || echo $(BIN)/python -m tests.mock_gpu)
 
 .PHONY: demo test test-full suite slow compiles oldest isaac middle \
     lint format benchmark wheels
@@ -37,13 +40,16 @@ test: lint suite
 test-full: test slow compiles frameworks oldest isaac middle
 
 suite: $(VENV)/dev.installed $(OLD_SKRL)
-	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) tests/skrl tests/cli $(ALIKE_ON_OLD_SKRL:%=--ignore %)
-	$(PYTEST) $(ARGS)
+	$(NO_GPU) $(ON_OLD_SKRL) $(PYTEST) -m 'not slow and not gpu_code' $(ACROSS_SKRL)
+	$(NO_GPU) $(PYTEST) -m 'not slow and not gpu_code' $(ARGS)
+	$(A_GPU) $(PYTEST) -m 'not slow and device and not cpu_code' $(ARGS)
 
-# The second is one process: some of its tests take gigabytes, and some build in the checkout.
+# The third is one process: some of its tests take gigabytes, and some build in the checkout.
 slow: $(VENV)/dev.installed $(OLD_SKRL)
-	PYTHONPATH=$(abspath $(OLD_SKRL)) $(PYTEST) $(ALIKE_ON_OLD_SKRL)
-	$(BIN)/pytest -m slow $(COMPILES:%=--ignore %) $(ARGS)
+	$(NO_GPU) $(ON_OLD_SKRL) $(PYTEST) tests/skrl tests/cli
+	$(ON_OLD_SKRL) $(A_GPU) $(PYTEST) -m 'not slow and device' tests/skrl tests/cli
+	$(NO_GPU) $(BIN)/pytest -m 'slow and not gpu_code' $(COMPILES:%=--ignore %) $(ARGS)
+	$(A_GPU) $(PYTEST) -m 'slow and device and not cpu_code' $(ARGS)
 
 compiles: $(VENV)/dev.installed
 	$(PYTEST) -m slow $(COMPILES) $(ARGS)
@@ -85,9 +91,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(OLD_SKRL): | $(BIN)/python
-	$(BIN)/pip install --no-compile --no-deps --target $@ skrl==1.4.3
+	$(INSTALL) --no-deps --target $@ skrl==1.4.3
 
 $(VENV)/%.installed: pyproject.toml setup.py $(CSRC) | $(BIN)/python
-	$(BIN)/pip install --no-compile -e '.[$*]' $(PINS)
-	$(if $(filter dev,$*),$(BIN)/pip install --no-compile --no-deps rsl-rl-lib==$(RSL_RL))
+	$(INSTALL) -e '.[$*]' $(PINS)
+	$(if $(filter dev,$*),$(INSTALL) --no-deps rsl-rl-lib==$(RSL_RL))
 	touch $@

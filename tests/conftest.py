@@ -1,6 +1,6 @@
-import collections
 import contextlib
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -32,10 +32,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs CUDA tensors, on a GPU or on the mock one")
-
-
 def parameter(item, name):
     return item.callspec.params.get(name) if hasattr(item, "callspec") else None
 
@@ -46,18 +42,24 @@ CELL_IN_16_BITS = {"float16": "lstm", "bfloat16": "gru"}
 
 def take_cells_in_turn(items):
     """Leaves one cell to each case of a marked test, and makes the others slow."""
-    cases = collections.defaultdict(list)
     for item in items:
         marker = item.get_closest_marker("cells_in_turn")
         cell, backend = parameter(item, "cell"), parameter(item, "backend")
         if not (marker and cell) or (marker.args and backend not in marker.args):
             continue
-        case = item.originalname, item.callspec.params | {"cell": None}
-        met = cases[item.path, backend]
-        met += [] if case in met else [case]
-        in_turn = ALL_CELLS[met.index(case) % len(ALL_CELLS)]
+        case = item.name.replace(cell, "")  # by its name, so that a new case moves no other
+        in_turn = ALL_CELLS[zlib.crc32(case.encode()) % len(ALL_CELLS)]
         if cell != CELL_IN_16_BITS.get(parameter(item, "precision"), in_turn):
             item.add_marker("slow")
+
+
+def sort_by_device(item, backend):
+    """Marks the cases that `make test` need not run both without a GPU and with one."""
+    marks = {mark.name for mark in item.iter_markers()}
+    if backend in ("cpu", "segments"):
+        item.add_marker("cpu_code")
+    elif backend in ("cuda", "triton") or marks & {"gpu", "emulated"} or "triton" in item.path.name:
+        item.add_marker("gpu_code")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -68,6 +70,8 @@ def pytest_collection_modifyitems(items):
         backend, cell = parameter(item, "backend"), parameter(item, "cell")
         if item.get_closest_marker("slow_for_gru") and cell not in (None, "lstm"):
             item.add_marker("slow")
+        if item.get_closest_marker("device"):
+            sort_by_device(item, str(backend).partition("/")[0])
         if not GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU, or `python -m tests.mock_gpu`"))
         elif GPU and item.get_closest_marker("emulated"):

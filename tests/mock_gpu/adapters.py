@@ -19,7 +19,8 @@ def adapt_torch(torch):
     torch._C._set_cudnn_enabled = lambda enabled: None
     torch.backends.cudnn.is_acceptable = lambda tensor: tensor.is_cuda
     torch._cudnn_rnn_flatten_weight = _flatten
-    torch.cuda._sleep = lambda cycles: None  # a kernel that is no op
+    torch._C._jit_set_texpr_fuser_enabled(False)  # its kernels bypass the dispatcher
+    torch.cuda._sleep = lambda cycles: None  # as does this one
 
 
 def _flatten(weights, *settings):

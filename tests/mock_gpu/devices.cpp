@@ -37,7 +37,7 @@ cudaError_t allocate(void** address, size_t bytes, int device) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   *address = mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, flags, -1, 0);
   const auto guard = lock();
-  allocations[static_cast<char*>(*address)] = {bytes, device, any_capture()};
+  allocations[static_cast<char*>(*address)] = {bytes, device};
   return cudaSuccess;
 }
 
@@ -93,6 +93,11 @@ const char* cudaGetErrorString(cudaError_t) { return last_cause.c_str(); }
 const char* cudaGetErrorName(cudaError_t) { return "cudaError"; }
 CUresult cuGetErrorString(CUresult, const char** text) {
   return *text = last_cause.c_str(), CUDA_SUCCESS;
+}
+
+// NVRTC asks for this, when torch compiles one of its rarer kernels.
+CUresult cuGetExportTable(const void** table, const CUuuid*) {
+  return *table = nullptr, CUDA_ERROR_NOT_SUPPORTED;
 }
 
 cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }

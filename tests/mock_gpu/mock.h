@@ -24,8 +24,7 @@ int bind_device();
 
 struct Allocation {
   size_t bytes;
-  int device;       // or kPinned
-  bool in_capture;  // so it belongs to a graph's pool
+  int device;  // or kPinned
 };
 constexpr int kPinned = -1;
 const Allocation* allocation_at(const void* address);
@@ -33,7 +32,6 @@ const Allocation* allocation_at(const void* address);
 // Runs work at once, or adds it to the stream's capture. Work that has no `run` only counts.
 cudaError_t submit(cudaStream_t stream, Work work);
 bool is_capturing(cudaStream_t stream);
-bool any_capture();
 // Fails, and spoils the capture, if a capture forbids this thread calls such as `cudaMalloc`.
 cudaError_t unsafe_in_capture(const char* call);
 

@@ -75,7 +75,6 @@ TorchKernel::~TorchKernel() { --torch_kernels; }
 bool TorchKernel::submitted_work() const { return submissions != before_; }
 
 bool is_capturing(cudaStream_t stream) { return capture_of(stream); }
-bool any_capture() { return !captures.empty(); }
 
 cudaError_t unsafe_in_capture(const char* call) {
   const auto guard = lock();
@@ -158,7 +157,7 @@ cudaError_t cudaDeviceSynchronize() {
   ++mock_syncs;
   bind_device();
   const auto guard = lock();
-  return any_capture() ? spoil(*captures.begin(), "waiting for the device") : cudaSuccess;
+  return !captures.empty() ? spoil(*captures.begin(), "waiting for the device") : cudaSuccess;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {

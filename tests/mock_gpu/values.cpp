@@ -7,6 +7,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>
 
@@ -107,6 +108,20 @@ class Draw {
   at::PhiloxCudaState begin_, end_;
 };
 
+bool in_a_graphs_pool(const void* address) {
+  thread_local std::map<size_t, std::pair<size_t, bool>> ends;  // of segments, to their starts
+  auto found = ends.upper_bound(size_t(address));
+  auto is_known = [&] { return found != ends.end() && found->second.first <= size_t(address); };
+  if (!is_known()) {
+    for (const auto& segment : c10::cuda::CUDACachingAllocator::snapshot().segments) {
+      const auto [graph, user] = segment.owner_private_pool_id;
+      ends[segment.address + segment.total_size] = {segment.address, graph || user};
+    }
+    found = ends.upper_bound(size_t(address));
+  }
+  return is_known() && found->second.second;
+}
+
 // One op on the CPU.
 class CpuOp {
  public:
@@ -140,13 +155,13 @@ class CpuOp {
  private:
   Tensor take(const Tensor& tensor, bool captured) {
     const void* address = tensor.storage().data();
-    const mock::Allocation* allocation = mock::allocation_at(address);
-    if (!allocation && tensor.is_cpu()) {  // a number, which a graph holds by value
+    if (!mock::allocation_at(address) &&
+        tensor.is_cpu()) {  // a number, which a graph holds by value
       if (!captured || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
       return tensor.clone();
     }
     memory.push_back(address);
-    if (captured && allocation && !allocation->in_capture) {
+    if (captured && !in_a_graphs_pool(address)) {
       predating_.push_back(tensor.storage().getWeakStorageImpl());
     }
     return cpu_view(tensor);
@@ -187,7 +202,9 @@ void adopt(const Stack& values, IValue* results) {
 
 at::Generator generator_of(const Stack& arguments, c10::DeviceIndex device) {
   for (const IValue& argument : arguments) {
-    if (argument.isGenerator()) return argument.toGenerator();
+    // The real code refuses a generator of the CPU's.
+    if (argument.isGenerator() && argument.toGenerator().device().is_cuda())
+      return argument.toGenerator();
   }
   return at::cuda::detail::getDefaultCUDAGenerator(device);
 }

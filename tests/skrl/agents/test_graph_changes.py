@@ -10,10 +10,12 @@ import pytest
 import torch
 from torch import nn
 
+from fastrnn._cli.pendulum import Pendulum
 from fastrnn._rl import graphs as module
 from fastrnn._rl.graphs import Graphs
 from fastrnn._rl.graphs.conditions import Conditions
 from tests.processes import python
+from tests.skrl.agents.test_graphs import BRIEFLY, assert_graphed_equals_eager
 from tests.skrl.graphs import DEVICE, ON_A_GPU
 
 pytestmark = [*ON_A_GPU, pytest.mark.filterwarnings("error:.*(CUDA graph|AccumulateGrad)")]
@@ -205,12 +207,16 @@ def test_a_refused_function_keeps_to_the_stream_of_its_gradients():
     assert ["reads from the device" in str(each.message) for each in caught] == [True]
 
 
-def test_under_a_default_device(replays):
-    expected = calls(Graphs(False, DEVICE), Model(), 6)
+@pytest.mark.parametrize("name", BRIEFLY)
+def test_an_agent_under_a_default_device(tmp_path, monkeypatch, replays, name):
+    def reset(pendulum, plain=Pendulum.reset):
+        with torch.device("cpu"):  # where it draws
+            return plain(pendulum)
+
+    monkeypatch.setattr(Pendulum, "reset", reset)
     with torch.device(DEVICE):
-        found = calls(Graphs(True, DEVICE), Model(), 6)
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert len(replays) == 3
+        assert_graphed_equals_eager(name, tmp_path, lambda run: run.train(), **BRIEFLY[name])
+    assert len(replays) > 48
 
 
 def free_workspaces():
