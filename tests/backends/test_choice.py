@@ -13,6 +13,7 @@ from fastrnn._kernels import triton as triton_backend
 from fastrnn._kernels.cuda import card, nvrtc
 from fastrnn._kernels.triton import toolchain
 from fastrnn._ops import autograd, choice
+from tests import mock_gpu
 from tests.backends.stand_ins import StandIn, job, one_warning, warnings_of_ours
 from tests.oracle import CELLS, GPU, Problem, assert_close
 from tests.processes import python
@@ -279,7 +280,7 @@ class CudnnRnn(torch.autograd.Function):
 
 @pytest.mark.device
 def test_second_derivatives_through_cudnn_name_the_reference(monkeypatch):
-    if not GPU:
+    if mock_gpu.RUNNING or not GPU:  # without cuDNN
         monkeypatch.setattr(torch, "gru", lambda x, h, *rest: CudnnRnn.apply(x, h))
     where = {"device": CUDA if GPU else CPU, "dtype": torch.float64}
     layer, x = fastrnn.GRU(4, 4, **where), torch.randn(5, 3, 4, **where, requires_grad=True)

@@ -10,6 +10,7 @@ import fastrnn
 from fastrnn._kernels import gpu
 from fastrnn._kernels.triton import plan
 from fastrnn._ops import choice, ops
+from tests import mock_gpu
 from tests.backends.stand_ins import job
 from tests.oracle import ALL_CELLS, GPU, Problem, assert_close, build, relative_error, tf32
 from tests.processes import python
@@ -22,7 +23,8 @@ pytestmark = [
     pytest.mark.parametrize("cell", ALL_CELLS),
 ]
 each_precision = pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+needs_gpu = pytest.mark.gpu
+WIDE = [pytest.param(hidden, marks=pytest.mark.slow_if_interpreted) for hidden in (256, 320)]
 DEVICE = "cuda" if GPU else "cpu"
 
 
@@ -127,10 +129,12 @@ def test_backward_may_be_the_first_work_of_autograds_thread(cell, backend):
 
 
 @needs_gpu
-@pytest.mark.parametrize("hidden", [64, 128, 256, 320])
+@pytest.mark.slow_if_interpreted
+@pytest.mark.parametrize("hidden", [64, 128, *WIDE])
 def test_repeats_bit_for_bit_with_more_blocks_than_multiprocessors(cell, backend, hidden):
     layer = build(fastrnn, cell, 17, hidden, device=DEVICE)
-    x = torch.randn(8, 8192, 17, device=DEVICE, requires_grad=True)
+    steps, rows, repeats = (2, 9, 1) if mock_gpu.RUNNING else (8, 8192, 100)  # it has no races
+    x = torch.randn(steps, rows, 17, device=DEVICE, requires_grad=True)
 
     def run():
         out, _ = layer(x, done=x[..., 0] > 1)
@@ -140,11 +144,11 @@ def test_repeats_bit_for_bit_with_more_blocks_than_multiprocessors(cell, backend
         for candidate in choice.candidates(job(x.device, "tf32", cell, 8, 17, hidden), backend):
             layer.backend = candidate.name
             first = run()
-            assert all(all(map(torch.equal, run(), first)) for _ in range(100)), candidate.name
+            assert all(all(map(torch.equal, run(), first)) for _ in range(repeats)), candidate.name
 
 
 @needs_gpu
-@pytest.mark.parametrize("hidden", [64, 256, 320])
+@pytest.mark.parametrize("hidden", [64, *WIDE])
 def test_a_graph_replays_with_another_mask(cell, backend, hidden):
     layer = build(fastrnn, cell, 17, hidden, backend=backend, device=DEVICE)
     x, done = torch.randn(5, 40, 17, device=DEVICE), torch.zeros(5, 40, device=DEVICE)
@@ -167,7 +171,7 @@ def test_a_graph_replays_with_another_mask(cell, backend, hidden):
 
 
 @needs_gpu
-@pytest.mark.parametrize("hidden", [64, 256, 320])
+@pytest.mark.parametrize("hidden", [64, *WIDE])
 def test_runs_on_the_current_stream(cell, backend, hidden):
     layer = build(fastrnn, cell, 17, hidden, backend=backend, device=DEVICE)
     x = torch.randn(5, 40, 17, device=DEVICE)

@@ -27,7 +27,12 @@ from tests.oracle import (
 from tests.rounding import assert_error_of_rounded_operands
 
 DEVICE = "cuda" if GPU else "cpu"
-on_a_card = pytest.mark.device if GPU else pytest.mark.emulated
+
+
+def on_a_card(test):
+    return pytest.mark.device(test if GPU else pytest.mark.emulated(test))
+
+
 each_cell = pytest.mark.parametrize("cell", ALL_CELLS)
 # In tf32 each cell costs the emulator a dozen more compilations.
 each_cell_in_tf32 = pytest.mark.parametrize(
