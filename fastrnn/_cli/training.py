@@ -113,7 +113,7 @@ class Training:
     def _show_return(self, bar: Any) -> None:
         self._log.write()
         if self._log.recent:
-            bar.set_postfix_str(f"return {statistics.fmean(self._log.recent):.4g}")
+            bar.set_postfix_str(f"return {statistics.fmean(self._log.recent):.4g}", refresh=False)
 
     def _save(self) -> None:
         self._log.write()

@@ -1,3 +1,6 @@
+import contextlib
+from unittest import mock
+
 import gymnasium
 import numpy as np
 import pytest
@@ -5,6 +8,7 @@ from gymnasium import spaces
 
 from fastrnn._cli import main
 
+SAVE_FIGURE = "matplotlib.figure.Figure.savefig"
 SPACES = {
     "Box": (
         spaces.Box(-9, 9, (2,), np.float64),
@@ -90,9 +94,11 @@ def fastrnn(tmp_path, monkeypatch, capsys):
     for module in ("", ".train", ".eval"):
         monkeypatch.setattr(f"fastrnn._cli{module}.EPISODES", 4)
 
-    def run(line, status=0):
+    def run(line, status=0, renders=False):
+        """Rendering the curve's image would take as long as all the rest."""
         try:
-            found = main(line.split())
+            with contextlib.nullcontext() if renders else mock.patch(SAVE_FIGURE):
+                found = main(line.split())
         except SystemExit as exit:
             found = exit.code
         printed = capsys.readouterr()

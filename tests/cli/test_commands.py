@@ -151,7 +151,7 @@ def test_a_robot_that_follows_the_export_page_earns_the_evaluated_return(fastrnn
 
 
 def test_a_runs_folder(fastrnn):
-    fastrnn(f"train {shortened('ppo')} --env BriefBox-v0 --transitions 25 --seed 3")
+    fastrnn(f"train {shortened('ppo')} --env BriefBox-v0 --transitions 25 --seed 3", renders=True)
     names = {path.name for path in (RUN / "checkpoints").iterdir()}
     assert names == {"agent_8.pt", "agent_16.pt", "agent_24.pt", "best_agent.pt"}
     assert (RUN / "learning-curve.png").read_bytes().startswith(b"\x89PNG")
@@ -189,7 +189,7 @@ def test_a_runs_folder(fastrnn):
 )
 def test_the_recipes_as_they_ship(fastrnn, monkeypatch, flags):
     monkeypatch.setattr(pendulum, "EPISODE_STEPS", 3)
-    output = fastrnn(f"train {flags} --timesteps 1")
+    output = fastrnn(f"train {flags} --timesteps 1", renders=not flags)
     assert "nothing was learnt" in output
     assert final_return(output) != 0
     (path,) = Path("runs").iterdir()

@@ -100,13 +100,14 @@ def test_a_recipe_explores_any_box_and_its_export_agrees(tmp_path, name, space):
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac", "td3"])
-def test_a_recipe_learns_the_same_weights_in_any_units(name):
+def test_a_recipe_acts_and_learns_alike_in_any_units(name):
     results = []
     for space in (box([-2, -2], [2, 2]), box([-1 / 16, 64], [1 / 16, 192])):
-        runner, _ = recipe(name, space)
+        runner, sent = recipe(name, space)
         runner.run()
-        results.append(runner.agent.tracking_data["Loss / Policy loss"])
-        results[-1] += [weight.norm().item() for weight in runner.agent.policy.parameters()]
+        shares = (np.array(sent) - space.low) / (space.high - space.low)
+        losses = runner.agent.tracking_data["Loss / Policy loss"]
+        results.append([*shares.flat, *losses])
     assert results[0] == pytest.approx(results[1], abs=1e-3)
 
 
