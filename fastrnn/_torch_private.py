@@ -80,6 +80,7 @@ GLOBAL_MODULE_HOOKS = [
     _find(f"nn.modules.module._global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 ]
+storage_expired = _find("UntypedStorage._expired")  # `StorageWeakRef.expired`, with no frame
 begin_allocating_to_pool = _find_in_cuda("_C._cuda_beginAllocateCurrentStreamToPool")
 end_allocating_to_pool = _find_in_cuda(
     "_C._cuda_endAllocateToPool", "_C._cuda_endAllocateCurrentStreamToPool"

@@ -1,11 +1,11 @@
 """What a watched call has touched outside its arguments: memory, Python values and hooks."""
 
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -23,9 +23,8 @@ class Footprint:
         code, owners = UserCode(watch.callers, function), watch.callers.owners()
         self.values, self._outputs = Values(code.inputs), code.outputs
         self.written = watch.before.tensors()
-        self._freed: list[object] = []
-        storages = (tensor.untyped_storage() for tensor in watch.given() if tensor.is_cuda)
-        self._storages = [weakref.ref(storage, self._freed.append) for storage in storages]
+        self._storages = [StorageWeakRef(t.untyped_storage()) for t in watch.given() if t.is_cuda]
+        self._handles = [storage.cdata for storage in self._storages]
 
         modules = modules_in(owners)
         weights = [w for module in modules for w in _torch_private.parameters_of(module).values()]
@@ -43,7 +42,8 @@ class Footprint:
 
     def change(self) -> str | None:
         """The name of a value that the call has read, and that is now another or freed."""
-        return self.values.changed() or ("a tensor that it reads" if self._freed else None)
+        freed = any(map(_torch_private.storage_expired, self._handles))
+        return self.values.changed() or ("a tensor that it reads" if freed else None)
 
     def hook(self) -> object | None:
         """A hook that the call would fire, but for torch's own, which only issue ops."""

@@ -1,6 +1,6 @@
 """Python runs this as it starts. It adapts each of a few modules to the mock, once imported."""
 
-import importlib.util
+import importlib.machinery
 import os
 import sys
 from pathlib import Path

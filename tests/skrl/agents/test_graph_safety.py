@@ -320,7 +320,7 @@ def test_a_failed_capture_holds_no_memory_when_the_eager_call_runs():
 def test_no_copy_of_the_weights_is_made_on_the_device(replays):
     graphs = Graphs(True, DEVICE)
     run(graphs, torch.neg, name="another")  # for cuBLAS's workspaces
-    weights = torch.zeros(2**16, device=DEVICE)
+    weights = torch.zeros(2**20, device=DEVICE)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run(graphs, lambda x: weights.add_(x[0])[0])
