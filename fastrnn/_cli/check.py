@@ -137,10 +137,8 @@ def work(backend: str, *skipped: str) -> None:
 
 def _jobs(device: torch.device, layers: list[tuple[str, str, tuple[int, int]]]) -> Iterator[Job]:
     for (cell, precision, widths), (steps, rows, gradients) in itertools.product(layers, _CALLS):
-        sizes, dtype = (
-            Sizes.of(cell, steps, rows, *widths),
-            getattr(torch, precision, torch.float32),
-        )
+        sizes = Sizes.of(cell, steps, rows, *widths)
+        dtype = getattr(torch, precision, torch.float32)
         yield Job(cell, False, sizes, device, dtype, precision, gradients, True)
 
 

@@ -45,7 +45,7 @@ struct Float32 {
     // Pinned, or a resident weight would keep both its parts in registers for the whole time loop.
     const float whole = pinned(__uint_as_float(word));
     // An infinity goes whole into `low`, which never meets the other's `low`, where inf * 0 is NaN.
-    high = fabsf(whole) <= kLargest ? __float_as_uint(whole) & kTf32Bits : 0;
+    high = __float_as_uint(fabsf(whole) <= kLargest ? whole : 0.0f) & kTf32Bits;
     low = __float_as_uint(whole - __uint_as_float(high));
   }
 };
