@@ -70,6 +70,26 @@ def test_a_nan_stays_in_its_episode(kind):
     torch.testing.assert_close((out[2:], final), expected)
 
 
+def test_a_stack_of_the_users_own_over_tokens():
+    class Stack(fastrnn.Recurrent):
+        def __init__(self):
+            super().__init__([6, 6])
+            self.num_layers, self.embedding = 2, nn.Embedding(9, 6)
+            self.cells = nn.ModuleList(nn.GRUCell(6, 6) for _ in range(self.num_layers))
+
+        def step(self, x, state):
+            first = self.cells[0](self.embedding(x[:, 0]), state[0])
+            second = self.cells[1](first, state[1])
+            return second, [first, second]
+
+    layer, theirs, tokens = Stack().double(), nn.GRU(6, 6, 2).double(), torch.randint(9, (5, 3, 1))
+    cells = enumerate(layer.cells)
+    theirs.load_state_dict({f"{n}_l{i}": w for i, c in cells for n, w in c.state_dict().items()})
+    out, final = layer(tokens[2:], layer(tokens[:2])[1])
+    expected, h = theirs(layer.embedding(tokens[..., 0]))
+    torch.testing.assert_close((out, torch.cat(final)), (expected[2:], h))
+
+
 def cell(step, sizes=(4,)):
     return type("Mine", (fastrnn.Recurrent,), {"step": staticmethod(step)})(sizes)
 

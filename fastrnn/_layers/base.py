@@ -10,19 +10,16 @@ from fastrnn._layers import arguments
 class Layer(nn.Module):
     """A recurrent layer that takes `done` and `reset`.
 
-    A subclass sets the attributes below, and writes `state_sizes` and `_unroll`. The layers that
-    torch has too write a `forward` of their own in place of `_unroll`.
+    A subclass sets the attributes below, and writes `_unroll`. The layers that torch has too write
+    a `forward` of their own in its place.
     """
 
     backend: str
     batch_first: bool
     bidirectional: bool
-    num_layers: int
-
-    @property
-    def state_sizes(self) -> list[int]:
-        """The width S of each part of the state. A part is `[layers * directions, B, S]`."""
-        raise NotImplementedError
+    # Each part of the state is `[state_layers, B, S]`, with an S from `state_sizes`.
+    state_layers: int
+    state_sizes: list[int]
 
     def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
         """Runs the layer over a sequence, and returns the outputs and the final state.
@@ -40,8 +37,9 @@ class Layer(nn.Module):
         if not x.shape[int(self.batch_first)]:
             raise ValueError(f"expected at least one step, found an input of {list(input.shape)}")
         rows = x.shape[int(not self.batch_first)]
-        state = self._zeros(x, rows) if state is None else state
-        expected = [[self.num_layers, rows, size] for size in sizes]
+        if state is None:  # an input of tokens does not tell the dtype
+            state = self._zeros(x if x.is_floating_point() else next(self.parameters(), x), rows)
+        expected = [[self.state_layers, rows, size] for size in sizes]
         if (found := [list(part.shape) for part in state]) != expected:
             raise ValueError(f"expected the {name}'s hx of shapes {expected}, found {found}")
         out, state = self._unroll(x, state, done, reset)
@@ -55,11 +53,11 @@ class Layer(nn.Module):
         """Computes the outputs and the final state, from arguments that are checked and batched."""
         raise NotImplementedError
 
-    def _zeros(self, x: Tensor, rows: int) -> list[Tensor]:
-        count, sizes = self.num_layers * (2 if self.bidirectional else 1), self.state_sizes
+    def _zeros(self, like: Tensor, rows: int) -> list[Tensor]:
+        count, sizes = self.state_layers, self.state_sizes
         if min(sizes) == max(sizes):
-            return [x.new_zeros([count, rows, sizes[0]])] * len(sizes)  # one launch for h and c
-        return [x.new_zeros([count, rows, size]) for size in sizes]
+            return [like.new_zeros([count, rows, sizes[0]])] * len(sizes)  # one launch for h and c
+        return [like.new_zeros([count, rows, size]) for size in sizes]
 
     def _as_node(self, x: Any, *rest: Any) -> Any:
         """Records the call as one node of `torch.fx`, which does so unasked only for torch's."""

@@ -22,7 +22,7 @@ class Recurrent(Layer):
         batch_first: whether the input, the masks and the output are `[B, T, ...]`.
     """
 
-    backend, bidirectional, num_layers = "reference", False, 1
+    backend, bidirectional, state_layers = "reference", False, 1
 
     def __init__(self, state_sizes: Sequence[int], batch_first: bool = False) -> None:
         super().__init__()
@@ -34,11 +34,7 @@ class Recurrent(Layer):
             raise ValueError(
                 f"expected state_sizes to list positive widths, such as [64], found {state_sizes!r}"
             )
-        self._state_sizes, self.batch_first = sizes, batch_first
-
-    @property
-    def state_sizes(self) -> list[int]:
-        return list(self._state_sizes)
+        self.state_sizes, self.batch_first = sizes, batch_first
 
     def step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Takes `x` of `[B, I]` and a state of `[B, S]` each. Returns the output and the state."""

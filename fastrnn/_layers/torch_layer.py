@@ -33,7 +33,11 @@ class TorchLayer(Layer, nn.RNNBase):
         self.backend = backend
 
     @property
-    def state_sizes(self) -> list[int]:
+    def state_layers(self) -> int:  # type: ignore[override]
+        return self.num_layers * (2 if self.bidirectional else 1)
+
+    @property
+    def state_sizes(self) -> list[int]:  # type: ignore[override]
         if self.mode != "LSTM":
             return [self.hidden_size]
         return [self.proj_size if self.proj_size > 0 else self.hidden_size, self.hidden_size]

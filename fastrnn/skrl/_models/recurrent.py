@@ -168,7 +168,7 @@ class RecurrentMixin:
                     "leave it out with RecurrentMixin.__init__(..., layers=[...])"
                 )
             start = len(shapes)
-            shapes += [(layer.num_layers, size) for size in layer.state_sizes]
+            shapes += [(layer.state_layers, size) for size in layer.state_sizes]
             uses.append(_Use(name, layer, slice(start, len(shapes))))
         if layout != self._recurrent_layout:
             self._recurrent_layout = layout
