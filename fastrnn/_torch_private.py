@@ -91,3 +91,10 @@ release_pool = _find_in_cuda("_C._cuda_releasePool")
 foreach_norm = _find("_foreach_norm")
 foreach_copy_ = _find("_foreach_copy_")
 foreach_lerp_ = _find("_foreach_lerp_")
+unfinished_steps_of = operator.attrgetter("_per_optimizer_states")  # of an enabled GradScaler
+LAST_RATES = "_last_lr"  # a scheduler's list, in its `state_dict` too
+
+
+def stand_in_for(optimizer: Any, twin: Any) -> None:
+    """Tells a `GradScaler` that `twin` skips its own steps, and schedulers that it has stepped."""
+    twin._step_supports_amp_scaling, optimizer._opt_called = True, True

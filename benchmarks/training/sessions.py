@@ -136,13 +136,14 @@ class Session:
         memory, lived = self.agent.memory, 40
         for self.timestep in range(lived):
             self._interact(lambda phase: None)
-        for tensor in memory.tensors.values():
+        ours = isinstance(self.agent, fastrnn.skrl.SAC_RNN)
+        for tensor in [*memory.tensors.values(), *([self.agent._memory.forget] if ours else [])]:
             for block in tensor[lived:].split(lived):
                 block.copy_(tensor[: len(block)])
         memory.filled, memory.memory_index = True, 0
-        if isinstance(self.agent, fastrnn.skrl.SAC_RNN):
+        if ours:
             for _ in range(lived, memory.memory_size):
-                self.agent._replay.add_step()
+                self.agent._memory.replay.add_step()
         self.timestep = lived
 
 

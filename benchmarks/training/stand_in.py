@@ -20,12 +20,13 @@ class IdleGraph:
 
 
 @contextlib.contextmanager
-def installed(graph: type = IdleGraph) -> Iterator[None]:
+def installed() -> Iterator[None]:
     nothing = {
-        name: lambda *_: contextlib.nullcontext() for name in ("on_side_stream", "forbidding_sync")
+        name: lambda *_: contextlib.nullcontext()
+        for name in ("on_side_stream", "forbidding_sync", "_claim_workspaces")
     }
     theirs = {
-        "CUDAGraph": graph,
+        "CUDAGraph": IdleGraph,
         "graph_pool_handle": object,
         "synchronize": lambda device: None,
         "get_rng_state": lambda device: torch.get_rng_state(),

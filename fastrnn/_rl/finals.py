@@ -26,7 +26,7 @@ class Spliced(NamedTuple):
 
 
 class FinalObservations:
-    """A table beside a ring of `[size, rows]` transitions."""
+    """A table beside a ring of `[size, num_envs]` transitions."""
 
     @torch.inference_mode(False)
     def __init__(self, like: dict[str, Tensor]) -> None:
@@ -45,13 +45,13 @@ class FinalObservations:
             table[index].copy_(finals[name])
 
     def spare_steps(self, length: int) -> int:
-        """How many steps to add to a window of `length`. They double when one has lacked room."""
+        """Returns the steps to add to a window of `length`. They double once one lacks room."""
         if self._crowded.peek():
             self._spare, self._crowded = 2 * self._spare, Flags((), self.present.device)
         return min(self._spare, length - 1)
 
     def splice(self, positions: Tensor, burn_in: int, spare: int) -> Spliced:
-        """Steps that find no room in a window are not trained on."""
+        """Lengthens the windows by `spare` steps. A step that still finds no room is left out."""
         windows, steps = positions.shape
         present = self.present.flatten()[positions]
         present[:, :burn_in].fill_(False)

@@ -8,7 +8,7 @@ from fastrnn._rl.graphs import on_host
 
 
 def average(tensors: list[Tensor], world_size: int) -> None:
-    """In place, with one all-reduce, which stays outside any graph. Alone, it does nothing."""
+    """Averages the tensors over all ranks in place, with one all-reduce outside any graph."""
     if world_size > 1 and tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors]) / world_size
         on_host(lambda: torch.distributed.all_reduce(flat))

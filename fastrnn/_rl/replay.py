@@ -32,17 +32,21 @@ class Window(NamedTuple):
 
 
 class Sample(NamedTuple):
-    positions: Tensor  # [windows, steps], into the ring flattened from [size, rows]
+    positions: Tensor  # [windows, steps], into the ring flattened from [size, num_envs]
     states: States
 
 
 class Replay:
-    """A slot holds one window of every row. The agent's take turns, and demonstrations' follow."""
+    """Keeps each window's positions and start states, and draws windows.
+
+    A slot holds one window of every environment. The agent's own windows reuse the first slots in
+    turn, and the windows of demonstrations have further slots after those.
+    """
 
     def __init__(
-        self, size: int, rows: int, window: Window, zeros: States, device: torch.device
+        self, size: int, num_envs: int, window: Window, zeros: States, device: torch.device
     ) -> None:
-        self.window, self._size, self._rows, self._zeros = window, size, rows, zeros
+        self.window, self._size, self._num_envs, self._zeros = window, size, num_envs, zeros
         self.written = 0  # steps that have entered the ring, of either kind
         self._own = self._complete = 0  # the agent's steps, and its whole windows
         self._slots = size // window.train + 2  # a part of a window at either end
@@ -65,31 +69,31 @@ class Replay:
         return self._own % self.window.train == 0
 
     def keep_states(self, states: States) -> None:
-        """For the window that the agent's next step starts."""
+        """Stores the start states of the window that the agent's next step starts."""
         slot = self._own // self.window.train % self._slots
         for role, parts in states.items():
             for table, state in zip(self._states[role], parts, strict=True):
                 table[slot] = state.transpose(0, 1)
 
     def since_last_start(self) -> Sample | None:
-        """At the start of a window: every row's L steps since the start of the one before."""
+        """Returns, at the start of a window, the L steps since the start of the one before."""
         if not self._own:
             return None
         slot = (self._own // self.window.train - 1) % self._slots
         states = {r: [t[slot].transpose(0, 1) for t in ts] for r, ts in self._states.items()}
-        return Sample(self._of_all_rows(list(self._latest)[-self.window.train :]), states)
+        return Sample(self._of_all_envs(list(self._latest)[-self.window.train :]), states)
 
     def add_step(self) -> None:
         self._latest.append(self.written)
         self._own += 1
         if self._own == self._complete * self.window.train + self.window.steps:
-            self._positions[self._complete % self._slots] = self._of_first_row(list(self._latest))
+            self._positions[self._complete % self._slots] = self._of_first_env(list(self._latest))
             self._oldest_own.append(self._latest[0])
             self._complete += 1
         self._advance_ring(1)
 
     def add_demonstration(self, steps: int, final_states: Callable[[Sample], States]) -> None:
-        """The ring's newest `steps`, of which the last ends an episode in every row.
+        """Makes windows of the ring's newest `steps`, whose last ends every episode.
 
         So a window that reaches their end can go on with their first, and all are trained on.
         """
@@ -98,14 +102,14 @@ class Replay:
         for start in range(0, count, length):
             covered = [first + (start + i) % count for i in range(self.window.steps)]
             windows.append((covered, states))
-            states = final_states(Sample(self._of_all_rows(covered[:length]), states))
+            states = final_states(Sample(self._of_all_envs(covered[:length]), states))
         windows.sort(key=lambda window: min(window[0]))
 
         def extended(table: Tensor, new: list[Tensor]) -> Tensor:
             earlier = table[len(table) - len(self._oldest_demonstrated) :]
             return torch.cat([table[: self._slots], earlier, torch.stack(new)])
 
-        self._positions = extended(self._positions, [self._of_first_row(c) for c, _ in windows])
+        self._positions = extended(self._positions, [self._of_first_env(c) for c, _ in windows])
         for role, tables in self._states.items():
             for i, table in enumerate(tables):
                 tables[i] = extended(table, [s[role][i].transpose(0, 1) for _, s in windows])
@@ -113,26 +117,26 @@ class Replay:
         self._advance_ring(steps)
 
     def draw(self, batches: int, count: int) -> Tensor:
-        """`[batches, count]` numbers of windows, with replacement, at the same cost for any size.
+        """Draws `[batches, count]` numbers of windows with replacement, at one cost for any size.
 
-        The window of row r in slot s has the number `s * rows + r`.
+        The window of environment e in slot s has the number `s * num_envs + e`.
         """
-        rows, demonstrated = self._rows, len(self._oldest_demonstrated)
-        start, stop = (self._complete - len(self._oldest_own)) * rows, self._complete * rows
-        end, device = stop + demonstrated * rows, self._positions.device
+        num_envs, demonstrated = self._num_envs, len(self._oldest_demonstrated)
+        start, stop = (self._complete - len(self._oldest_own)) * num_envs, self._complete * num_envs
+        end, device = stop + demonstrated * num_envs, self._positions.device
         drawn = torch.randint(start, end, (batches, count), device=device)
-        own = drawn % (self._slots * rows)
+        own = drawn % (self._slots * num_envs)
         if not demonstrated:
             return own
-        return torch.where(drawn < stop, own, drawn + (len(self._positions) * rows - end))
+        return torch.where(drawn < stop, own, drawn + (len(self._positions) * num_envs - end))
 
     def sample(self, numbers: Tensor) -> Sample:
-        first_row = self._positions.index_select(0, numbers // self._rows)
+        first_env = self._positions.index_select(0, numbers // self._num_envs)
         states = {
             role: [table.flatten(0, 1).index_select(0, numbers).transpose(0, 1) for table in tables]
             for role, tables in self._states.items()
         }
-        return Sample(first_row + (numbers % self._rows)[:, None], states)
+        return Sample(first_env + (numbers % self._num_envs)[:, None], states)
 
     def _advance_ring(self, steps: int) -> None:
         self.written += steps
@@ -140,10 +144,12 @@ class Replay:
             while oldest and oldest[0] < self.written - self._size:
                 oldest.popleft()
 
-    def _of_first_row(self, steps: Sequence[int]) -> Tensor:
-        positions = torch.tensor([step % self._size * self._rows for step in steps], device="cpu")
+    def _of_first_env(self, steps: Sequence[int]) -> Tensor:
+        positions = torch.tensor(
+            [step % self._size * self._num_envs for step in steps], device="cpu"
+        )
         return positions.to(self._positions.device, non_blocking=True)
 
-    def _of_all_rows(self, steps: Sequence[int]) -> Tensor:
-        rows = torch.arange(self._rows, device=self._positions.device)
-        return self._of_first_row(steps) + rows[:, None]
+    def _of_all_envs(self, steps: Sequence[int]) -> Tensor:
+        environments = torch.arange(self._num_envs, device=self._positions.device)
+        return self._of_first_env(steps) + environments[:, None]

@@ -10,7 +10,7 @@ LARGEST_REWARD = 1e10
 def successor_values(
     at_limit: Tensor, following: Tensor, terminated: Tensor, truncated: Tensor, bootstrap: bool
 ) -> Tensor:
-    """What each step's return goes on with: the next stored step's value, or `at_limit`.
+    """Picks what each return goes on with: the next stored step's value, or `at_limit`.
 
     The latter is the final observation's value, or the step's own where a reset has lost that.
     """
@@ -19,12 +19,12 @@ def successor_values(
 
 
 def usable_steps(finite: Tensor, following_finite: Tensor, done: Tensor) -> Tensor:
-    """Those that were finite, as was the step whose value their return goes on with."""
+    """Flags the steps that were finite, as was the step whose value their return goes on with."""
     return finite & (following_finite | done)
 
 
 def loss_weights(usable: Tensor) -> Tensor:
-    """Their mean is 1, so the mean of a weighted loss is that over the usable steps."""
+    """Makes weights under which a loss's mean is its mean over the usable steps."""
     weights = usable.float()
     return weights / weights.mean().clamp(min=1e-12)
 
@@ -38,7 +38,7 @@ def estimate_advantages(
     discount: float,
     gae_lambda: float,
 ) -> Tensor:
-    """All are `[steps, environments, 1]`. `later_values` come from `successor_values`."""
+    """Computes GAE on `[steps, num_envs, 1]`. `later_values` come from `successor_values`."""
     advantages = torch.where(usable, rewards + discount * later_values - values, 0)
     decay = (usable & ~done) * (discount * gae_lambda)
     # Each round doubles the steps that an advantage has summed, so there are log2(steps) rounds.

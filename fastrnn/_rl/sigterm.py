@@ -13,7 +13,7 @@ _unfinished, _received = 0, False
 
 
 def save_first(method: Callable[[], None]) -> None:
-    """For as long as its object lives. A program that handles the signal itself is left alone."""
+    """Has SIGTERM call `method` while its object lives, unless the program handles the signal."""
     global _owner
     ours = signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, _handle)
     if ours and threading.current_thread() is threading.main_thread():
@@ -24,7 +24,7 @@ def save_first(method: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """Around work of which no half should be saved."""
+    """Holds SIGTERM back during work of which no half should be saved."""
     global _unfinished
     _unfinished += 1
     try:

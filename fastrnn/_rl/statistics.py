@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,41 +15,48 @@ _RECENT_EPISODES = 100  # as in skrl
 _ROWS_IN_A_BLOCK = 128  # a tensor of its own takes 512 bytes on a GPU, however short
 
 
+def spread_tags(*names: str) -> Tags:
+    return tuple(f"{name} ({kind})" for name in names for kind in ("max", "min", "mean"))
+
+
 def spread(values: Tensor) -> list[Tensor]:
-    """The largest, the smallest and the mean."""
+    """Returns the largest, the smallest and the mean."""
     least, most = values.aminmax()
     return [most, least, values.mean()]
 
 
 class DeviceLog:
-    """A list of rows on the device."""
+    """Keeps rows of numbers on the device, each under its tags."""
 
     def __init__(self) -> None:
-        self._blocks: list[Tensor] = []
-        self._rows: list[Tensor] = []
+        self._tables: dict[Tags, tuple[list[Tensor], list[Tensor]]] = {}  # blocks, and later rows
 
-    def append(self, row: Tensor) -> None:
-        if len(self._rows) == _ROWS_IN_A_BLOCK:
-            self._blocks.append(torch.stack(self._rows))
-            self._rows.clear()
-        self._rows.append(row)
+    def append(self, tags: Tags, row: Tensor) -> None:
+        """`row` has a number for each tag. A further one, if it is 0, says to leave the row out."""
+        blocks, rows = self._tables.setdefault(tags, ([], []))
+        if len(rows) == _ROWS_IN_A_BLOCK:
+            blocks.append(torch.stack(rows))
+            rows.clear()
+        rows.append(row)
 
-    def read(self, tags: Tags) -> dict[str, list[float]]:
-        """By column: a list for each of thousands of rows would wake the garbage collector."""
-        columns = torch.cat([*self._blocks, torch.stack(self._rows)]).T.tolist()
-        if len(columns) > len(tags):
-            columns = [list(itertools.compress(column, columns[-1])) for column in columns]
-        return {tag: column for tag, column in zip(tags, columns, strict=False) if column}
+    def read(self) -> Iterator[tuple[str, list[float]]]:
+        """Empties the log, by columns: a list for each row would wake the garbage collector."""
+        tables, self._tables = self._tables, {}
+        for tags, (blocks, rows) in tables.items():
+            columns = torch.cat([*blocks, torch.stack(rows)]).T.tolist()
+            if len(columns) > len(tags):
+                columns = [list(itertools.compress(column, columns[-1])) for column in columns]
+            yield from (pair for pair in zip(tags, columns, strict=False) if pair[1])
 
 
-class Episodes:
-    """The return and length of each running episode, and of the latest that have finished."""
+class EpisodeStatistics:
+    """Keeps the return and length of each running episode, and of the latest to finish."""
 
     @torch.inference_mode(False)
-    def __init__(self, rows: int, device: torch.device) -> None:
-        self.rows = rows
-        self._totals = torch.zeros(_RECENT_EPISODES + rows, 2, device=device)
-        self._finished = torch.zeros(_RECENT_EPISODES + rows, dtype=torch.bool, device=device)
+    def __init__(self, num_envs: int, device: torch.device) -> None:
+        self.num_envs = num_envs
+        self._totals = torch.zeros(_RECENT_EPISODES + num_envs, 2, device=device)
+        self._finished = torch.zeros(_RECENT_EPISODES + num_envs, dtype=torch.bool, device=device)
         self._ages = torch.arange(_RECENT_EPISODES, device=device).flip(0)
 
     @property
@@ -60,7 +68,7 @@ class Episodes:
 
     @torch.no_grad()
     def step(self, rewards: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
-        """The spread of the rewards; and of recent returns and lengths, then their number."""
+        """Returns the rewards' spread; and that of recent returns and lengths, and a count."""
         rewards, done = rewards.float().view(-1, 1), done.view(-1, 1)
         rewards = torch.where(rewards.abs() < LARGEST_REWARD, rewards, 0)
         self.running.add_(torch.constant_pad_nd(rewards, (0, 1), 1))

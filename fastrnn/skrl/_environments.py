@@ -21,7 +21,7 @@ def wrap_env(
     previous_action: bool = False,
     previous_reward: bool = False,
 ) -> Any:
-    """skrl's `wrap_env`, with the same arguments. It also takes what skrl has already wrapped.
+    """Wraps an environment as skrl's `wrap_env` does, or takes one that skrl has wrapped.
 
     By default gymnasium's vector environments reset on the step after an episode ends. An agent
     would store a transition that never happened, and start the new episode's state from the old
@@ -34,16 +34,10 @@ def wrap_env(
     """
     if not isinstance(env, (wrappers.Wrapper, wrappers.MultiAgentEnvWrapper)):
         env = wrappers.wrap_env(env, wrapper, verbose)
-    reset_within_the_step(env)
+    environments.wrap_vector(env, _SameStep)
     if previous_action or previous_reward:
         return PreviousStep(env, previous_action, previous_reward)
     return env
-
-
-def reset_within_the_step(env: Any) -> None:
-    """Mends skrl's wrapper of a vector environment that resets a step late, in place."""
-    if environments.is_vector(env) and not isinstance(env._env, _SameStep):
-        env._env = _SameStep(env._env)
 
 
 def report_episode_ends(env: Any, agent: Any) -> None:
@@ -51,13 +45,13 @@ def report_episode_ends(env: Any, agent: Any) -> None:
 
     Nothing is stored or read from the device, so a loop that does record is none the worse.
     """
-    reset_within_the_step(env)
+    environments.wrap_vector(env, _SameStep)
     step, reset, listener = env.step, env.reset, weakref.ref(agent)
 
     def forget(done: torch.Tensor) -> None:
-        # With another number of rows, the agent is acting in another environment.
-        if (agent := listener()) and (states := agent._started()).rows == len(done):
-            states.reset(done.reshape(-1, 1).to(agent.device))
+        # With another number of environments, the agent is acting in another environment.
+        if (agent := listener()) and (live := agent._live()).num_envs == len(done):
+            live.forget(done.reshape(-1, 1).to(agent.device))
 
     def reporting_step(actions: Any) -> Any:
         _, _, terminated, truncated, _ = result = step(actions)
@@ -65,10 +59,8 @@ def report_episode_ends(env: Any, agent: Any) -> None:
         return result
 
     def reporting_reset(*args: Any, **kwargs: Any) -> Any:
-        # skrl resets a vector environment only once; after that, its episodes go on.
-        restarts = getattr(env, "_reset_once", True)
         # In training, only what the memory holds may end an episode, or a replay would differ.
-        if restarts and (agent := listener()) and not agent.training:
+        if (agent := listener()) and not (agent.training or environments.ignores_reset(env)):
             forget(torch.ones(env.num_envs, dtype=torch.bool, device=agent.device))
         return reset(*args, **kwargs)
 
@@ -93,7 +85,7 @@ class _SameStep(gymnasium.vector.VectorWrapper):
             )
 
     def __getattr__(self, name: str) -> Any:
-        """skrl calls what only the environment has, such as `call`."""
+        """Passes on what only the environment has, such as `call`, which skrl uses."""
         if name == "env":
             raise AttributeError(name)
         return getattr(self.env, name)

@@ -14,10 +14,11 @@ from fastrnn.skrl._compat import environments
 
 
 class PreviousStep(Wrapper):
-    """A vector grows longer, and a discrete observation becomes a one-hot vector first.
+    """Appends the previous action and reward to each observation.
 
-    Any other keeps its structure, so that a model can still find its parts: a `Tuple` gains
-    members, a `Dict` gains keys, and an image becomes the key "observation" of a `Dict`.
+    A vector grows longer, and a discrete observation becomes a one-hot vector first. Any other
+    keeps its structure, so that a model can still find its parts: a `Tuple` gains members, a `Dict`
+    gains keys, and an image becomes the key "observation" of a `Dict`.
     """
 
     def __init__(self, env: Any, action: bool, reward: bool) -> None:
@@ -27,6 +28,7 @@ class PreviousStep(Wrapper):
                 f"found {type(env).__name__}: append them to each agent's observation yourself"
             )
         super().__init__(env)
+        self._inner = env
         self._encode_action = _OneHot(env.action_space, env.device) if action else None
         widths = {"previous_action": self._encode_action.width} if self._encode_action else {}
         widths |= {"previous_reward": 1} if reward else {}
@@ -59,41 +61,39 @@ class PreviousStep(Wrapper):
         return joined
 
     def reset(self) -> tuple[Tensor, Any]:
-        # skrl resets a vector environment only once; after that, its episodes go on.
-        if getattr(self._env, "_reset_once", True):
+        if not environments.ignores_reset(self._inner):
             self._previous = {name: torch.zeros_like(x) for name, x in self._previous.items()}
-        observations, infos = self._env.reset()
+        observations, infos = self._inner.reset()
         return self._joined(observations), infos
 
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Any]:
         previous = {}
         if self._encode_action:  # a copy, and first: an environment may change actions in place
             previous["previous_action"] = self._encode_action(actions)
-        observations, rewards, terminated, truncated, infos = self._env.step(actions)
+        observations, rewards, terminated, truncated, infos = self._inner.step(actions)
         if "previous_reward" in self._previous:
             previous["previous_reward"] = rewards.detach().float()
         self._previous = previous
         infos = self._with_joined_finals(infos, observations, truncated)
-        # A lone gymnasium environment shows an episode's last observation, and waits for a reset.
-        if getattr(self._env, "_vectorized", True):
+        if not environments.waits_for_reset(self._inner):
             done = terminated.logical_or(truncated)
             self._previous = {name: x.masked_fill(done, 0) for name, x in previous.items()}
         return self._joined(observations), rewards, terminated, truncated, infos
 
     def _with_joined_finals(self, infos: Any, observations: Tensor, ended: Tensor) -> Any:
-        """A final observation gets the action and the reward of its episode's last step."""
+        """Appends to each final observation the action and reward of its episode's last step."""
         if not isinstance(infos, dict) or environments.FINAL_OBS not in infos:
             return infos
         given = infos[environments.FINAL_OBS]
-        if not (finals := environments.final_observations(infos, [observations], ended)):
+        if not (finals := environments.final_observations(infos, {"": observations}, ended)):
             return infos
-        joined: Any = self._joined(finals[0])
+        joined: Any = self._joined(finals[""])
         if isinstance(given, dict) and "critic" in given:
             joined = given | {"policy": joined}
         return infos | {environments.FINAL_OBS: joined}
 
     def _joined(self, observations: Tensor) -> Tensor:
-        space = self._env.observation_space
+        space = self._inner.observation_space
         if isinstance(space, spaces.Dict):  # which skrl lays out in the order of its sorted keys
             parts = unflatten_tensorized_space(space, observations.float()) | self._previous
             flat: Tensor = flatten_tensorized_space(parts)
@@ -103,20 +103,20 @@ class PreviousStep(Wrapper):
         return torch.cat([observations.float(), *self._previous.values()], dim=1)
 
     def state(self) -> Any:
-        return self._env.state()
+        return self._inner.state()
 
     def render(self, *args: Any, **kwargs: Any) -> Any:
-        return self._env.render(*args, **kwargs)
+        return self._inner.render(*args, **kwargs)
 
     def close(self) -> None:
-        self._env.close()
+        self._inner.close()
 
     observation_space = property(lambda self: self._space)
     # skrl's own properties would ask the innermost environment, and miss its wrapper's answers.
-    action_space = property(lambda self: self._env.action_space)
-    state_space = property(lambda self: self._env.state_space)
-    num_envs = property(lambda self: self._env.num_envs)
-    device = property(lambda self: self._env.device)
+    action_space = property(lambda self: self._inner.action_space)
+    state_space = property(lambda self: self._inner.state_space)
+    num_envs = property(lambda self: self._inner.num_envs)
+    device = property(lambda self: self._inner.device)
 
 
 def _vectors(width: int) -> Any:
@@ -139,7 +139,7 @@ class _OneHot:
 
 
 def _columns(space: Any) -> Iterator[Any]:
-    """The values that each column of skrl's flat form can take, or one NaN if it is continuous."""
+    """Yields the values that each column of skrl's flat form can take, or NaN for any."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         for key in sorted(space.keys()) if isinstance(space, spaces.Dict) else range(len(space)):
             yield from _columns(space[key])

@@ -9,7 +9,7 @@ from fastrnn.skrl._agents.off_policy.deterministic import DeterministicAgent
 
 
 class DDPG_RNN(DeterministicAgent, ddpg.DDPG_RNN):
-    """skrl's `DDPG_RNN`, with the same arguments, configuration and checkpoints.
+    """Recurrent DDPG, with the arguments, configuration and checkpoints of skrl's.
 
     It is mended as `SAC_RNN` is, takes the same further keywords, and adds noise in training only.
     With `relative_noise=True`, noise is in half ranges of each action, and not in its units.

@@ -18,7 +18,7 @@ class PpoSettings(OnPolicySettings):
 
 
 class PPO_RNN(OnPolicyAgent, ppo.PPO_RNN):
-    """skrl's `PPO_RNN`, with the same arguments, configuration and checkpoints, and these mended:
+    """Recurrent PPO, with the arguments, configuration and checkpoints of skrl's. It differs so:
 
     - The state stored with a step is the one that the step started from.
     - Truncation ends an advantage and resets the state, in training as in the rollout.

@@ -8,7 +8,7 @@ from skrl.agents.torch import sac
 from fastrnn.skrl._agents.common.settings import read
 from fastrnn.skrl._agents.off_policy.agent import Losses, OffPolicyAgent, OffPolicySettings
 from fastrnn.skrl._agents.off_policy.batch import ReplayBatch
-from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import api, private
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +18,7 @@ class SacSettings(OffPolicySettings):
 
 
 class SAC_RNN(OffPolicyAgent, sac.SAC_RNN):
-    """skrl's `SAC_RNN`, with the same arguments, configuration and checkpoints, and these mended:
+    """Recurrent SAC, with the arguments, configuration and checkpoints of skrl's. It differs so:
 
     - Each network starts a window from its own stored state, and a target from its critic's.
     - A step's successor is the next step of the same pass, so it has the right state and mask.
@@ -59,13 +59,12 @@ class SAC_RNN(OffPolicyAgent, sac.SAC_RNN):
             }
             batch.track("Coefficient / Entropy coefficient", log_alpha.detach().exp())
 
-    @property
     def _settings(self) -> SacSettings:
-        learnt = api.read_configuration(self.cfg)["learn_entropy"]
-        entropy = self._target_entropy if learnt else self._entropy_coefficient
-        return read(SacSettings, self.cfg, entropy=entropy)
+        if api.read_configuration(self.cfg)["learn_entropy"]:
+            return read(SacSettings, self.cfg, entropy=private.target_entropy(self))
+        return read(SacSettings, self.cfg, entropy=getattr(self, private.ENTROPY_COEFFICIENT))
 
     def _update_weights(self) -> None:
         super()._update_weights()
-        if self._settings.learn_entropy:  # skrl's copy, which subclasses read
-            self._entropy_coefficient = self.log_entropy_coefficient.detach().exp()
+        if self._settings().learn_entropy:
+            setattr(self, private.ENTROPY_COEFFICIENT, self.log_entropy_coefficient.detach().exp())

@@ -8,10 +8,12 @@ import torch
 from skrl.agents.torch import td3
 from torch import Tensor
 
+from fastrnn.skrl._agents.common import exploration
 from fastrnn.skrl._agents.common.settings import read
 from fastrnn.skrl._agents.off_policy.agent import Losses, OffPolicySettings
 from fastrnn.skrl._agents.off_policy.batch import ReplayBatch
 from fastrnn.skrl._agents.off_policy.deterministic import DeterministicAgent
+from fastrnn.skrl._compat import private
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Td3Settings(OffPolicySettings):
 
 
 class TD3_RNN(DeterministicAgent, td3.TD3_RNN):
-    """skrl's `TD3_RNN`, with the same arguments, configuration and checkpoints.
+    """Recurrent TD3, with the arguments, configuration and checkpoints of skrl's.
 
     It is mended as `SAC_RNN` is, takes the same further keywords, and adds noise in training only.
     With `relative_noise=True`, noise is in half ranges of each action, and not in its units.
@@ -49,7 +51,6 @@ class TD3_RNN(DeterministicAgent, td3.TD3_RNN):
         (q1,) = batch.values_of(actions, critics=1)
         yield {"policy": -batch.mean(q1)}
 
-    @property
     def _settings(self) -> Td3Settings:
-        noise = self._smooth_regularization_noise
+        exploration.stop_reads(noise := private.smoothing_noise(self))
         return read(Td3Settings, self.cfg, noise=noise, add_noise=self._add_noise)

@@ -1,4 +1,4 @@
-"""All that depends on skrl's version: its signatures, its keys, and the names of its insides.
+"""All that depends on skrl's version: its signatures, its keys, and its private names.
 
 `v1` and `v2` define the same names. The rest of fastrnn speaks skrl 2's language.
 """

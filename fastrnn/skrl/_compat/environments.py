@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from skrl.envs.wrappers.torch.gymnasium_envs import GymnasiumWrapper
+from skrl.envs.wrappers.torch.isaaclab_envs import IsaacLabWrapper
 from torch import Tensor
+
+from fastrnn.skrl._compat.hooks import Observed
 
 FINAL_OBS = "final_obs"  # gymnasium's key, and Isaac Lab's
 SHOWS_FINAL_OBS = "shows_final_obs"  # the step's own observation is final: no reset has come yet
@@ -28,22 +31,43 @@ def autoreset_mode(vector: Any) -> Any:
     return getattr(mode, "name", None)
 
 
-def is_vector(env: Any) -> bool:
-    """Whether `env` is skrl's wrapper of one of gymnasium's vector environments."""
-    return isinstance(env, GymnasiumWrapper) and env._vectorized
+def wrap_vector(env: Any, kind: type) -> None:
+    """Puts a wrapper of that kind, once, between skrl's wrapper and its vector environment."""
+    if isinstance(env, GymnasiumWrapper) and env._vectorized and not isinstance(env._env, kind):
+        env._env = kind(env._env)
+
+
+def waits_for_reset(env: Any) -> bool:
+    """Tells a lone gymnasium environment, which shows an episode's last observation."""
+    has_flag = isinstance(env, GymnasiumWrapper) or hasattr(env, "_vectorized")
+    return has_flag and not env._vectorized
+
+
+def ignores_reset(env: Any) -> bool:
+    """Tells whether the episodes go on through a `reset`: skrl resets a vector only once."""
+    known = isinstance(env, (GymnasiumWrapper, IsaacLabWrapper)) and not waits_for_reset(env)
+    return (known or hasattr(env, "_reset_once")) and not env._reset_once
+
+
+def check_timely(infos: Any) -> None:
+    if isinstance(infos, Mapping) and RESETS_LATE in infos:
+        raise ValueError(
+            "expected an environment that resets within the step, found a gymnasium vector "
+            "environment that resets on the next one, which is then no transition: wrap it "
+            "with fastrnn.skrl.wrap_env in place of skrl's"
+        )
 
 
 def allow_reset(env: Any) -> None:
-    """Makes the next `reset` a real one: skrl's wrappers of vectors pass on only their first."""
-    while env is not None:
-        attributes = getattr(env, "__dict__", {})
-        if "_reset_once" in attributes:
+    """Makes the next `reset` of a vector a real one."""
+    while env is not None and ignores_reset(env):
+        if "_reset_once" in vars(env):
             env._reset_once = True
-        env = attributes.get("_env", attributes.get("env"))
+        env = vars(env).get("_env", vars(env).get("env"))
 
 
-def final_observations(infos: Any, following: list[Tensor], ended: Tensor) -> list[Tensor] | None:
-    """What the episodes that have just ended showed last, or None if the environment lost that.
+def final_observations(infos: Any, following: Observed, ended: Tensor) -> Observed | None:
+    """Returns what the episodes that have just ended showed last, or None if that is lost.
 
     `following` holds the step's observations and any privileged states, and the result has their
     shapes. Rows whose episode goes on mean nothing. `ended` is one of the step's flags.
@@ -54,7 +78,7 @@ def final_observations(infos: Any, following: list[Tensor], ended: Tensor) -> li
         return following
     if (given := infos.get(FINAL_OBS)) is None:
         return None
-    rows, widths = len(ended), [x[0].numel() for x in following]
+    rows, widths = len(ended), [x[0].numel() for x in following.values()]
     if isinstance(given, list) or getattr(given, "dtype", None) == np.object_:
         # One entry for each row, with None where the episode goes on.
         found = {i: _parts(x, widths, 1) for i, x in enumerate(given) if x is not None}
@@ -70,12 +94,14 @@ def final_observations(infos: Any, following: list[Tensor], ended: Tensor) -> li
         return None
     # A trainer of several agents gives each a slice of the flags, but all of the infos.
     first = ended.storage_offset() // ended.stride(0) if len(parts[0]) > rows else 0
-    pairs = zip(parts, following, strict=True)
-    return [x[first : first + rows].reshape(like.shape).to(like.device) for x, like in pairs]
+    pairs = zip(parts, following.items(), strict=True)
+    return {
+        n: x[first : first + rows].reshape(like.shape).to(like.device) for x, (n, like) in pairs
+    }
 
 
 def _parts(given: Any, widths: list[int], rows: int) -> list[Tensor]:
-    """Flat observations and states. None are returned unless their widths are the expected ones."""
+    """Flattens observations and states. Returns none unless their widths are the expected ones."""
     grouped = isinstance(given, Mapping) and [given[name] for name in _GROUPS if name in given]
     for candidates in (grouped or [], [given]):
         parts = [_flat(x, rows) for x in candidates[: len(widths)]]

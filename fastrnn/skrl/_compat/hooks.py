@@ -1,6 +1,5 @@
-"""What an agent implements, whichever version of skrl calls it."""
+"""The types in which an `Adapter` hands skrl's calls to an agent, whatever skrl's version."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,12 +21,3 @@ class Transition(NamedTuple):
     infos: Any
     timestep: int
     timesteps: int
-
-
-class Hooks:
-    _start: Callable[[], None]
-    _switch_mode: Callable[[], None]
-    _before_step: Callable[[int], None]
-    _act: Callable[[Observed, int, int], Result]
-    _record: Callable[[Transition], None]
-    _learn: Callable[[], None]

@@ -5,12 +5,11 @@ from typing import Any
 from skrl.agents.torch import Agent
 from torch import Tensor
 
-from fastrnn.skrl._compat.hooks import Hooks, Inputs, Result, Transition
+from fastrnn.skrl._compat.hooks import Inputs, Result, Transition
 
 OBSERVATIONS = "states"
 OBSERVED = {"states": ("observation_space", "state_preprocessor")}
 BOOTSTRAPS_AT_TIME_LIMITS = False
-UPDATE = "_update"
 
 
 def unpack(returned: Any) -> Result:
@@ -28,6 +27,10 @@ def pack_gaussian(mean: Tensor, log_std: Tensor, outputs: Inputs) -> Any:
 
 def play(agent: Any, env: Any, observations: Tensor) -> Result:
     return unpack(agent.act(observations, timestep=0, timesteps=0))
+
+
+def scalers(agent: Any) -> dict[str, Any]:
+    return {"states": agent._state_preprocessor}
 
 
 def read_configuration(cfg: Any) -> dict[str, Any]:
@@ -53,7 +56,7 @@ def rename_scalers(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, 
     return stored
 
 
-class Adapter(Hooks, Agent):
+class Adapter(Agent):
     def init(self, trainer_cfg: Any = None) -> None:
         Agent.init(self, trainer_cfg=trainer_cfg)
         self._start()
@@ -94,6 +97,3 @@ class Adapter(Hooks, Agent):
 
     def _update(self, timestep: int, timesteps: int) -> None:
         self._learn()
-
-    def _evaluate(self) -> None:
-        self.set_running_mode("eval")

@@ -7,7 +7,7 @@ from skrl.models.torch import Model
 from torch import Tensor, nn
 
 from fastrnn._rl.graphs.conditions import modules_in
-from fastrnn.skrl._compat.hooks import Hooks, Inputs, Observed, Result, Transition
+from fastrnn.skrl._compat.hooks import Inputs, Observed, Result, Transition
 
 OBSERVATIONS = "observations"
 # For each thing that an environment shows: its space's attribute, and its scaler's name.
@@ -16,28 +16,32 @@ OBSERVED = {
     "states": ("state_space", "state_preprocessor"),
 }
 BOOTSTRAPS_AT_TIME_LIMITS = True  # as its off-policy agents do
-UPDATE = "update"
 
 
 def unpack(returned: Any) -> Result:
-    """What a model's `act` returned."""
+    """Takes the result and the outputs from what `act` returned."""
     result, outputs = returned
     return result, outputs
 
 
 def pack(result: Tensor, outputs: Inputs) -> Any:
-    """What `act` returns."""
+    """Puts a result and outputs in the form that `act` returns."""
     return result, outputs
 
 
 def pack_gaussian(mean: Tensor, log_std: Tensor, outputs: Inputs) -> Any:
-    """What a Gaussian model's `compute` returns."""
+    """Puts a Gaussian's parts in the form that `compute` returns."""
     return mean, {"log_std": log_std, **outputs}
 
 
 def play(agent: Any, env: Any, observations: Tensor) -> Result:
     """Calls the agent's `act` as a loop that trains nothing does."""
     return unpack(agent.act(observations, env.state(), timestep=0, timesteps=0))
+
+
+def scalers(agent: Any) -> dict[str, Any]:
+    """Returns the agent's scaler for each thing that an environment shows."""
+    return {"observations": agent._observation_preprocessor, "states": agent._state_preprocessor}
 
 
 def read_configuration(cfg: Any) -> dict[str, Any]:
@@ -50,12 +54,12 @@ def set_gae_lambda(cfg: Any, value: float) -> None:
 
 
 def exploration_scale(cfg: Any, timestep: int, timesteps: int) -> float:
-    """Of the noise that TD3 and DDPG add to their actions."""
+    """Returns the factor of the noise that TD3 and DDPG add to their actions."""
     return cfg.exploration_scheduler(timestep, timesteps) if cfg.exploration_scheduler else 1.0
 
 
 def rename_scalers(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    """To skrl 1.4, the observations' scaler was the state's."""
+    """Renames a checkpoint's observation scaler, which skrl 1.4 calls the state's."""
     new, old = "observation_preprocessor", "state_preprocessor"
     if new in wanted and new not in stored:
         return {new if name == old else name: data for name, data in stored.items()}
@@ -66,8 +70,8 @@ def _observed(observations: Tensor, states: Tensor | None) -> Observed:
     return {"observations": observations} | ({} if states is None else {"states": states})
 
 
-class Adapter(Hooks, Agent):
-    """Turns skrl's calls into those of the hooks."""
+class Adapter(Agent):
+    """Turns skrl's calls into those of `RecurrentAgent`, which are alike for both versions."""
 
     def init(self, *, trainer_cfg: Any = None) -> None:
         Agent.init(self, trainer_cfg=trainer_cfg)
@@ -80,7 +84,7 @@ class Adapter(Hooks, Agent):
             self._switch_mode()
 
     def enable_models_training_mode(self, enabled: bool = True) -> None:
-        """skrl calls it around each update, where `train()` would cost more than the graphs do."""
+        """Sets the modules' flags directly: `train()` would cost more than an update's graphs."""
         models = [model for model in self.models.values() if model is not None]
         modules = modules_in(models)
         if all(type(m).enable_training_mode is Model.enable_training_mode for m in models) and all(
@@ -105,6 +109,3 @@ class Adapter(Hooks, Agent):
 
     def update(self, *, timestep: int, timesteps: int) -> None:
         self._learn()
-
-    def _evaluate(self) -> None:
-        self.enable_training_mode(False)

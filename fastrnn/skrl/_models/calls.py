@@ -1,24 +1,29 @@
 """Calls on a skrl model of any kind: mixin, hand-written, or not recurrent at all."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor
 
-from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._compat.hooks import Inputs, Result
 
 
-def act(model: Any, inputs: Inputs, role: str) -> Result:
+def act(model: Any, inputs: Inputs, role: str, states: list[Tensor] | None = None) -> Result:
     # skrl gives a model every key, with None for what the environment does not show.
-    return api.unpack(model.act(dict.fromkeys(api.OBSERVED) | inputs, role=role))
+    inputs = dict.fromkeys(api.OBSERVED) | inputs
+    if states:  # a copy, which the model may change
+        inputs["rnn"] = copy.copy(states)
+    return api.unpack(model.act(inputs, role=role))
 
 
 @contextlib.contextmanager
 def in_training(model: Any) -> Iterator[Any]:
-    """Hand-written models take sequences only in this mode."""
+    """Puts the model in training mode, the only one in which a hand-written one takes sequences."""
     before = model.training
     try:
         yield model.train()
@@ -27,13 +32,20 @@ def in_training(model: Any) -> Iterator[Any]:
 
 
 def input_spaces(model: Any) -> dict[str, Any]:
-    """By the names of the model's inputs, with None for one that it lacks."""
+    """Returns the space of each of the model's inputs, with None for one that it lacks."""
     seen = {name: getattr(model, space) for name, (space, _) in api.OBSERVED.items()}
     return seen | {"taken_actions": model.action_space}
 
 
+def zero_inputs(model: Any, *shape: int) -> Inputs:
+    """Makes zeros `[*shape, width]` for each input that the model has a space for."""
+    spaces = {name: space for name, space in input_spaces(model).items() if space is not None}
+    widths = {name: compute_space_size(space, occupied_size=True) for name, space in spaces.items()}
+    return {name: torch.zeros(*shape, width, device=model.device) for name, width in widths.items()}
+
+
 def zero_states(model: Any, rows: int | None = None) -> list[Tensor]:
-    """Each is `[layers, rows, H]`; by default, with the rows that the model specifies."""
+    """Makes zero states `[layers, rows, H]`; by default, with the rows that the model specifies."""
     sizes = model.get_specification().get("rnn", {}).get("sizes", [])
     return [
         torch.zeros(layers, rows or specified, hidden, device=model.device)
@@ -42,7 +54,7 @@ def zero_states(model: Any, rows: int | None = None) -> list[Tensor]:
 
 
 def sequence_length(models: dict[str, Any]) -> int:
-    """The one that all the recurrent models among them have."""
+    """Returns the sequence length that all the recurrent models share."""
     specifications = {role: m.get_specification().get("rnn", {}) for role, m in models.items()}
     lengths = {
         role: rnn.get("sequence_length", 1)
@@ -60,13 +72,13 @@ def likeliest(scores: Tensor, space: Any) -> Tensor:
     return torch.stack([part.argmax(dim=1) for part in parts], dim=1)
 
 
-def flags(terminated: Tensor, truncated: Tensor) -> Inputs:
-    """For training. Models written after skrl's examples reset on `terminated` alone."""
-    return {"terminated": terminated | truncated, "truncated": truncated}
+def flags(forget: Tensor, truncated: Tensor) -> Inputs:
+    """Names a sequence's flags. Models after skrl's examples reset on `terminated` alone."""
+    return {"terminated": forget, "truncated": truncated}
 
 
 def check_unclipped(model: Any, role: str) -> None:
-    if getattr(model, "_d_clip_actions", False):
+    if private.clips_values(model):
         raise ValueError(
             f"expected clip_actions=False on the {role} model, found True, which would clip each "
             "value to the action space: change it in DeterministicMixin.__init__"

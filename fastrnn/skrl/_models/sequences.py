@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastrnn.skrl._compat.hooks import Inputs
 from fastrnn.skrl._models import calls
-from fastrnn.skrl._models.recurrent import RecurrentMixin, StartStates
-from fastrnn.skrl._models.states import new_states
+from fastrnn.skrl._models.recurrent import RecurrentMixin, StartStates, check_states_advanced
 
 Sequences = dict[str, Tensor]  # a model's inputs, each [sequences, steps, ...]
 
@@ -21,7 +21,7 @@ class Output(NamedTuple):
 def forward(
     model: Any, role: str, inputs: Sequences, states: list[Tensor], length: int, final: bool = False
 ) -> Output:
-    """The sequences have `length` steps, which is the model's own, or more."""
+    """Runs a model over sequences of `length` steps, which is the model's own, or of more."""
     steps = inputs["terminated"].shape[1]
     if steps == length or not states or isinstance(model, RecurrentMixin):
         return _call(model, role, inputs, states, final)
@@ -43,7 +43,7 @@ def forward(
 def advance(
     model: Any, role: str, inputs: Sequences, states: list[Tensor], length: int
 ) -> list[Tensor]:
-    """The states after the sequences. A hand-written model needs a multiple of `length` steps."""
+    """Returns the states after the sequences. A hand-written model needs whole `length`s."""
     total = inputs["terminated"].shape[1]
     stride = total if isinstance(model, RecurrentMixin) else length
     for start in range(0, total, stride) if states else ():
@@ -68,6 +68,34 @@ def _call(model: Any, role: str, inputs: Sequences, states: list[Tensor], final:
     if final and states:
         done = inputs["terminated"][None, :, -1]
         after = new_states(model, role, flat["rnn"], [outputs], rows=shape[0])
-        states = [torch.where(done, 0, state.float()) for state in after]
+        states = [torch.where(done, 0, state) for state in after]
     log_prob = outputs["log_prob"].unflatten(0, shape) if "log_prob" in outputs else None
     return Output(result.unflatten(0, shape), log_prob, states if final else [])
+
+
+def new_states(
+    model: Any,
+    role: str,
+    before: list[Tensor],
+    outputs: list[Inputs],
+    rows: int,
+    complete: bool = True,
+) -> list[Tensor]:
+    """Takes the new states from the outputs of a model's calls. If `complete`, all must be new."""
+    returned = [each["rnn"] for each in outputs if each.get("rnn")]
+    if set(map(len, returned)) != {len(before)}:
+        raise ValueError(
+            f"expected the {role} model to return its {len(before)} new state(s) in "
+            f"outputs['rnn'], found {[len(states) for states in returned] or 'none'}: "
+            "`compute` must return the outputs of `recur`, or if written by hand, "
+            "{'rnn': [h]} or {'rnn': [h, c]}"
+        )
+    after = returned[0]
+    for states in returned[1:]:  # in a shared model, each role may advance layers of its own
+        after = [b if a is old else a for old, a, b in zip(before, after, states, strict=True)]
+    if complete:
+        check_states_advanced(model, before, after)
+    expected, found = [(len(s), rows, s.shape[2]) for s in before], [tuple(s.shape) for s in after]
+    if found != expected:
+        raise ValueError(f"expected new states of {expected} from the {role} model, found {found}")
+    return list(map(Tensor.float, after))

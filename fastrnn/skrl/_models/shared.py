@@ -3,27 +3,28 @@
 from typing import Any
 
 from fastrnn.skrl._compat.hooks import Inputs
+from fastrnn.skrl._compat.private import SHARED_OUTPUT
 
 _TRUNK = "trunk"
 
 
 def for_both_heads(policy: object, value: object) -> Inputs:
-    """A further input for a call of the policy and then one of the value, on the same data."""
+    """Makes the input that carries the trunk from a call of the policy to one of the value."""
     return {_TRUNK: []} if policy is value and isinstance(policy, SharedTrunk) else {}
 
 
 class SharedTrunk:
-    """skrl gives the value the policy's last trunk, whatever came of its inputs and weights since.
+    """Passes the trunk's features from the policy to the value in their inputs, and keeps nothing.
 
-    Here the trunk goes from one call to the other in the inputs, and the model keeps nothing.
+    skrl gives the value the policy's last features, whatever came of its inputs and weights since.
     """
 
     def compute(self, inputs: Inputs, role: str = "") -> tuple[Any, ...]:
         kept = inputs.get(_TRUNK, [])
         features, states = kept.pop() if kept and role != "policy" else (None, {})
-        self._shared_output = features  # skrl's
+        setattr(self, SHARED_OUTPUT, features)
         *results, outputs = super().compute(inputs, role)  # type: ignore[misc]
-        if role == "policy" and self._shared_output is not None:
-            kept.append((self._shared_output, {"rnn": outputs["rnn"]} if "rnn" in outputs else {}))
-        self._shared_output = None
+        if role == "policy" and (features := getattr(self, SHARED_OUTPUT)) is not None:
+            kept.append((features, {"rnn": outputs["rnn"]} if "rnn" in outputs else {}))
+        setattr(self, SHARED_OUTPUT, None)
         return *results, outputs | states

@@ -15,13 +15,12 @@ with mock.patch("torch.distributed.init_process_group"), mock.patch("torch.cuda.
     from skrl.resources.schedulers.torch import KLAdaptiveLR
 
     from fastrnn.skrl import PPO_RNN, SAC_RNN
-    from tests.skrl import tape
     from tests.skrl.environments import Logged, Noise
     from tests.skrl.sample_models import critics, policy, value
     from tests.skrl.setups import SCALERS, make_agent, scaler, trainer
 
 
-def train(name, way, cuda_graph):
+def train(name):
     torch.manual_seed(RANK)
     env = Logged(Noise())
     env.generator.manual_seed(RANK)
@@ -35,16 +34,13 @@ def train(name, way, cuda_graph):
         kind, size, models = SAC_RNN, 32, critics(env)
         cfg |= scaler("observation", 3) | {"batch_size": 4, "learning_starts": 16}
     models["policy"] = policy(env)
-    agent = make_agent(kind, env, models, size, cfg, cuda_graph=cuda_graph)
+    agent = make_agent(kind, env, models, size, cfg)
     with mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as reduce:
         trainer(env, agent, 24).train()
-    agent.save(FOLDER / f"{name}-{way}-{RANK}.pt")
+    agent.save(FOLDER / f"{name}-{RANK}.pt")
     return {"all_reduces": reduce.call_count, "observations": env.logged("observations")}
 
 
-found = {name: train(name, "eager", False) for name in ("ppo", "sac")}
-with tape.installed():  # one rank replays and the other does not, as after a refusal
-    for name in found:
-        train(name, "graphed", RANK == 0)
+found = {name: train(name) for name in ("ppo", "sac")}
 torch.save(found, FOLDER / f"found-{RANK}.pt")
 torch.distributed.destroy_process_group()

@@ -60,7 +60,7 @@ def test_their_states_take_under_half_of_what_the_policys_did():
     agent = slow_sac(env, memory_size=size)
     trainer(env, agent, 1).train()
     assert not any("rnn" in name for name in agent.memory.tensors)
-    stored = sum(ring.nbytes for rings in agent._replay._states.values() for ring in rings)
+    stored = sum(ring.nbytes for rings in agent._memory.replay._states.values() for ring in rings)
     assert stored < 0.2 * size * env.num_envs * 128 * 4
 
 

@@ -229,34 +229,10 @@ def scheduled(kind, **options):
     return {"learning_rate_scheduler": kind, "learning_rate_scheduler_kwargs": options}
 
 
-def optimizer_of(agent):
-    return getattr(agent, "optimizer", None) or agent.policy_optimizer
-
-
-@each_agent
-@pytest.mark.parametrize(
-    ("schedule", "factor"),
-    [
-        ({"learning_rate_scheduler": None}, lambda _: 1),
-        (scheduled("PolynomialLR", total_iters=100), lambda steps: 1 - steps / 100),
-        (scheduled("ExponentialLR", gamma=0.9), lambda steps: 0.9**steps),
-    ],
-    ids=["none", "longer", "another"],
-)
-def test_a_rate_that_has_decayed_to_zero_gives_way_to_the_new_one(path, make, schedule, factor):
-    trained(make, **scheduled("PolynomialLR", total_iters=4)).save(path)
-    agent = make(Noise(), **CFG | schedule, learning_rate=0.02)
-    agent.load(path)
-    train_and_expect_change(Noise(), agent, 10)
-    scheduler = getattr(agent, "scheduler" if make is ppo else "policy_scheduler", None)
-    expected = 0.02 * factor(scheduler and scheduler.last_epoch)
-    assert optimizer_of(agent).param_groups[0]["lr"] == pytest.approx(expected)
-
-
 @pytest.mark.parametrize(
     ("saved", "new", "message"),
     [
-        (scheduled("PolynomialLR", total_iters=4), {}, "rate is 0, .* a longer schedule"),
+        (scheduled("PolynomialLR", total_iters=4), {}, "learning rate, 0, and not"),
         ({}, {"learning_rate": 0.02}, "not this agent's, 0.02"),
     ],
 )

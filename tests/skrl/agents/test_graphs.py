@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from tests.skrl.agents import small_agents
 from tests.skrl.environments import Logged
 from tests.skrl.graphs import DEVICE, ON_A_GPU, capturing
 from tests.skrl.setups import trainer
-from tests.skrl.versions import OBSERVATION_SCALER, V1, act, stock
+from tests.skrl.versions import OBSERVATION_SCALER, V1, act, set_training, stock
 
 pytestmark = ON_A_GPU
 BRIEFLY = {"ppo": {"mini_batches": 1, "learning_epochs": 2}, "sac": {"learning_starts": 42}}
@@ -88,6 +89,26 @@ def test_deterministic_agents_with_a_burn_in(tmp_path, replays, name, variants):
     assert len(replays) == 48 + 48 + 24 - 3 * variants - (name == "td3")
 
 
+@each_agent
+def test_final_observations_and_an_evaluation_reach_the_replay(tmp_path, replays, name):
+    def story(run):
+        step = run.env.env.step
+
+        def with_finals(actions):
+            observations, *rest, _ = step(actions)
+            return observations, *rest, {"final_obs": observations.flip(1)}
+
+        run.env.env.step = with_finals
+        run.train()
+        short = Pendulum(2, DEVICE, 1)
+        plain = short.step
+        short.step = lambda a: (*(r := plain(a))[:3], torch.rand_like(r[1]) < 0.3, {})
+        assert fastrnn.skrl.evaluate(run.agent, short, 6).isfinite().all()
+
+    assert_graphed_equals_eager(name, tmp_path, story, **BRIEFLY[name])
+    assert replays
+
+
 def test_demonstrations_and_a_nan_reach_the_replay(tmp_path):
     def story(run):
         run.train()
@@ -112,7 +133,7 @@ def test_the_critics_states_advance_in_a_graph(tmp_path, replays):
     for cuda_graph in (False, True):
         run = Run("sac", tmp_path, cuda_graph, learning_starts=999, random_timesteps=0)
         trainer(run.env, run.agent, 81).train()
-        starts.append(run.agent._replay._states)
+        starts.append(run.agent._memory.replay._states)
     assert_same(*starts)
     assert len(replays) == 2 * (81 - 3) + 5 - 3  # acting and statistics, and then the critics
 
@@ -150,7 +171,9 @@ def test_a_changing_lambda_reaches_the_replay_with_no_new_capture(tmp_path, repl
         step = run.env.env.step
 
         def changing(actions):
-            api.set_gae_lambda(run.agent.cfg, 0.9 * run.agent._settings.gae_lambda)
+            api.set_gae_lambda(
+                run.agent.cfg, 0.9 * api.read_configuration(run.agent.cfg)["gae_lambda"]
+            )
             return step(actions)
 
         run.env.env.step = changing
@@ -190,7 +213,7 @@ def freeze_layer(run):
 
 
 def play(run):
-    run.agent._evaluate()
+    set_training(run.agent, False)
     with torch.inference_mode():
         for rows in (2,) * 6 + (7,):
             act(run.agent, torch.ones(rows, 2, device=DEVICE))
@@ -233,9 +256,18 @@ def test_a_loaded_checkpoint_reaches_the_replay(tmp_path, name, theirs):
     assert_graphed_equals_eager(name, tmp_path, story)
 
 
+def test_a_late_hook_on_an_agents_optimizer_hears_of_every_step(tmp_path):
+    run, heard = Run("ppo", tmp_path, "auto", **BRIEFLY["ppo"]), []
+    run.train()
+    run.optimizer.register_step_post_hook(lambda *_: heard.append(1))
+    with pytest.warns(match="hook"):
+        run.train()
+    assert len(heard) == 3 * 2
+
+
 def test_what_act_returns_is_the_callers(tmp_path, replays):
     agent = Run("ppo", tmp_path, True).agent
-    agent._evaluate()
+    set_training(agent, False)
     returned, copies = [], []
     for _ in range(7):
         returned.append(act(agent, torch.ones(5, 2, device=DEVICE)))
@@ -256,19 +288,20 @@ def running_out_in_capture(owner, method, after):
             raise torch.OutOfMemoryError("no room")
         return returned
 
-    setattr(owner, method, failing)
+    return mock.patch.object(owner, method, failing)
 
 
 def in_the_optimizer(run):
-    running_out_in_capture(run.optimizer, "step", after=False)
+    return running_out_in_capture(torch.optim.Adam, "step", after=False)
 
 
 def between_two_optimizers(run):
-    running_out_in_capture(run.optimizer, "step", after=True)
+    return running_out_in_capture(torch.optim.Adam, "step", after=True)
 
 
 def once_the_scaler_has_new_buffers(run):
-    running_out_in_capture(run.agent.checkpoint_modules[OBSERVATION_SCALER], "forward", after=True)
+    scaler = run.agent.checkpoint_modules[OBSERVATION_SCALER]
+    return running_out_in_capture(scaler, "forward", after=True)
 
 
 @pytest.mark.parametrize(
@@ -281,8 +314,7 @@ def test_a_capture_that_fails_leaves_the_agent_whole(tmp_path, fail):
         cfg = {"mixed_precision": True, "grad_norm_clip": 0, "learning_starts": 42}
         run = Run("sac", tmp_path, mode, **cfg)
         run.agent.scaler = torch.amp.GradScaler(DEVICE.type, init_scale=4.0)
-        fail(run)
-        with pytest.warns(match="no room") if mode else contextlib.nullcontext():
+        with fail(run), pytest.warns(match="no room") if mode else contextlib.nullcontext():
             run.train()
         outcomes.append(run.outcome())
     assert_same(*outcomes)

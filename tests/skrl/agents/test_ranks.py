@@ -24,14 +24,12 @@ def test_two_ranks_end_alike(tmp_path):
         list(pool.map(start, (0, 1)))
 
     for name in ("ppo", "sac"):
-        for other in ("eager-1", "graphed-0", "graphed-1"):
-            pair = saved(f"{name}-eager-0"), saved(f"{name}-{other}")
-            torch.testing.assert_close(*pair, rtol=0, atol=0)
+        torch.testing.assert_close(saved(f"{name}-0"), saved(f"{name}-1"), rtol=0, atol=0)
     assert not (tmp_path / "files-1").exists()
-    assert len(list(tmp_path.glob("files-0/*/checkpoints/agent_24.pt"))) == 4
+    assert len(list(tmp_path.glob("files-0/*/checkpoints/agent_24.pt"))) == 2
 
     first, second = (torch.load(tmp_path / f"found-{rank}.pt") for rank in (0, 1))
-    ppo = saved("ppo-eager-0")
+    ppo = saved("ppo-0")
     steps = ppo["optimizer"][0]["step"]
     assert 3 <= steps < 18  # some epochs were stopped
     assert ppo["rates"] != [0.02]

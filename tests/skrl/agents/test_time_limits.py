@@ -1,7 +1,5 @@
 """What a return goes on with when a time limit ends its episode."""
 
-import functools
-
 import gymnasium
 import numpy as np
 import pytest
@@ -11,9 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from skrl.envs.wrappers import torch as stock
 
 from benchmarks.training.counting import counted
-from fastrnn.skrl import PPO_RNN, SAC_RNN, wrap_env
-from tests.oracle import GPU
-from tests.skrl.agents import small_agents
+from fastrnn.skrl import SAC_RNN, wrap_env
 from tests.skrl.environments import DEVICE, WAYS_TO_RESET, Corridor, Logged, Noise, corridors
 from tests.skrl.sample_models import ByHand, Certain, actors, critics, policy, shared, value
 from tests.skrl.setups import ddpg, ppo, sac, scaler, td3, train_and_expect_change, trainer
@@ -130,7 +126,8 @@ def test_a_demonstration_never_takes_an_overwritten_steps_final_observation():
         agent.memory.add_samples(**{OBSERVATIONS: sevens}, truncated=yes, **step)
     runner.train()
     agent.target_critic.calls.clear()
-    agent.update(timestep=9, timesteps=9) if not V1 else agent._update(9, 9)
+    agent.post_interaction(timestep=9, timesteps=9)
+    assert agent.target_critic.calls
     assert all((inputs[OBSERVATIONS] == 7).all() for inputs, _ in agent.target_critic.calls)
 
 
@@ -161,22 +158,6 @@ def test_nothing_is_read_from_the_device(make):
     with counted() as counts:
         runner.train()
     assert not counts.reads
-
-
-@pytest.mark.skipif(GPU, reason="the environment is on the CPU")
-@pytest.mark.filterwarnings("error:.*CUDA graph")
-@pytest.mark.parametrize("name", ["ppo", "sac"])
-def test_graphs_learn_what_eager_steps_do(name, replays):
-    learnt = []
-    for graphed in (False, True):
-        torch.manual_seed(0)
-        env = Noise(0.05, 0.1, gives_finals=True)
-        kind = functools.partial(PPO_RNN if name == "ppo" else SAC_RNN, cuda_graph=graphed)
-        agent = small_agents.build(name, env, kind)
-        trainer(env, agent, 48).train()
-        learnt.append([model.state_dict() for model in agent.models.values()])
-    assert replays
-    torch.testing.assert_close(*learnt, rtol=0, atol=0)
 
 
 @needs_v2

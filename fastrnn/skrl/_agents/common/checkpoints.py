@@ -1,54 +1,64 @@
-"""skrl's checkpoints, written whole or not at all, and checked before any of one is loaded.
+"""Writes skrl's checkpoints whole or not at all, and checks one before it loads any part.
 
 The file is skrl's dictionary with one more entry, which skrl's own agents pass over:
 
     "fastrnn": {"format": 1, "schedulers": {name: {"kind", "state"}}, "log_entropy_coefficient"}
 """
 
+import contextlib
 import copy
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from skrl.agents.torch import Agent
 from torch import nn
 
 from fastrnn import _files
 from fastrnn._rl import sigterm
-from fastrnn.skrl._agents.common import checkpoint_files, schedules
+from fastrnn._torch_private import LAST_RATES
+from fastrnn.skrl._agents.common import checkpoint_files, scalers, schedules
 from fastrnn.skrl._agents.common.checkpoint_files import File
-from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import api, private
 
-_EXTRAS, _FORMAT = "fastrnn", 1
+_ENTRY, _FORMAT = "fastrnn", 1
 
 
-class Checkpoints(Agent):
-    _just_loaded = False
+def save(write: Callable[[Any], None], path: File) -> None:
+    """Has `write` make a draft, which then takes the file's place."""
+    if not isinstance(path, (str, os.PathLike)):
+        return write(path)
+    target = Path(path).resolve()
+    with sigterm.postponed(), tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        write(str(Path(folder, target.name)))
+        _files.publish(Path(folder, target.name), target)
 
-    def save(self, path: File) -> None:
-        """Saves the agent. If that is interrupted, an earlier file stays whole."""
-        if not isinstance(path, (str, os.PathLike)):
-            super().save(path)
-            return
-        target = Path(path).resolve()
-        with sigterm.postponed(), tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            super().save(str(Path(folder, target.name)))
-            _files.publish(Path(folder, target.name), target)
 
-    def write_checkpoint(self, timestep: int, timesteps: int) -> None:
-        own, checkpoints = self.experiment_dir, Path(self.experiment_dir, "checkpoints")
-        checkpoints.mkdir(parents=True, exist_ok=True)
+class Checkpoints:
+    """Loads and publishes an agent's checkpoints, and is itself the entry that we add to them."""
+
+    def __init__(self, agent: Any) -> None:
+        self._agent, agent.checkpoint_modules[_ENTRY] = agent, self
+        self._written: dict[Path, int] = {}  # when this agent wrote each file
+        self._fresh: dict[Any, dict[str, Any]] = {}  # each scheduler's state when first seen
+        self.resuming: dict[str, float] | None = None  # from loading to training: the own rates
+        self._schedulers()
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[None]:
+        """Sends skrl's periodic checkpoints to a temporary folder, and then moves them in place."""
+        own = self._agent.experiment_dir
+        (checkpoints := Path(own, "checkpoints")).mkdir(parents=True, exist_ok=True)
         with sigterm.postponed(), tempfile.TemporaryDirectory(dir=checkpoints) as folder:
             Path(folder, "checkpoints").mkdir()
-            self.experiment_dir: str = folder
+            self._agent.experiment_dir = folder
             try:
-                super().write_checkpoint(timestep=timestep, timesteps=timesteps)
+                yield
             finally:
-                self.experiment_dir = own
+                self._agent.experiment_dir = own
             for draft in Path(folder, "checkpoints").iterdir():
                 target = checkpoints / draft.name
                 if target.exists() and target.stat().st_mtime_ns != self._written.get(target):
@@ -57,58 +67,76 @@ class Checkpoints(Agent):
                 self._written[target] = target.stat().st_mtime_ns
 
     def load(self, path: File) -> None:
-        """Loads a checkpoint of ours or of skrl's, and runs no code in it.
-
-        One that is damaged or does not fit raises ValueError, and changes nothing.
-        """
-        stored = checkpoint_files.read(path, self.device)
+        stored = checkpoint_files.read(path, self._agent.device)
         if not isinstance(stored, dict) or "policy" not in stored:
             found = list(stored)[:5] if isinstance(stored, dict) else type(stored).__name__
             raise ValueError(
                 f"expected an agent's checkpoint with a policy in {path}, found {found}"
             )
-        wanted = {name: part for name, part in self.checkpoint_modules.items() if part is not None}
+        wanted = {n: part for n, part in self._agent.checkpoint_modules.items() if part is not None}
         stored = api.rename_scalers(stored, wanted)
-        self._schedules.before_loading()
+        rates = {name: _first_rate(o) for name, o in schedules.optimizers(self._agent).items()}
         _load_all_or_none({name: wanted[name] for name in wanted if name in stored}, stored, path)
-        self._just_loaded = True
+        self.resuming = self.resuming or rates
         # What an agent that only plays has no use for is no loss; a scaler is.
         unused = [name for name in stored if name.endswith("preprocessor") and name not in wanted]
         if unused:
-            warnings.warn(f"{path} holds {unused}, which this agent lacks", stacklevel=2)
-        if absent := [name for name in wanted if name not in stored and name != _EXTRAS]:
-            warnings.warn(f"{path} lacks {absent}, which stay as they were", stacklevel=2)
+            warnings.warn(f"{path} holds {unused}, which this agent lacks", stacklevel=3)
+        if absent := [name for name in wanted if name not in stored and name != _ENTRY]:
+            warnings.warn(f"{path} lacks {absent}, which stay as they were", stacklevel=3)
 
-    def _get_internal_value(self, part: Any) -> Any:
-        """What skrl saves of each part."""
-        schedules.read_rates(vars(self).get("scheduler"))
-        return super()._get_internal_value(part)
-
-    def _add_extras_to_checkpoints(self) -> None:
-        self._schedules, self._written = schedules.Schedules(self), dict[Path, int]()
-        self.checkpoint_modules[_EXTRAS] = _Extras(self, self._schedules)
-
-
-class _Extras:
-    """What skrl's checkpoints leave out."""
-
-    def __init__(self, agent: Any, own: schedules.Schedules) -> None:
-        self._agent, self._schedules = agent, own
+    def resume(self, own_scalers: Iterable[object]) -> None:
+        """Readies a loaded agent to train. One that only plays keeps the file's scalers."""
+        scalers.restart_ruined(own_scalers)
+        wanted, self.resuming = self.resuming or {}, None
+        for name, optimizer in schedules.optimizers(self._agent).items():
+            rate, first = float(optimizer.param_groups[0]["lr"]), _first_rate(optimizer)
+            if wanted.get(name, first) != first or rate == 0 < first:
+                warnings.warn(
+                    f"{name} goes on with the checkpoint's learning rate, {rate:g}, and not this "
+                    f"agent's, {wanted.get(name, first):g}: to change it, set it in its "
+                    "param_groups after loading",
+                    stacklevel=2,
+                )
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns what skrl's checkpoints leave out.
+
+        Of a scheduler, that is what stepping has changed: a resumed run may have other settings.
+        """
+        progress = {}
+        for name, scheduler in self._schedulers().items():
+            fresh, kept = self._fresh[scheduler], ("last_epoch", LAST_RATES)
+            state = {
+                k: v for k, v in scheduler.state_dict().items() if k in kept or v != fresh.get(k)
+            }
+            progress[name] = {"kind": type(scheduler).__name__, "state": state}
         entropy = getattr(self._agent, "log_entropy_coefficient", None)
-        return {
-            "format": _FORMAT,
-            "schedulers": self._schedules.progress(),
-            "log_entropy_coefficient": None if entropy is None else entropy.detach(),
-        }
+        entropy = None if entropy is None else entropy.detach()
+        return {"format": _FORMAT, "schedulers": progress, "log_entropy_coefficient": entropy}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        self._schedules.load_progress(stored["schedulers"])
+        progress = stored["schedulers"]
+        for name, scheduler in self._schedulers().items():
+            if name in progress and progress[name]["kind"] == type(scheduler).__name__:
+                state = self._fresh[scheduler] | progress[name]["state"]
+                scheduler.load_state_dict(copy.deepcopy(state))
         entropy = getattr(self._agent, "log_entropy_coefficient", None)
         if entropy is not None and stored["log_entropy_coefficient"] is not None:
             entropy.detach().copy_(stored["log_entropy_coefficient"])
-            self._agent._entropy_coefficient = entropy.detach().exp()
+            setattr(self._agent, private.ENTROPY_COEFFICIENT, entropy.detach().exp())
+
+    def _schedulers(self) -> dict[str, Any]:
+        found = schedules.schedulers(self._agent)
+        for scheduler in found.values():
+            if scheduler not in self._fresh:
+                self._fresh[scheduler] = copy.deepcopy(scheduler.state_dict())
+        return found
+
+
+def _first_rate(optimizer: Any) -> float:
+    group = optimizer.param_groups[0]
+    return float(group.get("initial_lr", group["lr"]))
 
 
 def _load_all_or_none(parts: dict[str, Any], stored: dict[str, Any], path: File) -> None:
@@ -143,7 +171,7 @@ def _copy_of_state(part: Any) -> dict[str, Any]:
 def _misfits(part: Any, stored: Any) -> Iterator[str]:
     if not isinstance(stored, dict):
         yield f"expected a dictionary, found {type(stored).__name__}"
-    elif isinstance(part, _Extras):
+    elif isinstance(part, Checkpoints):
         if stored.get("format") != _FORMAT:
             yield f"expected format {_FORMAT}, found {stored.get('format')}: upgrade fastrnn"
     elif isinstance(part, torch.optim.Optimizer):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from skrl.models.torch import Model
 from skrl.resources.noises.torch import GaussianNoise, OrnsteinUhlenbeckNoise
-from skrl.utils.spaces.torch import compute_space_size, flatten_tensorized_space, tensorize_space
+from skrl.utils.spaces.torch import flatten_tensorized_space, tensorize_space
 from torch import Tensor
 from torch.distributions import Normal
 
@@ -20,8 +20,9 @@ _REACH = 3  # how far from its mean an untrained policy explores: three deviatio
 
 
 class RandomActions:
-    """In place of `Model.random_act`, which draws the same at every call in skrl 2, and gives every
-    action the first one's bounds in 1.4. They follow torch's seed.
+    """Draws uniform actions, which follow torch's seed.
+
+    `Model.random_act` repeats itself in skrl 2, and gives all the first action's bounds in 1.4.
     """
 
     def __init__(self) -> None:
@@ -60,14 +61,10 @@ def check_actions(policy: Any, space: Any) -> None:
 
 
 def _first_action(policy: Any) -> np.ndarray:
-    """The policy's mean action for an observation of zeros."""
+    """Returns the policy's mean action for an observation of zeros."""
     states = calls.zero_states(policy)
-    rows = states[0].shape[1] if states else 1
-    inputs: Inputs = {"rnn": states}
-    for name, space in calls.input_spaces(policy).items():
-        if name in api.OBSERVED and space is not None:
-            size = compute_space_size(space, occupied_size=True)
-            inputs[name] = torch.zeros(rows, size, device=policy.device)
+    inputs = calls.zero_inputs(policy, states[0].shape[1] if states else 1) | {"rnn": states}
+    del inputs["taken_actions"]
     devices = [policy.device] if policy.device.type == "cuda" else []
     with torch.no_grad(), torch.random.fork_rng(devices):
         actions, outputs = calls.act(policy, inputs, "policy")
@@ -81,22 +78,21 @@ class AddNoise:
     `relative` noise is in half ranges of each action, or in the action's units where it has none.
     """
 
-    def __init__(self, space: Any, device: torch.device, relative: bool) -> None:
-        self._space, self._relative, self._clip = space, relative, ActionBounds(space, device)
+    def __init__(self, space: Any, device: torch.device, relative: bool, noise: Any) -> None:
+        self._space, self._clip, self._deviation = space, ActionBounds(space, device), 0.0
         half_ranges = self._clip.high / 2 - self._clip.low / 2
         self._unit = half_ranges.nan_to_num(posinf=1) if relative else 1
+        if not relative and isinstance(noise, (GaussianNoise, OrnsteinUhlenbeckNoise)):
+            self._deviation = noise.distribution.scale.max().item()  # of the first step's noise
+            if isinstance(noise, OrnsteinUhlenbeckNoise):
+                self._deviation *= noise.sigma * noise.base_scale
 
     def __call__(self, actions: Tensor, noise: Tensor) -> Tensor:
         return self._clip(actions + self._unit * noise)
 
-    def check(self, noise: Any) -> None:
+    def check(self) -> None:
         """Refuses noise that suits a wide action, and would keep a narrow one at its bounds."""
-        if self._relative or not isinstance(noise, (GaussianNoise, OrnsteinUhlenbeckNoise)):
-            return
-        deviation = noise.distribution.scale.max().item()  # of the first step's noise
-        if isinstance(noise, OrnsteinUhlenbeckNoise):
-            deviation *= noise.sigma * noise.base_scale
-        low, high = float32_bounds(self._space)
+        deviation, (low, high) = self._deviation, float32_bounds(self._space)
         half_ranges = (high / 2 - low / 2)[high > low]
         if (half_ranges < deviation).any() and (half_ranges > deviation).any():
             raise ValueError(
@@ -107,12 +103,12 @@ class AddNoise:
 
 
 class _UncheckedNormal(Normal):
-    """`Normal.sample` reads its deviation back from a GPU, to check its sign."""
+    """Samples without reading its deviation back from a GPU, to check its sign."""
 
     sample = Normal.rsample
 
 
 def stop_reads(noise: Any) -> None:
-    """For skrl's two kinds of noise. They draw what they drew before."""
+    """Makes skrl's two kinds of noise draw the same numbers with no read from the device."""
     if type(normal := getattr(noise, "distribution", None)) is Normal:
         noise.distribution = _UncheckedNormal(normal.loc, normal.scale, validate_args=False)

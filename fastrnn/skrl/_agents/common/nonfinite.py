@@ -25,7 +25,7 @@ SKIPPED_STEP = (
 
 
 def zeroed(observed: Observed) -> tuple[Observed, Tensor]:
-    """Copies, and `[rows, len(observed)]` of where they were not finite."""
+    """Returns copies with 0 for each bad number, and flags `[num_envs, len(observed)]` of those."""
     copies, peaks = {}, []
     for name, x in observed.items():
         sizes = x.float().abs()
@@ -35,7 +35,7 @@ def zeroed(observed: Observed) -> tuple[Observed, Tensor]:
 
 
 class Warnings:
-    """One for each source."""
+    """Warns once for each source of bad numbers."""
 
     def __init__(self) -> None:
         self._flags: Flags | None = None
@@ -47,7 +47,7 @@ class Warnings:
         return new
 
     def mark(self, rewards: Tensor, sample: dict[str, Tensor], timestep: int) -> Tensor:
-        """The rewards to store. It takes `KEY` out of the sample."""
+        """Returns the rewards to store, NaN at each bad step. Takes `KEY` out of the sample."""
         rewards = rewards.float().reshape(-1, 1)
         found = torch.cat([sample.pop(KEY), ~(rewards.abs() < LARGEST_REWARD)], 1)
         if self._flags is None or self._flags.shape != found.shape:

@@ -1,4 +1,4 @@
-"""Updates skrl's scalers in place, and keeps them alike on all ranks."""
+"""Updates skrl's scalers in place and past outliers, and keeps them alike on all ranks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,8 +8,13 @@ from skrl.resources.preprocessors.torch import RunningStandardScaler
 from torch import Tensor, nn
 
 from fastrnn._rl import ranks
+from fastrnn._torch_private import buffers_of
 
 _OUTLIER = 100  # typical distances from the mean; a scaler clips its results at 5 deviations
+
+
+def is_plain(scaler: object) -> bool:
+    return type(scaler) is RunningStandardScaler
 
 
 def learn(scaler: Any, values: Tensor) -> None:
@@ -17,26 +22,25 @@ def learn(scaler: Any, values: Tensor) -> None:
 
     skrl's scaler would bind new buffers, and a graph would go on reading the old ones.
     """
-    originals: dict[str, Any] = dict(scaler._buffers) if isinstance(scaler, nn.Module) else {}
+    buffers = buffers_of(scaler) if isinstance(scaler, nn.Module) else {}
+    originals = dict(buffers)
     try:
         scaler(values, train=True)
     except BaseException:
-        if originals:  # a capture that fails here has bound buffers that hold nothing
-            scaler._buffers.update(originals)
+        buffers.update(originals)  # a capture that fails here has bound buffers that hold nothing
         raise
     for name, original in originals.items():
-        new = getattr(scaler, name)
-        if new is not original and _alike(new, original):
-            scaler._buffers[name] = original.copy_(new)
+        if buffers[name] is not original and _alike(buffers[name], original):
+            buffers[name] = original.copy_(buffers[name])
 
 
-def without_outliers(scaler: Any, observations: Tensor) -> Tensor:
-    """Puts the mean in each outlier's place, since a replay may show the same one many times."""
-    if not isinstance(scaler, RunningStandardScaler):
-        return observations
-    mean = scaler.running_mean.float()
-    distances = (observations - mean).abs_()
-    return torch.where(distances > _limit(scaler, distances), mean, observations)
+def learn_observations(scaler: Any, observations: Tensor) -> None:
+    """Learns with the mean in each outlier's place, since a replay may show one many times."""
+    if isinstance(scaler, RunningStandardScaler):
+        mean = scaler.running_mean.float()
+        distances = (observations - mean).abs_()
+        observations = torch.where(distances > _limit(scaler, distances), mean, observations)
+    learn(scaler, observations)
 
 
 def clip_outliers(scaler: Any, rewards: Tensor) -> Tensor:
@@ -48,7 +52,7 @@ def clip_outliers(scaler: Any, rewards: Tensor) -> Tensor:
 
 
 def _limit(scaler: Any, distances: Tensor) -> Tensor:
-    """A geometric mean follows a change of scale that most values show, and ignores a few."""
+    """Returns where outliers begin. A geometric mean follows most values, and ignores a few."""
     logarithms = (distances + scaler.running_variance.sqrt().float()).log_()
     limit: Tensor = _OUTLIER * logarithms.flatten(0, -2).mean(0).exp_()
     return limit

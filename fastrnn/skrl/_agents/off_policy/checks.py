@@ -7,26 +7,26 @@ from typing import Any
 
 import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
-from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor
 
 from fastrnn._rl.replay import Window
 from fastrnn.skrl._agents.off_policy.batch import TARGET
-from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._models import calls, sequences
 from fastrnn.skrl._models.recurrent import RecurrentMixin
 
 _SEQUENCES = 2
 
 
-def check_demonstration(memory: Any, steps: int) -> None:
-    """The memory's newest `steps`."""
+def check_demonstration(memory: Any, newest: Tensor) -> None:
+    """Refuses a demonstration, at the memory's steps `newest`, that lacks a value or a row."""
     names = [n for n in (*api.OBSERVED, "actions", "rewards") if n in memory.tensors]
-    newest = torch.arange(memory.memory_index - steps, memory.memory_index, device=memory.device)
     if memory.env_index:
         found = f"a step of only {memory.env_index}"
     elif faulty := [name for name in names if not memory.tensors[name][newest].isfinite().all()]:
-        found = f"{steps * memory.num_envs} transitions whose {faulty} are missing or not finite"
+        found = (
+            f"{len(newest) * memory.num_envs} transitions whose {faulty} are missing or not finite"
+        )
     else:
         return
     raise ValueError(
@@ -57,7 +57,7 @@ def check_agent(agent: Any, critics: Sequence[str], window: Window) -> None:
             "will never change: remove learning_rate_scheduler, or choose another",
             stacklevel=2,
         )
-    if getattr(agent.policy, "_g_clip_actions", False):
+    if private.clips_samples(agent.policy):
         warnings.warn(
             "the policy has clip_actions=True. A clipped action has no gradient and the wrong "
             "log-probability, and SAC may learn nothing: use fastrnn.skrl.SquashedGaussianMixin",
@@ -66,16 +66,9 @@ def check_agent(agent: Any, critics: Sequence[str], window: Window) -> None:
 
 
 def _check_critic(critic: Any, role: str, length: int) -> None:
-    """By autograd's graph and not by values, since a head may start at zero."""
+    """Checks what a critic depends on, by autograd's graph, since a head may start at zero."""
     shape = _SEQUENCES, length
-    # Users may give their spaces to the models alone.
-    inputs = {
-        name: torch.zeros(
-            *shape, compute_space_size(space, occupied_size=True), device=critic.device
-        )
-        for name, space in calls.input_spaces(critic).items()
-        if space is not None
-    }
+    inputs = calls.zero_inputs(critic, *shape)
     never = torch.zeros(*shape, 1, dtype=torch.bool, device=critic.device)
     inputs |= calls.flags(never, never)
     actions = inputs["taken_actions"].requires_grad_()
@@ -105,7 +98,7 @@ def _depends(result: Tensor, source: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _without_side_effects(model: Any) -> Iterator[None]:
-    """With gradients, in training mode. Leaves the random state and any batch statistics alone."""
+    """Runs a model as in training, and leaves the random state and any batch statistics alone."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = [model.device] if model.device.type == "cuda" else []
     try:

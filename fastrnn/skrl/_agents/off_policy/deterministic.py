@@ -6,11 +6,10 @@ import gymnasium
 import torch
 from torch import Tensor
 
-from fastrnn._rl.statistics import spread
+from fastrnn._rl.statistics import spread, spread_tags
 from fastrnn.skrl._agents.common import exploration
-from fastrnn.skrl._agents.common.statistics import spread_tags
 from fastrnn.skrl._agents.off_policy.agent import OffPolicyAgent
-from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import api, private
 
 _NOISE_TAGS = spread_tags("Exploration / Exploration noise")
 
@@ -21,22 +20,22 @@ class DeterministicAgent(OffPolicyAgent):
         space = self.policy.action_space if self.action_space is None else self.action_space
         if not isinstance(space, gymnasium.spaces.Box):
             raise ValueError(f"expected a Box of actions for TD3 or DDPG, found {space}: use PPO")
-        self._add_noise = exploration.AddNoise(space, self.device, relative_noise)
+        noise = private.exploration_noise(self)
+        self._add_noise = exploration.AddNoise(space, self.device, relative_noise, noise)
 
     def _start(self) -> None:
-        for name in ("_exploration_noise", "_smooth_regularization_noise"):
-            exploration.stop_reads(getattr(self, name, None))
+        exploration.stop_reads(private.exploration_noise(self))
         super()._start()
 
     def _check_actions(self) -> None:
         super()._check_actions()
-        self._add_noise.check(self._exploration_noise)
+        self._add_noise.check()
 
     def _explore(self, actions: Tensor, timestep: int, timesteps: int) -> Tensor:
-        if self._exploration_noise is None:
+        if (source := private.exploration_noise(self)) is None:
             return actions
         scale = api.exploration_scale(self.cfg, timestep, timesteps)
-        noise = scale * self._exploration_noise.sample(actions.shape)
+        noise = scale * source.sample(actions.shape)
         if self.write_interval > 0:
             self._track(_NOISE_TAGS, torch.stack(spread(noise)))
         return self._add_noise(actions, noise)

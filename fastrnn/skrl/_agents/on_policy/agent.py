@@ -1,4 +1,4 @@
-"""The on-policy base: rollouts whose stored states replay exactly, and epochs over them."""
+"""The on-policy base: it values each step of a rollout, and then trains on it for some epochs."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,23 +8,24 @@ import torch
 from skrl.resources.schedulers.torch import KLAdaptiveLR
 from torch import Tensor
 
-from fastrnn._rl import returns
 from fastrnn._rl.graphs import on_host
-from fastrnn._rl.windows import Minibatch, Windows
+from fastrnn._rl.replay import States
+from fastrnn._rl.rollout import Minibatch
 from fastrnn.skrl._agents.common import nonfinite, scalers, schedules
-from fastrnn.skrl._agents.common.recurrent import RecurrentAgent, StatesByRole
+from fastrnn.skrl._agents.common.agent import RecurrentAgent
+from fastrnn.skrl._agents.common.memory import gather
 from fastrnn.skrl._agents.common.settings import Settings, read
 from fastrnn.skrl._agents.on_policy import checks
+from fastrnn.skrl._agents.on_policy.memory import RolloutMemory
+from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._compat.hooks import Inputs, Observed
 from fastrnn.skrl._models import calls, shared
-from fastrnn.skrl._models.states import States
 
 _DEVIATION, _DIVERGENCE = -2, -1  # in a step's report, after its losses
 
 
 @dataclasses.dataclass(frozen=True)
 class OnPolicySettings(Settings):
-    rollouts: int
     learning_epochs: int
     mini_batches: int
     gae_lambda: float = dataclasses.field(compare=False)  # no graph holds it, so it may vary
@@ -51,112 +52,101 @@ class _Diverged(Exception):
 class OnPolicyAgent(RecurrentAgent):
     _SETTINGS: type[OnPolicySettings]
     _ACTING = ("policy", "value")
-    optimizer, scheduler = schedules.ReadsRates(), schedules.ReadsRates()
+    optimizer, scheduler, checkpoint_modules = (schedules.ReadsRates() for _ in range(3))
 
     def _losses(self, batch: RolloutBatch, settings: Any) -> dict[str, Tensor]:
-        """The algorithm. Their sum is minimised, and each is reported under its name."""
+        """Computes the algorithm's losses. Their sum is minimised, and each is reported by name."""
         raise NotImplementedError
-
-    @property
-    def _settings(self) -> Any:
-        return read(self._SETTINGS, self.cfg)
 
     def _start(self) -> None:
         calls.check_unclipped(self.value, "value")
         super()._start()
-        self._windows: Windows | None = None
-        self._rollout = 0  # skrl's count of steps towards the next update
+        private.start_rollout(self)
+        self._ratio_check: checks.RatioCheck | None = None
         if self.memory is not None:
-            states = {name: state.shape[1:] for name, state in self._started().to_store().items()}
-            columns = (
-                "log_prob",
-                "values",
-                "final_values",
-                "returns",
-                "advantages",
-                "loss_weights",
-            )
-            self._allocate(torch.float32, **dict.fromkeys(columns, 1), **states)
-            self.memory.reset()
+            self._memory = RolloutMemory(self, self._live().states, self._length)
 
-    def _why_untrainable(self, rows: int) -> str | None:
+    def _why_untrainable(self, num_envs: int) -> str | None:
         if self.value is None or self.memory is None:
             missing = "value model" if self.value is None else "memory"
             return f"expected a value model and a memory to train with, found no {missing}"
-        rollouts = self._settings.rollouts
-        if (self.memory.memory_size, self.memory.num_envs) != (rollouts, rows):
+        rollouts, memory = api.read_configuration(self.cfg)["rollouts"], self.memory
+        if (memory.memory_size, memory.num_envs) != (rollouts, num_envs):
             return (
-                f"expected a memory of one rollout, memory_size={rollouts} and num_envs={rows}, "
-                f"found memory_size={self.memory.memory_size} and num_envs={self.memory.num_envs}"
+                f"expected a memory of one rollout, memory_size={rollouts} and num_envs={num_envs}"
+                f", found memory_size={memory.memory_size} and num_envs={memory.num_envs}"
             )
         return None
 
-    def _model_inputs(self, observed: Observed) -> Inputs:
-        """For a call of the policy, and one of the value straight after it."""
-        return self._scaled(observed) | shared.for_both_heads(self.policy, self.value)
+    def _scalers(self) -> dict[str, Any]:
+        return super()._scalers() | {"values": private.value_scaler(self)}
 
-    def _also_to_store(self, inputs: Inputs, states: States, acted: dict[str, Inputs]) -> Inputs:
-        values, acted["value"] = self._values(inputs, states)
-        return {"log_prob": acted["policy"]["log_prob"], "values": values}
+    def _inputs(self, observed: Observed) -> Inputs:
+        """Makes the inputs for a call of the policy, and one of the value straight after it."""
+        return super()._inputs(observed) | shared.for_both_heads(self.policy, self.value)
+
+    def _also_act(self, inputs: Inputs, states: States, returned: Any) -> dict[str, Tensor]:
+        values, outputs = self._values(inputs, states)
+        returned.setdefault("value" if "value" in states else "policy", []).append(outputs)
+        return {"log_prob": returned["policy"][0]["log_prob"], "values": values}
 
     def _values(self, inputs: Inputs, states: States) -> tuple[Tensor, Inputs]:
+        own = states.get("value", states["policy"])  # a shared model's are under its first role
         with self._autocast():
-            values, outputs = calls.act(self.value, inputs | states.inputs("value"), "value")
-        if values.shape != (states.rows, 1):
-            raise ValueError(
-                f"expected values of shape {[states.rows, 1]}, found {[*values.shape]}"
-            )
-        return self._value_preprocessor(values.float(), inverse=True), outputs
+            values, outputs = calls.act(self.value, inputs, "value", own)
+        if values.shape != (expected := (len(inputs[api.OBSERVATIONS]), 1)):
+            raise ValueError(f"expected values of shape {[*expected]}, found {[*values.shape]}")
+        return private.value_scaler(self)(values.float(), inverse=True), outputs
 
     @torch.no_grad()
-    def _values_ahead(self, observed: Observed, own: StatesByRole) -> tuple[Tensor, Tensor]:
-        """The values of observations that follow the last step, and where those were finite."""
+    def _values_ahead(self, observed: Observed, states: States) -> tuple[Tensor, Tensor]:
+        """Values the observations that follow the last step, and tells where both were finite."""
         observed, faults = nonfinite.zeroed(observed)
-        states, inputs = self._started().holding(own), self._model_inputs(observed)
+        inputs = self._inputs(observed)
         if self.policy is self.value:  # which may keep its trunk from the policy's call
             with self._autocast():
-                calls.act(self.policy, inputs | states.inputs("policy"), "policy")
-        return self._values(inputs, states)[0], ~faults.any(1, keepdim=True)
+                calls.act(self.policy, inputs, "policy", states["policy"])
+        values, _ = self._values(inputs, states)
+        return values, values.isfinite() & ~faults.any(1, keepdim=True)
 
-    def _before_storing(self, sample: dict[str, Tensor], finals: Observed | None) -> None:
-        sample["final_values"] = sample["values"]
-        if finals and self._settings.time_limit_bootstrap:
-            values, finite = self._graphs.call(
-                "valuing final observations",
-                self._acting_conditions,
-                self._values_ahead,
-                finals,
-                self._started().own(),
-            )
-            sample["final_values"] = torch.where(finite, values, sample["values"])
-        if self._windows is None:
-            rollouts, rows = self.memory.memory_size, self.memory.num_envs
-            self._windows = Windows(rollouts, rows, self._length, self.memory.device)
-            checks.check_sequences(rollouts, rows, self._length, self._settings.mini_batches)
+    def _store(self, sample: dict[str, Tensor], states: States, finals: Observed | None) -> int:
+        memory: RolloutMemory = self._memory
+        cfg, sample["final_values"] = api.read_configuration(self.cfg), sample["values"]
+        if self._ratio_check is None:
+            checks.check_sequences(memory.size, memory.num_envs, self._length, cfg["mini_batches"])
             self._ratio_check = checks.RatioCheck(self.policy, self.device)
+        if finals and cfg["time_limit_bootstrap"]:
+            call = self._acting_conditions, self._values_ahead, finals, self._live().states
+            values, finite = self._graphs.call("valuing final observations", *call)
+            sample["final_values"] = torch.where(finite, values, sample["values"])
+        return memory.add(sample | memory.named(states))
 
     def _update_weights(self) -> None:
-        assert self._windows is not None
-        settings, scheduler = self._settings, vars(self).get("scheduler")
-        has_spread = len(self.memory) > 1  # one transition has no variance to scale by
-        self._write_targets(settings, has_spread)
+        settings, scheduler = read(self._SETTINGS, self.cfg), vars(self).get("scheduler")
+        memory, live, own_scalers = self._memory, self._paused or self._live(), self._scalers()
+        self.value.eval()
+        last_values = self._values_ahead(live.following, live.states)
+        self.value.train()
+        with torch.no_grad():
+            memory.finish(*last_values, settings, own_scalers)
         step = self._graphed("the update", self._gradient_step)
         taken, reports = list[Tensor](), list[Tensor]()
         for epoch in range(settings.learning_epochs):
             reports = []
-            for chosen in self._windows.shuffled(settings.mini_batches):
+            for chosen in memory.rollout.shuffled(settings.mini_batches):
                 try:
-                    reports.append(step(settings, self._windows, chosen))
+                    reports.append(step(settings, memory, chosen))
                 except _Diverged as stop:
                     reports.append(stop.args[0])
                     break
                 taken.append(reports[-1])
-            if epoch == 0 and not settings.mixed_precision:
+            if epoch == 0 and self._ratio_check and not settings.mixed_precision:
                 self._ratio_check.add(reports[0][_DIVERGENCE])
             if scheduler:
                 self._step_scheduler(scheduler, reports)
-        if has_spread:  # only now: the stored states and log-probabilities hold for the old scalers
-            self._scaled(self._stored_observed(slice(len(self.memory))), train=True)
+        # Only now: the stored states and log-probabilities hold for the old scalers.
+        for name, x in memory.observed().items() if len(self.memory) > 1 else ():
+            scalers.learn_observations(own_scalers[name], x.flatten(0, 1)[: len(self.memory)])
 
         if taken:
             self._track(self._loss_tags, torch.stack(taken).mean(0)[:_DEVIATION])
@@ -171,50 +161,17 @@ class OnPolicyAgent(RecurrentAgent):
             scheduler.step()
             return
         divergence = torch.stack(reports)[:, _DIVERGENCE].mean()
-        fused = self._optimizer_steps.is_fused(scheduler.optimizer)
+        fused = scheduler.optimizer in self._step.fused
         if fused and type(scheduler).step is KLAdaptiveLR.step:
             schedules.adapt_on_device(scheduler, divergence)
         else:
             scheduler.step(divergence.item())
 
-    @torch.no_grad()
-    def _write_targets(self, settings: OnPolicySettings, has_spread: bool) -> None:
-        self.value.eval()
-        last_values, last_finite = self._values_ahead(self._following, self._started().own())
-        self.value.train()
-
-        names = ("rewards", "values", "final_values", "terminated", "truncated")
-        rewards, values, final_values, terminated, truncated = map(
-            self.memory.get_tensor_by_name, names
-        )
-        finite = torch.cat([rewards.isfinite(), last_finite[None]])
-        done, later = terminated | truncated, torch.cat([values[1:], last_values[None]])
-        usable = returns.usable_steps(finite[:-1], finite[1:], done)
-        later = returns.successor_values(
-            final_values, later, terminated, truncated, settings.time_limit_bootstrap
-        )
-        rest = values, later, usable, done, settings.discount_factor, settings.gae_lambda
-        advantages, scaler = returns.estimate_advantages(rewards, *rest), self._value_preprocessor
-        usual = returns.estimate_advantages(scalers.clip_outliers(scaler, rewards), *rest)
-        for name, raw, seen in (
-            ("values", values, values),
-            ("returns", advantages + values, usual + values),
-        ):
-            if has_spread:
-                scalers.learn(scaler, seen)
-            self.memory.set_tensor_by_name(name, scaler(raw))
-        if has_spread:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        self.memory.set_tensor_by_name("advantages", advantages)
-        self.memory.set_tensor_by_name("loss_weights", returns.loss_weights(usable))
-
-    def _gradient_step(self, settings: Any, windows: Windows, chosen: Tensor) -> Tensor:
-        optimizer, minibatch = vars(self)["optimizer"], windows.minibatch(chosen)
+    def _gradient_step(self, settings: Any, memory: RolloutMemory, chosen: Tensor) -> Tensor:
+        optimizer, minibatch = vars(self)["optimizer"], memory.rollout.minibatch(chosen)
         with self._autocast():
-            batch = self._replay(minibatch)
+            batch = self._replay(memory, minibatch)
             losses = self._losses(batch, settings)
-            first, *others = losses.values()
-            loss = sum(others, first)
             with torch.no_grad():
                 deviation = minibatch.mean(self.policy.distribution(role="policy").stddev)
                 # An estimate of the KL divergence from the rollout's policy.
@@ -222,7 +179,7 @@ class OnPolicyAgent(RecurrentAgent):
                 report = torch.stack([*losses.values(), deviation, divergence])
         self._loss_tags = tuple(f"Loss / {name.title()} loss" for name in losses)
         # The divergence goes with the gradients, so every process makes the same decisions.
-        self._optimizer_steps.backward(self.scaler.scale(loss), [optimizer], report[_DIVERGENCE])
+        self._step.backward(list(losses.values()), [optimizer], report[_DIVERGENCE])
 
         def stop_if_diverged() -> None:
             if report[_DIVERGENCE].item() > settings.kl_threshold:
@@ -230,26 +187,29 @@ class OnPolicyAgent(RecurrentAgent):
 
         if settings.kl_threshold:
             on_host(stop_if_diverged)
-        self._optimizer_steps.step(optimizer, self.scaler, settings.grad_norm_clip)
+        self._step.optimize(optimizer, settings.grad_norm_clip)
         return report
 
-    def _replay(self, minibatch: Minibatch) -> RolloutBatch:
-        def stored(name: str) -> Tensor:
-            return self._stored(name, minibatch.positions)
-
-        inputs = self._model_inputs(self._stored_observed(minibatch.positions))
-        flags = calls.flags(stored("terminated"), stored("truncated"))
-        own = self._started().stored_inputs(self._stored, minibatch.positions, self._length, flags)
-        taken, weights = {"taken_actions": stored("actions")}, stored("loss_weights")
+    def _replay(self, memory: RolloutMemory, minibatch: Minibatch) -> RolloutBatch:
+        """Runs both models over a minibatch, from the stored states."""
+        positions, stored, observed = minibatch.positions, minibatch.columns, memory.observed()
+        inputs = self._inputs(
+            {n: gather(x, positions) for n, x in observed.items() if n not in stored}
+        )
+        inputs |= {name: stored[name] for name in observed if name in stored}  # already scaled
+        states = {r: memory.start_states(self.models[r], r, positions) for r in self._live().states}
+        flags = calls.flags(stored["forget"], stored["truncated"])
+        own = {role: {"rnn": each, **flags} if each else {} for role, each in states.items()}
+        taken, weights = {"taken_actions": stored["actions"]}, stored["loss_weights"]
         _, outputs = calls.act(self.policy, inputs | taken | own["policy"], "policy")
-        values, _ = calls.act(self.value, inputs | own["value"], "value")
+        values, _ = calls.act(self.value, inputs | own.get("value", own["policy"]), "value")
         return RolloutBatch(
             # In the padding it might overflow.
-            log_ratio=minibatch.without_padding(outputs["log_prob"] - stored("log_prob")),
-            advantages=stored("advantages"),
+            log_ratio=minibatch.without_padding(outputs["log_prob"] - stored["log_prob"]),
+            advantages=stored["advantages"],
             values=values,
-            rollout_values=stored("values"),
-            returns=stored("returns"),
+            rollout_values=stored["values"],
+            returns=stored["returns"],
             entropy=lambda: self.policy.get_entropy(role="policy"),
             mean=lambda losses: minibatch.mean(losses.reshape(len(weights), -1) * weights),
         )

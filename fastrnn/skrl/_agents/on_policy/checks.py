@@ -11,14 +11,14 @@ from fastrnn._rl.flags import Flags
 _ROUNDING_DIVERGENCE = 1e-4  # far above what tf32 causes, and far below a usual `kl_threshold`
 
 
-def check_sequences(rollouts: int, rows: int, length: int, mini_batches: int) -> None:
+def check_sequences(rollouts: int, num_envs: int, length: int, mini_batches: int) -> None:
     if length > rollouts:
         warnings.warn(
             f"sequence_length is {length}, but sequences end with the rollout, after "
             f"{rollouts} steps: the rest is padding, which costs time",
             stacklevel=2,
         )
-    if (count := -(-rollouts // length) * rows) < mini_batches:
+    if (count := -(-rollouts // length) * num_envs) < mini_batches:
         warnings.warn(
             f"mini_batches is {mini_batches}, but a rollout has {count} sequences, so an epoch "
             f"takes {count} steps: lower mini_batches or sequence_length, or add environments",
@@ -35,7 +35,7 @@ class RatioCheck:
             self._warn(f"remove {layers}, or set the dropout to 0; LayerNorm is safe")
 
     def add(self, divergence: Tensor) -> None:
-        """That of an update's first minibatch, which finds what torch's own layers do not cause."""
+        """Checks the divergence of an update's first minibatch, for layers that are not torch's."""
         self._diverged.set(divergence > _ROUNDING_DIVERGENCE)
         if not self._warned and self._diverged.peek():
             own = self._named(lambda m: not type(m).__module__.startswith(("torch.", "fastrnn.")))

@@ -1,0 +1,37 @@
+"""What an agent carries from one step to the next."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrnn._rl.replay import States
+from fastrnn._rl.statistics import EpisodeStatistics
+from fastrnn.skrl._compat.hooks import Observed
+from fastrnn.skrl._models import calls
+
+
+class LiveEpisodes:
+    """The episodes that are under way, one in each environment. Evaluation has its own."""
+
+    def __init__(self, models: dict[str, Any], num_envs: int) -> None:
+        """`models` are those that act, each under its first role."""
+        self.num_envs, self.timestep = num_envs, 0
+        self.states: States = {r: calls.zero_states(m, num_envs) for r, m in models.items()}
+        self.statistics: EpisodeStatistics | None = None
+        # From acting until recording: what to store, and the states that the step started from.
+        self.acted: tuple[dict[str, Tensor], States] | None = None
+        self.stored_at: int | None = None  # the last step's index in the memory
+        self.following: Observed = {}  # what that step led to
+        self.in_doubt = False  # whether the environment may since have been stepped or reset
+
+    def forget(self, where: Tensor) -> None:
+        """Zeroes states, but never in place: the caller of `act` holds them too."""
+        for role, states in self.states.items():
+            self.states[role] = [torch.where(where.view(1, -1, 1), 0, state) for state in states]
+
+    def doubt(self) -> None:
+        """Has the next step check that it starts from the observations that the last one led to."""
+        if self.following and self.acted is None and not self.in_doubt:
+            self.following = {name: x.clone() for name, x in self.following.items()}
+            self.in_doubt = True

@@ -1,0 +1,65 @@
+"""Stores an agent's transitions in skrl's memory, and beside them where its models forget."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat.hooks import Observed
+
+
+class Memory:
+    """A transition has three flags.
+
+    Returns read `terminated` and `truncated`, which end an episode. Models read `forget`, which
+    zeroes their states after the step: at an episode's end, or wherever a program asks for it.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, agent: Any) -> None:
+        self.storage = storage = agent.memory
+        self._copies = getattr(agent, "secondary_memories", ())  # a public list of skrl 1.4
+        self.size, self.num_envs, self.device = (
+            storage.memory_size,
+            storage.num_envs,
+            storage.device,
+        )
+        self.forget = torch.zeros(self.size, self.num_envs, 1, dtype=torch.bool, device=self.device)
+        spaces = {name: getattr(agent, space) for name, (space, _) in api.OBSERVED.items()}
+        self.allocate(**spaces, actions=agent.action_space, rewards=1)
+        self.allocate(torch.bool, terminated=1, truncated=1)
+
+    def allocate(self, dtype: torch.dtype = torch.float32, **sizes: Any) -> None:
+        for name, size in sizes.items():
+            if size is not None and name not in self.storage.tensors:
+                shaped = isinstance(size, torch.Size)
+                self.storage.create_tensor(
+                    name=name, size=size, dtype=dtype, keep_dimensions=shaped
+                )
+
+    def add(self, sample: dict[str, Tensor]) -> int:
+        """Stores a step of every environment, and returns its index."""
+        index: int = self.storage.memory_index
+        self.forget[index].copy_(sample["forget"])
+        for storage in (self.storage, *self._copies):
+            storage.add_samples(**sample)
+        return index
+
+    def forget_after(self, index: int, where: Tensor, truncate: bool) -> None:
+        """Makes the models forget after a stored step. With `truncate`, its episodes end too."""
+        for flags in (self.forget, self.storage.tensors["truncated"])[: 1 + truncate]:
+            flags[index] |= where.to(self.device)
+
+    def observed(self) -> Observed:
+        """Returns all the observations and any privileged states, as `[size, num_envs, ...]`."""
+        return {name: x for name, x in self.storage.tensors.items() if name in api.OBSERVED}
+
+    def tensors(self) -> list[Tensor]:
+        """Lists the tensors whose addresses a graph holds fixed."""
+        return [self.forget, *self.storage.tensors.values()]
+
+
+def gather(table: Tensor, positions: Tensor) -> Tensor:
+    """Selects from `[size, num_envs, ...]` by positions in its flattened first two axes."""
+    return table.flatten(0, 1).index_select(0, positions)

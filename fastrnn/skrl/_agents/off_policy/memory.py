@@ -1,0 +1,98 @@
+"""Stores a ring of transitions, and gathers the windows that are drawn from it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrnn._rl.finals import FinalObservations
+from fastrnn._rl.replay import Replay, States, Window
+from fastrnn.skrl._agents.common import nonfinite
+from fastrnn.skrl._agents.common.memory import Memory, gather
+from fastrnn.skrl._agents.off_policy import checks
+from fastrnn.skrl._compat.hooks import Observed
+from fastrnn.skrl._models import calls
+
+
+class ReplayMemory(Memory):
+    """Whatever else than the agent adds to skrl's memory is a demonstration."""
+
+    def __init__(self, agent: Any, window: Window, roles: tuple[str, ...]) -> None:
+        """`roles` are those whose states are kept where a window starts."""
+        super().__init__(agent)
+        self._window, self._models, self._roles = window, agent.models, roles
+        self.replay: Replay | None = None
+        self.finals: FinalObservations | None = None
+        # skrl's own index cannot tell how often a long demonstration has gone round the ring.
+        self._steps_added = 0
+        self.storage.add_samples = functools.partial(self._count, self.storage.add_samples)
+
+    def _count(self, add_samples: Callable[..., None], **tensors: Tensor) -> None:
+        before = self.storage.memory_index
+        add_samples(**tensors)
+        self._steps_added += (self.storage.memory_index - before) % self.size
+
+    def catch_up(self, final_states: Callable[[Tensor, States], States]) -> Replay:
+        """Returns the replay, having given it any demonstration since the last call."""
+        storage, replay, index = self.storage, self.replay, self.storage.memory_index
+        if replay is None or (not storage.filled and index < replay.written):  # it has been reset
+            zeros = {r: calls.zero_states(self._models[r], self.num_envs) for r in self._roles}
+            self._steps_added = 0
+            replay = self.replay = Replay(
+                self.size, self.num_envs, self._window, zeros, self.device
+            )
+        added = (index - replay.written) % self.size
+        if storage.filled and (
+            replay.written + added < self.size or self._steps_added >= self.size
+        ):
+            added += self.size
+        if added or storage.env_index:
+            newest = torch.arange(index - min(added, self.size), index, device=self.device)
+            checks.check_demonstration(storage, newest)
+            terminated, truncated = storage.tensors["terminated"], storage.tensors["truncated"]
+            truncated[index - 1].fill_(True)
+            self.forget[newest] = terminated[newest] | truncated[newest]
+            if self.finals:
+                self.finals.present[newest] = False
+            replay.add_demonstration(added, lambda sample: final_states(*sample))
+        self._steps_added = 0
+        return replay
+
+    def add(self, sample: dict[str, Tensor], finals: Observed | None = None) -> int:
+        assert self.replay is not None
+        index, self._steps_added = super().add(sample), 0
+        self.replay.add_step()
+        if finals:
+            self.finals = self.finals or FinalObservations(self.observed())
+            finals, faults = nonfinite.zeroed(finals)
+            unused = faults.any(1, keepdim=True).logical_or(sample["terminated"])
+            self.finals.add(index, finals, sample["truncated"].logical_and(~unused))
+        elif self.finals:
+            self.finals.present[index].fill_(False)
+        return index
+
+    def windows(self, positions: Tensor, spare: int | None = None) -> dict[str, Tensor]:
+        """Gathers the transitions at `positions`, each as `[windows, steps, ...]`.
+
+        With `spare` more steps, final observations are spliced in, and "trained" tells them apart.
+        """
+        tables = self.observed() | {"forget": self.forget}
+        for name in ("actions", "rewards", "terminated", "truncated"):
+            tables[name] = self.storage.tensors[name]
+        if self.finals and spare is not None:
+            positions, *masks = self.finals.splice(positions, self._window.burn_in, spare)
+        flat = positions.flatten()
+        found = {name: gather(table, flat) for name, table in tables.items()}
+        if self.finals and spare is not None:
+            is_final, has_final, found["trained"] = (mask.view(-1, 1) for mask in masks)
+            for name in ("forget", "truncated"):  # the episode now ends a step later
+                found[name] = torch.where(has_final, is_final, found[name])
+            for name, table in self.finals.tables.items():
+                found[name] = torch.where(is_final, gather(table, flat), found[name])
+        return {name: x.unflatten(0, positions.shape) for name, x in found.items()}
+
+    def tensors(self) -> list[Tensor]:
+        parts = [part for part in (self.replay, self.finals) if part is not None]
+        return super().tensors() + [tensor for part in parts for tensor in part.tensors()]
