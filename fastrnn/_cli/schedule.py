@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import torch
-
+from fastrnn.skrl._agents.common.schedules import optimizers
 from fastrnn.skrl._compat import api
 
 
@@ -13,7 +12,7 @@ class Schedule:
         self._cfg = agent.cfg
         self._rates = {
             optimizer: [float(group["lr"]) for group in optimizer.param_groups]
-            for optimizer in (optimizers(agent) if own["decay_learning_rate"] else ())
+            for optimizer in (optimizers(agent).values() if own["decay_learning_rate"] else ())
         }
         self._first_lambda = api.read_configuration(agent.cfg).get("gae_lambda", 0)
         self._final_lambda = own["final_gae_lambda"]
@@ -27,8 +26,3 @@ class Schedule:
             # An advantage sums about 1 / (1 - lambda) steps, which grows by a constant factor.
             gap = (1 - self._first_lambda) ** (1 - spent) * (1 - self._final_lambda) ** spent
             api.set_gae_lambda(self._cfg, 1 - gap)
-
-
-def optimizers(agent: Any) -> list[torch.optim.Optimizer]:
-    parts = agent.checkpoint_modules.values()
-    return [part for part in parts if isinstance(part, torch.optim.Optimizer)]

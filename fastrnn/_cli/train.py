@@ -10,11 +10,11 @@ import torch
 
 from fastrnn._cli import EPISODES, RECIPES, episodes, folder, refusing, tasks
 from fastrnn._cli.eval import report
-from fastrnn._cli.schedule import optimizers
 from fastrnn._cli.settings import Settings
 from fastrnn._cli.training import Training
 from fastrnn._layers import Layer
 from fastrnn._layers.torch_layer import serving
+from fastrnn.skrl._agents.common.schedules import optimizers
 
 
 def run(
@@ -95,7 +95,7 @@ def _train(training: Training, settings: Settings, path: Path) -> None:
     print(f"trained on {progress.transitions - before:,} transitions in {seconds:.0f} s")
     if training.stopped_by:
         print(f"interrupted: go on with `fastrnn train --resume {shlex.quote(str(path))}`")
-    elif not any(optimizer.state for optimizer in optimizers(agent)):
+    elif not any(optimizer.state for optimizer in optimizers(agent).values()):
         print("nothing was learnt: the first update needs more --transitions")
     episodes.plot(path / folder.EPISODES, title, path / folder.CURVE)
     print(f"saved {path / folder.LATEST} and {path / folder.CURVE}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import skrl
 from skrl.envs.wrappers.torch import Wrapper
-from skrl.models.torch import GaussianMixin, MultivariateGaussianMixin
+from skrl.envs.wrappers.torch.gymnasium_envs import GymnasiumWrapper
 from skrl.trainers.torch import sequential
 from skrl.utils.runner import torch as stock
 
@@ -49,7 +49,7 @@ def seed_environment(env: Any, seed: int | None) -> None:
         env = env._env
     if vars(env).get("_seed") is not None:
         env._seed = seed
-    elif "_seed" not in vars(env) and type(env).__name__ == "GymnasiumWrapper":
+    elif "_seed" not in vars(env) and isinstance(env, GymnasiumWrapper):
         inner, reset, env._seed = env._env, env._env.reset, seed
 
         def seeded_reset(**arguments: Any) -> Any:
@@ -57,13 +57,6 @@ def seed_environment(env: Any, seed: int | None) -> None:
             return reset(**{"seed": first} | arguments)
 
         inner.reset = seeded_reset
-
-
-def clips_only_samples(policy: Any) -> bool:
-    """Whether the policy is a Gaussian with `clip_actions`, which leaves its mean unclipped."""
-    if isinstance(policy, GaussianMixin):
-        return bool(policy._g_clip_actions)
-    return isinstance(policy, MultivariateGaussianMixin) and bool(policy._mg_clip_actions)
 
 
 def start_training(agent: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from skrl.models.torch import GaussianMixin
 from torch import Tensor
 
-from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._models.actions import float32_bounds
 
 # An action at its bound has no finite inverse. This is about tanh(7).
@@ -30,7 +30,7 @@ class SquashedGaussianMixin(GaussianMixin):
                 "the model one, such as Box(-1, 1, shape)"
             )
         GaussianMixin.__init__(self, *args, **kwargs)
-        self._g_clip_actions = self._g_clip_mean_actions = False
+        private.stop_clipping(self)
         low, high = (torch.tensor(bound, device=self.device) for bound in float32_bounds(space))
         self._s_low, self._s_high = low, high
         self._s_centre, self._s_radius = high / 2 + low / 2, (high / 2 - low / 2).clamp(min=1e-12)
@@ -44,14 +44,14 @@ class SquashedGaussianMixin(GaussianMixin):
         if "taken_actions" in inputs or not self.training:
             unit = (inputs.get("taken_actions", actions) - self._s_centre) / self._s_radius
             sample = unit.clamp(-_LARGEST, _LARGEST).atanh()
-        log_prob = self._g_distribution.log_prob(sample) - self._log_slope(sample)
-        if self._g_reduction is not None:
-            log_prob = self._g_reduction(log_prob, dim=-1, keepdim=True)
+        log_prob = GaussianMixin.distribution(self).log_prob(sample) - self._log_slope(sample)
+        if reduction := private.log_prob_reduction(self):
+            log_prob = reduction(log_prob, dim=-1, keepdim=True)
         outputs |= {"log_prob": log_prob, "mean_actions": self._squash(outputs["mean_actions"])}
         return api.pack(actions, outputs)
 
     def get_entropy(self, role: str = "") -> Tensor:
-        """An unbiased estimate, from the last sample: there is no closed form."""
+        """Estimates the entropy from the last sample, without bias. It has no closed form."""
         entropy: Tensor = GaussianMixin.get_entropy(self, role=role)
         if self._s_sample is None:
             return entropy

@@ -17,8 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastrnn import _files
 from fastrnn._layers import Layer
-from fastrnn.skrl._compat import api
-from fastrnn.skrl._compat import runner as version
+from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.actions import ActionBounds, ScaledActions
 from fastrnn.skrl._models.recurrent import states_by_layer
@@ -76,10 +75,6 @@ class _Step(nn.Module):
         with _CopyToCpu():
             self.policy, self.scaler = copy.deepcopy((agent.policy, scaler))
         self.cpu().eval().requires_grad_(False)
-        clips = version.clips_only_samples(self.policy)
-        self.clip = (
-            ActionBounds(self.policy.action_space, torch.device("cpu")) if clips else nn.Identity()
-        )
         for module in list(self.modules()):
             if isinstance(module, Layer):
                 module.backend = "reference"
@@ -95,7 +90,9 @@ class _Step(nn.Module):
         actions, outputs = calls.act(self.policy, inputs, "policy")
         # The trace drops the sampling, on which nothing here depends.
         if "mean_actions" in outputs:
-            actions = self.clip(outputs["mean_actions"])
+            actions = outputs["mean_actions"]
+            if private.clips_samples(self.policy):  # but not its mean
+                actions = ActionBounds(self.policy.action_space, actions.device)(actions)
             if isinstance(self.policy, ScaledActions) and self.policy.action_scale.whole:
                 actions = actions.long()
         elif "net_output" in outputs:

@@ -17,7 +17,6 @@ import torch
 from gymnasium import spaces
 from skrl.models.torch import GaussianMixin
 from skrl.utils.model_instantiators import torch as skrl_instantiators
-from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor, nn
 
 from fastrnn.skrl._compat import api
@@ -56,7 +55,7 @@ _Layers = dict[str, tuple[str, dict[str, Any]]]  # by attribute: the kind, and i
 def instantiate(
     kind: str, num_envs: int, sequence_length: int, scale: ActionScale | None, **arguments: Any
 ) -> Any:
-    """Takes the arguments of skrl's instantiator of `kind` and a `role`, and returns the same."""
+    """Builds a model of `kind`, from the arguments of skrl's instantiator and a `role`."""
     own = {key: arguments.pop(key, default) for key, default in OWN_KEYS.get(kind, {}).items()}
     if scale:
         arguments["action_space"] = scale.network_space
@@ -104,7 +103,7 @@ def instantiate(
 
 
 def with_float32_spaces(instantiator: Callable[..., Any], **arguments: Any) -> Any:
-    """skrl's wrappers turn float64 into float32, but its models size their layers on a sample."""
+    """Builds skrl's model on float32 spaces, since its layers take their dtype from a sample."""
     return instantiator(**{key: _in_float32(value) for key, value in arguments.items()})
 
 
@@ -164,7 +163,7 @@ def _container(name: str, source: str, steps: list[tuple[Any, str | None]]) -> d
 
 
 def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> int:
-    """Like skrl's lazy layers, they take their input's size from a first pass. Gives its width."""
+    """Adds our layers, sized by a first pass through the model. Returns the output's width."""
 
     def add(name: str, x: Tensor) -> Tensor:
         kind, keywords = layers[name]
@@ -178,18 +177,14 @@ def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> in
     if double_head:  # the means, and then the deviations
         [*model.modules()][-1].out_features *= 2
         model.log_std_parameter = None
-    inputs = {
-        name: torch.zeros(1, compute_space_size(space, occupied_size=True), device=model.device)
-        for name, space in calls.input_spaces(model).items()
-        if space is not None
-    }
+    inputs = calls.zero_inputs(model, 1) | {_RUN_LAYER: add}
     with torch.no_grad():
-        output, *_ = model.to(model.device).compute(inputs | {_RUN_LAYER: add}, role)
+        output, *_ = model.to(model.device).compute(inputs, role)
     return int(output.numel()) // (2 if double_head else 1)
 
 
 class _Generated(RecurrentMixin):
-    """Comes before the class that skrl generated among the bases."""
+    """Runs our layers inside the `compute` that skrl generated, whose class follows it."""
 
     _definition: tuple[str, dict[str, Any], bool]
 
@@ -208,12 +203,12 @@ class _Generated(RecurrentMixin):
         return *results, outputs | states
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """For `pickle` and `deepcopy`. The class has no name to be imported by."""
+        """Lets `pickle` and `deepcopy` rebuild the class, which has no name to be imported by."""
         return _empty_model, self._definition, self.__getstate__()
 
 
 def _empty_model(kind: str, arguments: dict[str, Any], scaled: bool = False) -> Any:
-    """Pickled models refer to this function by its name and module."""
+    """Makes a bare instance of a generated class. Pickled models refer to this by its name."""
     with torch.random.fork_rng(devices=[]):
         generated = type(_from_skrl(kind, arguments | {"device": "cpu"}))
     return object.__new__(_with_mixins(kind, generated, scaled))
