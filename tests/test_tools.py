@@ -158,3 +158,13 @@ def test_a_compiled_model_keeps_the_kernels(cell, allow_rnn, compiler):
         kernels = "fastrnn::backward" if allow_rnn else "FastRnnBackward"
         assert kernels in {event.name for event in profile.events()}
     assert counter.frame_count <= 4  # for each shape, at most one graph on each side of the layer
+
+
+@pytest.mark.slow_for_gru
+def test_dynamo_compiles_no_helper_of_a_packed_call(cell):
+    torch.compiler.reset()
+    (ours, theirs), counter = pair(cell), CompileCounterWithBackend("eager")
+    packed = nn.utils.rnn.pack_sequence([torch.randn(3, 4), torch.randn(2, 4)])
+    found = torch.compile(lambda packed: ours(packed), backend=counter)(packed)
+    torch.testing.assert_close(found[0].data, theirs(packed)[0].data)
+    assert counter.frame_count == 0

@@ -48,17 +48,17 @@ class TorchLayer(Layer, nn.RNNBase):
 
     def _run(self, input: Any, hx: Any, done: Mask, reset: Mask) -> Any:
         """Runs each layer and direction on the backend that `_ops.run` picks for it."""
-        if not isinstance(input, Tensor):
-            if isinstance(input, fx.Proxy):
-                return self._as_node(input, hx, done, reset)
-            if isinstance(input, PackedSequence):
-                return self._run_packed(input, hx, done, reset)
-            arguments.check_tensor("input", input)
+        if isinstance(input, fx.Proxy):
+            return self._as_node(input, hx, done, reset)
         # Once Dynamo has broken its graph at this layer, it would compile each helper by itself.
         # `torch.compiler.disable` takes a second to import, and would forbid a whole graph too.
         stays = torch.compiler.is_dynamo_compiling() or _torch_private.MISSING
         dynamo = None if stays else _torch_private.set_eval_frame(None)
         try:
+            if isinstance(input, PackedSequence):
+                return self._run_packed(input, hx, done, reset)
+            if not isinstance(input, Tensor):
+                arguments.check_tensor("input", input)
             name, first = self.mode.split("_")[0], self.batch_first
             given = None if hx is None else arguments.unpack_state(name, 1 + (name == "LSTM"), hx)
             x, given, done, reset = arguments.batched(name, input, given, done, reset, first)
