@@ -1,6 +1,7 @@
 """rsl_rl's runners, configured as Isaac Lab configures them for each version."""
 
 import importlib.metadata
+import math
 from typing import Any
 from unittest import mock
 
@@ -40,7 +41,7 @@ def configuration(sizes: Sizes, algorithm: str) -> dict[str, Any]:
     settings = {"num_mini_batches": sizes.minibatches, "rnd_cfg": None, "schedule": "adaptive"}
     return (_models if MAJOR >= 4 else _policy)(sizes, roles) | {
         "num_steps_per_env": sizes.steps,
-        "save_interval": 100,
+        "save_interval": math.nan,  # never, since 3.3.0 would try even with no folder
         "algorithm": {
             "class_name": algorithm,
             "num_learning_epochs": sizes.epochs,

@@ -49,9 +49,7 @@ class PPO(_versions.PPO):
         result = super().update(*args, **kwargs)
         for memory in memories:
             if not memory.has_trained and next(memory.parameters()).requires_grad:
-                memory.leave_padding(
-                    "expected the update to call the memory's forward, found no call"
-                )
+                memory.leave_padding("expected a call of the memory's forward, found none")
         return result
 
     def _takes_rows(self, memories: list[Memory], masked: bool) -> bool:

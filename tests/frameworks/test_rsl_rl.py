@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pickle
 
 import numpy as np
@@ -255,10 +256,10 @@ def test_a_memory_that_was_pickled_under_its_released_name_opens():
     torch.testing.assert_close(opened(x), stock(x))
 
 
-@pytest.mark.skipif(not hasattr(PPO, "compile"), reason="this rsl_rl has neither")
 @ALGORITHMS
 class TestOptions:
     @pytest.mark.slow
+    @pytest.mark.skipif(not hasattr(PPO, "compile"), reason="this rsl_rl does not compile")
     def test_compiled(self, algorithm, monkeypatch):
         traced = functools.partial(torch.compile, backend="eager")
         monkeypatch.setattr(torch, "compile", lambda model, mode: traced(model))
@@ -269,6 +270,10 @@ class TestOptions:
 
         assert_learns_as_stock(train)
 
+    @pytest.mark.skipif(
+        "use_mixed_precision" not in inspect.signature(PPO).parameters,
+        reason="this rsl_rl lacks it",
+    )
     def test_mixed_precision(self, algorithm):
         """Stock's own LSTM needs a CPU with bfloat16, so it stays in float32."""
 

@@ -245,7 +245,7 @@ class Subclassed(nn.LSTM): ...
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (Bypassing, "expected the update to call the memory's forward"),
+        (Bypassing, "expected a call of the memory's forward"),
         (Remembering, "to start from a state of zeros"),
         (LearningItsStart, "to start from a state of zeros"),
         (changed(lambda m: setattr(m, "other", nn.GRU(1, 1))), "critic.other .* in RNNModel"),

@@ -47,7 +47,7 @@ class Bypassing(ActorCriticRecurrent):
 
 
 def test_a_policy_that_calls_the_layer_itself_keeps_its_padding():
-    assert_declines(using(Bypassing), "to call the memory's forward", tolerance=1e-5)
+    assert_declines(using(Bypassing), "a call of the memory's forward", tolerance=1e-5)
 
 
 class Exported(nn.Module):
