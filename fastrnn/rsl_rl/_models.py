@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from fastrnn import _torch_private
 from fastrnn._rl.adapters import serve_wrappers
 from fastrnn._rl.trial import Way, discrepancy
 from fastrnn.rsl_rl._memory import Memory
@@ -20,7 +21,7 @@ def models(algorithm: object) -> nn.ModuleDict:
     # Not by `add_module`, which refuses names such as "values". Public names come first.
     for name, value in sorted(vars(algorithm).items(), key=lambda item: item[0].startswith("_")):
         if isinstance(value, nn.Module):
-            found._modules[name] = value
+            _torch_private.children_of(found)[name] = value
     return found
 
 
@@ -38,7 +39,7 @@ def is_users(instance: object) -> bool:
 
 def has_users_code(model: nn.Module) -> bool:
     return any(
-        part._forward_hooks or part._forward_pre_hooks or is_users(part)
+        any(_torch_private.hooks_of_module(part)) or is_users(part)
         for part in model.modules()
         if not hasattr(part, "_orig_mod")  # torch.compile's wrapper sets its own forward
     )
