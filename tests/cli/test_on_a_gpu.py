@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from fastrnn._bench.arms import BASELINES
-from fastrnn._cli import RECIPES, bench
+from fastrnn._cli import RECIPES, bench, check
 from fastrnn._cli.training import Training
 from fastrnn._rl.graphs.recording import Recording
 from tests import mock_gpu
@@ -109,7 +109,12 @@ def test_bench_times_every_route_and_finds_it_right(fastrnn, monkeypatch, saved_
     assert shape["fastest"] in saved_routes.read_text()
 
 
-def test_check_finds_every_route_right(fastrnn):
-    printed = fastrnn("check")
-    assert re.search(r"GPU +\w", printed)
-    assert all(name in printed for name in ("cuda/row", "cuda/cublas", "triton/resident"))
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_check_finds_every_route_right(fastrnn, monkeypatch, whole):
+    if not whole:
+        one_layer = "check._GPU_LAYERS[:] = [('gru', 'tf32', (4, 8))]; "
+        one_layer += "check._CALLS[:] = [(2, 3, True)]; check.work"
+        monkeypatch.setattr(check, "_WORKER", check._WORKER.replace("check.work", one_layer))
+    printed = fastrnn("check" if whole else "check --backend cuda --backend triton")
+    routes = re.findall(r"^(cuda|triton) +ok: route (\w+)", printed, re.MULTILINE)
+    assert {("cuda", "row"), ("cuda", "cublas"), ("triton", "resident")} <= set(routes)

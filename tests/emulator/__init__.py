@@ -7,6 +7,7 @@ within a block. It shows nothing of speed, nor of races between blocks.
 import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import re
 import subprocess
@@ -50,7 +51,8 @@ class HostCompiler:
     """Stands in for NVRTC."""
 
     archs = (80, 86, 89, 90, 100, 120)
-    version = repr((CXX, SANITIZER, own_sources(), Path(__file__).read_text()))
+    _inputs = repr((CXX, SANITIZER, own_sources(), Path(__file__).read_text()))
+    version = f"g++ in the emulator ({hashlib.sha256(_inputs.encode()).hexdigest()[:16]})"
 
     def compile(self, name, sources, options):
         kernels = re.findall(r"__launch_bounds__\(([\w:]+).*?\)\s+(\w+)\(", sources[name])
