@@ -1,7 +1,9 @@
 """All that the mock changes in torch, Triton and fastrnn."""
 
+import atexit
 import ctypes
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -14,6 +16,8 @@ def adapt_torch(torch):
     from tests.mock_gpu import cells  # noqa: F401
 
     ctypes.CDLL(str(Path(os.environ["TRITON_LIBCUDA_PATH"], build.VALUES)))
+    # torch aborts if Python ends while autograd's thread still frees a backward's tensors.
+    atexit.register(time.sleep, 0.2)
     # There is no cuDNN, but `flatten_parameters` lays the weights out as it would.
     torch._C._set_cudnn_enabled(False)
     torch._C._set_cudnn_enabled = lambda enabled: None
