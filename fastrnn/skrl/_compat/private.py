@@ -1,4 +1,4 @@
-"""The private names of skrl's agents, models and schedulers, which are alike in both versions.
+"""The private names of skrl's agents, models and resources, which are alike in both versions.
 
 None is read with a default, so a name that skrl drops raises where it is used.
 """
@@ -13,6 +13,7 @@ exploration_noise = attrgetter("_exploration_noise")
 smoothing_noise = attrgetter("_smooth_regularization_noise")
 target_entropy = attrgetter("_target_entropy")
 kl_factors = attrgetter("_kl_factor", "_lr_factor")  # the band's width, and the rate's factor
+moments_adder = attrgetter("_parallel_variance")  # a running scaler's: (mean, variance, count)
 log_prob_reduction = attrgetter("_g_reduction")  # a Gaussian model's: such as torch.sum, or None
 ENTROPY_COEFFICIENT = "_entropy_coefficient"  # SAC's: a fixed one, or a copy of the learnt one
 SHARED_OUTPUT = "_shared_output"  # the trunk's features, which a shared model keeps for its value

@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
+from skrl.resources.preprocessors.torch import RunningStandardScaler
 
+from fastrnn.skrl._agents.common import scalers
 from tests.skrl.agents.test_silent_faults import Faulty
 from tests.skrl.environments import Noise
 from tests.skrl.setups import SCALERS, ddpg, ppo, sac, scaler, td3, train_and_expect_change, trainer
@@ -73,19 +75,27 @@ def test_numbers_that_are_all_large_are_no_outliers(make):
         assert agent.checkpoint_modules["value_preprocessor"].running_variance.sqrt() > 5e6
 
 
+def test_a_large_rollout_gives_a_scaler_skrls_statistics_without_the_outlier():
+    ours, theirs = (RunningStandardScaler(3, device="cpu") for _ in range(2))
+    x = torch.tensor([0, 1e4, -3]) + torch.tensor([1, 0.1, 50]) * torch.randn(9000, 3)
+    x[0, 0] = 0
+    theirs(x, train=True)
+    x[0, 0] = 1e9
+    scalers.learn_observations(ours, x)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
 def test_a_checkpoint_with_ruined_scalers_plays_as_it_is_and_trains_again(tmp_path):
     env = Noise()
     agent = evaluating(scaled(ppo, env))
-    scalers = [
-        agent.checkpoint_modules[name] for name in (OBSERVATION_SCALER, "value_preprocessor")
-    ]
-    scalers[0].running_variance[1], scalers[1].running_mean[0] = math.inf, math.nan
+    both = [agent.checkpoint_modules[name] for name in (OBSERVATION_SCALER, "value_preprocessor")]
+    both[0].running_variance[1], both[1].running_mean[0] = math.inf, math.nan
     agent.save(tmp_path / "ruined.pt")
     agent.load(tmp_path / "ruined.pt")
     act(agent, torch.ones(4, 3))
-    assert scalers[0].running_variance[1] == math.inf
+    assert both[0].running_variance[1] == math.inf
     train_and_expect_change(env, agent, 8)
-    assert all(buffer.isfinite().all() for own in scalers for buffer in own.buffers())
+    assert all(buffer.isfinite().all() for own in both for buffer in own.buffers())
 
 
 @pytest.mark.parametrize("make", [ppo, sac])

@@ -26,12 +26,12 @@ SKIPPED_STEP = (
 
 def zeroed(observed: Observed) -> tuple[Observed, Tensor]:
     """Returns copies with 0 for each bad number, and flags `[num_envs, len(observed)]` of those."""
-    copies, peaks = {}, []
+    copies, sums = {}, []
     for name, x in observed.items():
         sizes = x.float().abs()
         copies[name] = torch.where(sizes < LARGEST_OBSERVATION, x, x.new_zeros(()))
-        peaks.append(sizes.reshape(len(x), -1).amax(1))
-    return copies, ~(torch.stack(peaks, 1) < LARGEST_OBSERVATION)
+        sums.append(sizes.reshape(len(x), -1).sum(1))
+    return copies, ~(torch.stack(sums, 1) < LARGEST_OBSERVATION)
 
 
 class Warnings:

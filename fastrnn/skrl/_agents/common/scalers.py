@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from fastrnn._rl import ranks
 from fastrnn._torch_private import buffers_of
+from fastrnn.skrl._compat import private
 
 _OUTLIER = 100  # typical distances from the mean; a scaler clips its results at 5 deviations
+_BLOCK = 2048  # rows that fit in a CPU's cache, and that are enough to tell what is typical
 
 
 def is_plain(scaler: object) -> bool:
@@ -25,13 +27,26 @@ def learn(scaler: Any, values: Tensor) -> None:
     buffers = buffers_of(scaler) if isinstance(scaler, nn.Module) else {}
     originals = dict(buffers)
     try:
-        scaler(values, train=True)
+        if is_plain(scaler) and values.dim() == 2:
+            private.moments_adder(scaler)(*_moments(values), len(values))  # and scales nothing
+        else:
+            scaler(values, train=True)
     except BaseException:
         buffers.update(originals)  # a capture that fails here has bound buffers that hold nothing
         raise
     for name, original in originals.items():
         if buffers[name] is not original and _alike(buffers[name], original):
             buffers[name] = original.copy_(buffers[name])
+
+
+def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each column's mean and variance. On a CPU, `var` takes five times as long as this."""
+    mean = rows.mean(0)
+    if rows.device.type != "cpu" or len(rows) <= _BLOCK:
+        return mean, rows.var(0)
+    blocks = (block - mean.double() for block in rows.split(_BLOCK))
+    sums, squares = sum(torch.stack([x.sum(0), x.square_().sum(0)]) for x in blocks)  # type: ignore[misc]
+    return mean, ((squares - sums.square() / len(rows)) / (len(rows) - 1)).to(rows.dtype)
 
 
 def learn_observations(scaler: Any, observations: Tensor) -> None:
@@ -53,8 +68,9 @@ def clip_outliers(scaler: Any, rewards: Tensor) -> Tensor:
 
 def _limit(scaler: Any, distances: Tensor) -> Tensor:
     """Returns where outliers begin. A geometric mean follows most values, and ignores a few."""
-    logarithms = (distances + scaler.running_variance.sqrt().float()).log_()
-    limit: Tensor = _OUTLIER * logarithms.flatten(0, -2).mean(0).exp_()
+    rows = distances.flatten(0, -2)
+    some = rows[:: len(rows) // _BLOCK | 1]  # odd, so as to visit all environments
+    limit: Tensor = _OUTLIER * (some + scaler.running_variance.sqrt().float()).log_().mean(0).exp_()
     return limit
 
 

@@ -59,7 +59,8 @@ class RatioCheck:
 def _differs_in_training(module: nn.Module) -> bool:
     if isinstance(module, nn.RNNBase):
         return module.dropout > 0 and module.num_layers > 1
-    kinds = {kind.__name__ for kind in type(module).__mro__}
-    if "_DropoutNd" in kinds or "MultiheadAttention" in kinds:
-        return bool(getattr(module, "p", 0) or getattr(module, "dropout", 0))
-    return bool(kinds & {"_BatchNorm", "RReLU"} or getattr(module, "track_running_stats", False))
+    if isinstance(module, (*nn.Dropout.__bases__, nn.MultiheadAttention)):  # every kind of dropout
+        return bool(module.dropout if isinstance(module, nn.MultiheadAttention) else module.p)
+    # An instance normalisation differs only if it tracks its statistics.
+    tracks = getattr(module, "track_running_stats", False)
+    return tracks or isinstance(module, (*nn.BatchNorm1d.__bases__, nn.RReLU))
