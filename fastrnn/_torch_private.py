@@ -92,6 +92,7 @@ foreach_norm = _find("_foreach_norm")
 foreach_copy_ = _find("_foreach_copy_")
 foreach_lerp_ = _find("_foreach_lerp_")
 unfinished_steps_of = operator.attrgetter("_per_optimizer_states")  # of an enabled GradScaler
+writes_to = operator.attrgetter("_version")  # how often a tensor has been changed in place
 LAST_RATES = "_last_lr"  # a scheduler's list, in its `state_dict` too
 
 

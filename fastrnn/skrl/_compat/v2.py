@@ -100,7 +100,7 @@ class Adapter(Agent):
 
     def act(
         self, observations: Tensor, states: Tensor | None, *, timestep: int, timesteps: int
-    ) -> Result:
+    ) -> Any:
         return self._act(_observed(observations, states), timestep, timesteps)
 
     def record_transition(self, **transition: Any) -> None:

@@ -1,5 +1,7 @@
 """The parts that an agent holds: its memory with its flags, and its gradient step."""
 
+import copy
+import pickle
 import sys
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from tests.skrl.agents.test_sac import assert_features_are_lived
 from tests.skrl.agents.test_time_limits import DISCOUNT, frozen, successor_values, trained_targets
 from tests.skrl.environments import DEVICE, Logged, Noise
 from tests.skrl.lab import lab
-from tests.skrl.setups import ddpg, frozen_ppo, ppo, sac, trainer
+from tests.skrl.setups import ddpg, frozen_ppo, ppo, sac, train_and_expect_change, trainer
 from tests.skrl.versions import OBSERVATIONS, V1, interact, training
 
 SECOND = torch.tensor([[False], [True], [False], [False]])
@@ -112,6 +114,16 @@ def test_a_demonstration_as_long_as_the_memory_replaces_all_of_it(steps):
         model.calls.clear()
     agent.post_interaction(timestep=14, timesteps=99)
     assert_features_are_lived(shown, agent)
+
+
+def test_a_trained_agent_can_be_copied_and_its_memory_pickled():
+    env = Noise(gives_finals=True)
+    agent = sac(env)
+    trainer(env, agent, 10).train()
+    assert b"fastrnn" not in pickle.dumps(agent.memory)
+    for model in agent.models.values():
+        model.calls.clear()
+    train_and_expect_change(env, copy.deepcopy(agent), 10)
 
 
 @pytest.mark.parametrize("own_step", [False, True])

@@ -32,6 +32,7 @@ _LARGEST_HEAP_BLOCK = 31 << 20  # bytes; glibc learns nothing from one of 32 MiB
 class RecurrentAgent(api.Adapter):
     """Comes before skrl's agent among the bases, whose constructor makes the optimizers."""
 
+    training: bool
     # The on-policy and off-policy bases give these.
     _ACTING: tuple[str, ...]  # the roles whose states advance at each step of training
     _why_untrainable: Callable[..., str | None]
@@ -142,7 +143,7 @@ class RecurrentAgent(api.Adapter):
         self._length, states = calls.sequence_length(models), calls.zero_states(self.policy)
         num_envs = states[0].shape[1] if states else getattr(self.memory, "num_envs", 1)
         self._take_up(self._new_episodes(num_envs))
-        self._live().statistics, self._paused = earlier and earlier.statistics, None
+        self._live().statistics, self._paused = earlier.statistics if earlier else None, None
 
     def _live(self) -> LiveEpisodes:
         if self._episodes is None:

@@ -1,6 +1,5 @@
 """Stores a ring of transitions, and gathers the windows that are drawn from it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,11 @@ from torch import Tensor
 
 from fastrnn._rl.finals import FinalObservations
 from fastrnn._rl.replay import Replay, States, Window
+from fastrnn._torch_private import writes_to
 from fastrnn.skrl._agents.common import nonfinite
 from fastrnn.skrl._agents.common.memory import Memory, gather
 from fastrnn.skrl._agents.off_policy import checks
+from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat.hooks import Observed
 from fastrnn.skrl._models import calls
 
@@ -25,28 +26,26 @@ class ReplayMemory(Memory):
         self._window, self._models, self._roles = window, agent.models, roles
         self.replay: Replay | None = None
         self.finals: FinalObservations | None = None
-        # skrl's own index cannot tell how often a long demonstration has gone round the ring.
-        self._steps_added = 0
-        self.storage.add_samples = functools.partial(self._count, self.storage.add_samples)
+        self._last: tuple[int, Tensor, int] | None = None  # the own last step; see `_was_lapped`
 
-    def _count(self, add_samples: Callable[..., None], **tensors: Tensor) -> None:
-        before = self.storage.memory_index
-        add_samples(**tensors)
-        self._steps_added += (self.storage.memory_index - before) % self.size
+    def _was_lapped(self) -> bool:
+        """Tells whether a demonstration has gone all round the ring, which no index shows."""
+        if self._last is None:
+            return False
+        (index, observations, writes), table = self._last, self.storage.tensors[api.OBSERVATIONS]
+        return writes != writes_to(table) and not table[index].equal(observations.to(table))
 
     def catch_up(self, final_states: Callable[[Tensor, States], States]) -> Replay:
         """Returns the replay, having given it any demonstration since the last call."""
         storage, replay, index = self.storage, self.replay, self.storage.memory_index
         if replay is None or (not storage.filled and index < replay.written):  # it has been reset
             zeros = {r: calls.zero_states(self._models[r], self.num_envs) for r in self._roles}
-            self._steps_added = 0
+            self._last = None
             replay = self.replay = Replay(
                 self.size, self.num_envs, self._window, zeros, self.device
             )
         added = (index - replay.written) % self.size
-        if storage.filled and (
-            replay.written + added < self.size or self._steps_added >= self.size
-        ):
+        if storage.filled and (replay.written + added < self.size or self._was_lapped()):
             added += self.size
         if added or storage.env_index:
             newest = torch.arange(index - min(added, self.size), index, device=self.device)
@@ -56,13 +55,14 @@ class ReplayMemory(Memory):
             self.forget[newest] = terminated[newest] | truncated[newest]
             if self.finals:
                 self.finals.present[newest] = False
+            self._last = None
             replay.add_demonstration(added, lambda sample: final_states(*sample))
-        self._steps_added = 0
         return replay
 
     def add(self, sample: dict[str, Tensor], finals: Observed | None = None) -> int:
         assert self.replay is not None
-        index, self._steps_added = super().add(sample), 0
+        index, name = super().add(sample), api.OBSERVATIONS
+        self._last = index, sample[name], writes_to(self.storage.tensors[name])
         self.replay.add_step()
         if finals:
             self.finals = self.finals or FinalObservations(self.observed())
