@@ -20,7 +20,10 @@ PATHS = re.findall(r'_find(?:_in_cuda)?\(\s*"([\w.]+)"', SOURCE.read_text())
 
 
 def test_no_other_module_names_them():
-    private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]\w*|from torch[\w.]* import _\w+")
+    members = "|".join(re.findall(r'"(_[a-z_]+)"', SOURCE.read_text()))  # such as `_buffers`
+    assert "_buffers" in members
+    by_path = r"\btorch(\.\w+)*\._[A-Za-z]\w*|from torch[\w.]* import _\w+"
+    private = re.compile(rf'{by_path}|(?<!self)(?<!fastrnn)[."]({members})\b')
     files = set(ROOT.glob("fastrnn/**/*.py"))
     found = {path: private.search(path.read_text()) for path in files - {SOURCE}}
     assert found
