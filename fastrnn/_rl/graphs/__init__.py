@@ -117,7 +117,7 @@ class Graphs:
         gc.collect()
         result = self._eagerly(known, function, arguments)  # an error here is the function's own
         self._refuse(name, cause)
-        return cast(Result, result)
+        return result
 
     def _attempt(
         self,

@@ -180,7 +180,7 @@ def _attribute_tables(owner: object) -> tuple[list[Mapping[str, Any]], list[Mapp
         return [] if _is_library(owner.__name__) else [vars(owner)], []
     if isinstance(owner, type):
         return [], list(map(vars, owner.__mro__))
-    own = [vars(owner)] if hasattr(owner, "__dict__") else []
+    own: list[Mapping[str, Any]] = [vars(owner)] if hasattr(owner, "__dict__") else []
     if isinstance(owner, nn.Module):
         own += [parameters_of(owner), buffers_of(owner), children_of(owner)]
     return own, list(map(vars, type(owner).__mro__))

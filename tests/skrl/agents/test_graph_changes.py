@@ -219,6 +219,25 @@ def test_an_agent_under_a_default_device(tmp_path, monkeypatch, replays, name):
     assert len(replays) > 48
 
 
+@pytest.mark.parametrize("name", ["ppo", pytest.param("sac", marks=pytest.mark.slow)])
+def test_an_agent_follows_a_rebound_mask_and_calls_a_later_hook(tmp_path, name):
+    warnings.filterwarnings("ignore", ".*would not call the hook")
+    calls = []
+
+    def story(run):
+        policy, steps = run.agent.policy, []
+        policy.mask, plain = torch.ones(8, device=DEVICE), policy.encoder.forward
+        policy.encoder.forward = lambda x: plain(x) * policy.mask
+        run.train()
+        policy.mask = torch.linspace(0, 1, 8, device=DEVICE)
+        run.optimizer.register_step_post_hook(lambda *_: steps.append(None))
+        run.train()
+        calls.append(len(steps))
+
+    assert_graphed_equals_eager(name, tmp_path, story, **BRIEFLY[name])
+    assert calls[0] == calls[1] > 0
+
+
 def free_workspaces():
     """As `torch.compile` does around each graph of its own."""
     torch._C._cuda_clearCublasWorkspaces()
