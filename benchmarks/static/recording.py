@@ -43,7 +43,7 @@ def launches_on(absent: Gpu, tf32: bool = True) -> Iterator[list[Launch]]:
     launches: list[Launch] = []
     with (
         mock.patch.dict(choice._PREFERRED, cpu=choice._PREFERRED["cuda"]),
-        mock.patch.object(preferences, "load", return_value=({}, None)),
+        mock.patch.object(preferences, "load", return_value={}),
         mock.patch.object(verify, "fault", return_value=None),
         mock.patch.object(gpu, "allows_tf32", return_value=tf32),
         mock.patch.object(gpu, "device_refusal", return_value=None),

@@ -80,27 +80,27 @@ def test_auto_takes_the_saved_route_in_every_layer_of_that_shape_alone(launched)
 
 @several_routes
 def test_a_wrong_route_is_reported_and_not_saved(launched, monkeypatch, capsys):
-    forward = cpu._Launcher.forward
+    forward = cpu._CpuLauncher.forward
 
     def wrong(self, call, results, saved):
         forward(self, call, results, saved)
         results.out.add_(0.01 * (launched[-1] == ROUTES[-1]))
 
-    monkeypatch.setattr(cpu._Launcher, "forward", wrong)
+    monkeypatch.setattr(cpu._CpuLauncher, "forward", wrong)
     assert main(["bench", "--shape", SHAPE, "--save"]) == 1
     assert "FAILED: ValueError: it differs from the reference" in capsys.readouterr().out
     assert [*preferences.load(torch.device("cpu")).values()] == [ROUTES[0]]
 
 
 def test_a_shape_that_does_not_fit_leaves_the_others(monkeypatch, capsys):
-    problem = bench.Problem
+    case = bench.Case
 
     def limited(workload, *rest):
         if workload.rows > 3:
             raise RuntimeError("can't allocate memory")
-        return problem(workload, *rest)
+        return case(workload, *rest)
 
-    monkeypatch.setattr(bench, "Problem", limited)
+    monkeypatch.setattr(bench, "Case", limited)
     assert main(["bench", "--shape", "sac", "--shape", SHAPE]) == 1
     _, large, small = capsys.readouterr().out.split("\n\n")
     assert ("can't allocate" in large, "fastest" in small) == (True, True)
