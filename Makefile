@@ -17,7 +17,10 @@ CSRC := $(shell find csrc -type f)
 CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]* tests/mock_gpu/*.h tests/mock_gpu/*.cpp)
 OLD_SKRL := $(VENV)/skrl-1.4.3
 # The tests that cross skrl's two APIs. On the old one, `make slow` runs the others.
-ACROSS_SKRL := tests/skrl
+ACROSS_SKRL := tests/skrl/models tests/cli/test_stored.py \
+    $(patsubst %,tests/skrl/test_%.py,environments evaluation previous_step) \
+    $(patsubst %,tests/skrl/agents/test_%.py,agents checkpoints deterministic ppo sac time_limits) \
+    $(patsubst %,tests/skrl/runner/test_%.py,configuration deterministic runner)
 COMPILES := tests/backends/cuda/test_compiles.py tests/backends/test_triton_compiles.py
 # Later releases want torch 2.8 or 2.11, and pip gives up before it finds these.
 FOR_OLD_TORCH := 'sb3-contrib<2.9' 'tensordict<0.15'
