@@ -100,6 +100,15 @@ def test_a_step_that_writes_to_its_state_leaves_the_callers_alone():
     assert (final.unique().item(), hx.any().item()) == (5, False)
 
 
+@pytest.mark.parametrize("done", [None, torch.zeros(3, 1)])
+def test_a_step_that_writes_to_its_state_leaves_earlier_outputs_and_the_input_alone(done):
+    x = torch.ones(3, 1, 4)
+    out, _ = cell(lambda x, state: (state[0].add_(x), state))(x, done=done)
+    assert out[:, 0, 0].tolist() == [1, 2, 3]
+    cell(lambda x, state: (state[0].add_(x), [x]))(x, done=done)
+    assert (x == 1).all()
+
+
 @pytest.mark.parametrize(
     "step",
     [

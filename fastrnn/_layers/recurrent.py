@@ -43,8 +43,14 @@ class Recurrent(Layer):
     def _unroll(
         self, x: Tensor, state: list[Tensor], done: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        state = [part[0].clone() for part in state]  # `step` may write to them
-        out, state = reference.loop(self._checked_step, x, state, done, reset, self.batch_first)
+        def step(x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            # The cell may write to its state, which may be the caller's or an earlier output.
+            if done is None and reset is None:  # a mask makes copies by itself
+                state = [part.clone() for part in state]
+            return self._checked_step(x, state)
+
+        state = [part[0] for part in state]
+        out, state = reference.loop(step, x, state, done, reset, self.batch_first)
         return out, [torch.stack([part]) for part in state]
 
     def _checked_step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor
 
 from fastrnn.skrl._compat import api, environments
+from fastrnn.skrl._compat.runner import seed_environment
 from fastrnn.skrl._environments import wrap_env
 from fastrnn.skrl._models import calls
 
@@ -20,7 +22,8 @@ def evaluate(agent: Any, env: Any, episodes: int) -> Tensor:
     """Plays whole episodes with the mean or likeliest action, and returns each one's return.
 
     The agent's mode, recurrent states, memory and statistics, and the random numbers of torch,
-    NumPy and Python, are afterwards as they were. So training can go on, if `env` is not its own.
+    NumPy and Python, are afterwards as they were. So training can go on. If `env` is training's
+    own, reset it afterwards: the episodes that were under way then count as truncated.
 
     Args:
         agent: one of fastrnn's agents.
@@ -35,7 +38,10 @@ def evaluate(agent: Any, env: Any, episodes: int) -> Tensor:
         raise TypeError(f"expected one of fastrnn's agents, found {type(agent)}")
     if isinstance(episodes, bool) or not hasattr(episodes, "__index__") or episodes < 1:
         raise ValueError(f"expected episodes to be a positive integer, found {episodes!r}")
-    env = wrap_env(env, verbose=False)
+    given, env = env, wrap_env(env, verbose=False)
+    if env is not given:  # skrl 2 would seed it as training's was, and alike at every call
+        seed_environment(env, None)
+    _check_observations(agent.observation_space, env.observation_space)
     rows, returns = env.num_envs, []
     left = (torch.arange(episodes, device=env.device) % rows).bincount(minlength=rows)[:, None]
     totals = torch.zeros(rows, 1, dtype=torch.float64, device=env.device)
@@ -43,10 +49,8 @@ def evaluate(agent: Any, env: Any, episodes: int) -> Tensor:
         environments.allow_reset(env)
         observations, _ = env.reset()
         while left.any():
-            actions, outputs = api.play(agent, env, observations.to(agent.device))
-            if "net_output" in outputs:
-                actions = calls.likeliest(outputs["net_output"], env.action_space)
-            actions = outputs.get("mean_actions", actions).to(env.device)
+            results = api.play(agent, env, observations.to(agent.device))
+            actions = calls.best_actions(agent.policy, *results).to(env.device)
             observations, rewards, terminated, truncated, _ = env.step(actions)
             if not rewards.isfinite().all():
                 warnings.warn("a reward was NaN or infinite, and counts as 0", stacklevel=3)
@@ -60,6 +64,16 @@ def evaluate(agent: Any, env: Any, episodes: int) -> Tensor:
                 if rows == 1:  # as skrl's trainers do; one that has reset itself ignores it
                     observations, _ = env.reset()
     return torch.cat(returns)
+
+
+def _check_observations(*spaces: Any) -> None:
+    if all(space is not None for space in spaces):
+        expected, found = (compute_space_size(space, occupied_size=True) for space in spaces)
+        if expected != found:
+            raise ValueError(
+                f"expected observations of {expected} numbers, as the agent's are, found {found}: "
+                "wrap the environment as training's, with any previous_action and previous_reward"
+            )
 
 
 @contextlib.contextmanager

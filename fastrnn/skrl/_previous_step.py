@@ -82,15 +82,14 @@ class PreviousStep(Wrapper):
 
     def _with_joined_finals(self, infos: Any, observations: Tensor, ended: Tensor) -> Any:
         """Appends to each final observation the action and reward of its episode's last step."""
-        if not isinstance(infos, dict) or environments.FINAL_OBS not in infos:
+        if (given := environments.by_key(infos).get(environments.FINAL_OBS)) is None:
             return infos
-        given = infos[environments.FINAL_OBS]
         if not (finals := environments.final_observations(infos, {"": observations}, ended)):
             return infos
         joined: Any = self._joined(finals[""])
         if isinstance(given, dict) and "critic" in given:
             joined = given | {"policy": joined}
-        return infos | {environments.FINAL_OBS: joined}
+        return environments.with_entry(infos, environments.FINAL_OBS, joined)
 
     def _joined(self, observations: Tensor) -> Tensor:
         space = self._inner.observation_space

@@ -57,6 +57,42 @@ def test_training_goes_on_as_if_nothing_had_happened(make):
     torch.testing.assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
 
 
+def test_the_episodes_that_it_cuts_in_trainings_own_environment_count_as_truncated():
+    env = Noise(0.0, 0.0)
+    agent = training(ppo(env))
+    interact(env, agent, range(3))
+    env.rates += 0.5
+    evaluate(agent, env, 4)
+    env.rates.zero_()
+    interact(env, agent, range(3, 6), env.reset()[0])
+    assert agent.memory.tensors["truncated"][:6, :, 0].sum(1).tolist() == [0, 0, 4, 0, 0, 0]
+
+
+def test_a_policy_that_clips_its_samples_has_its_mean_clipped():
+    env = Logged(Noise(action_space=gymnasium.spaces.Box(0.25, 0.5, (2,))))
+    agent = ppo(env, {"policy": policy(env, clip_actions=True), "value": value(env)})
+    inner = Noise(**vars(env.env))
+    inner.step, inner.reset = env.step, env.reset
+    evaluate(agent, inner, 4)
+    expected = agent.policy.head(agent.policy.living_through(env)).detach()
+    assert expected.min() < 0.25
+    torch.testing.assert_close(env.logged("actions"), expected.clamp(0.25, 0.5))
+
+
+def test_a_gymnasium_environment_keeps_its_own_seed():
+    agent = ppo(Noise(action_space=gymnasium.spaces.Box(-2, 2, (1,))))
+    env = gymnasium.make("Pendulum-v1", max_episode_steps=2)
+    env.unwrapped.device = agent.device
+
+    def returns(seed):
+        env.reset(seed=seed)
+        return [evaluate(agent, env, 1).item() for _ in range(2)]
+
+    first, other, again = map(returns, (1, 2, 1))
+    assert first == again
+    assert len({*first, *other}) == 4
+
+
 def test_on_a_runners_own_environment():
     env = lab.lab(4)
     assert evaluate(Runner(env, lab.ppo()).agent, env, 6).shape == (6,)
@@ -90,5 +126,7 @@ def test_a_step_that_is_not_finite_spoils_no_return(bad):
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="episodes to be a positive integer, found 0"):
         evaluate(ppo(Noise()), Noise(), 0)
+    with pytest.raises(ValueError, match=r"observations of 3 numbers.* found 5.*previous_action"):
+        evaluate(ppo(Noise()), wrap_env(Noise(), previous_action=True), 1)
     with pytest.raises(TypeError, match="one of fastrnn's agents"):
         evaluate(object(), Noise(), 1)

@@ -49,8 +49,30 @@ def ignores_reset(env: Any) -> bool:
     return (known or hasattr(env, "_reset_once")) and not env._reset_once
 
 
+def by_key(infos: Any) -> Mapping[str, Any]:
+    """Returns a step's infos as one mapping. Of a list, each key has an entry for every row."""
+    if isinstance(infos, Mapping):
+        return infos
+    if not _has_one_for_each_row(infos):
+        return {}
+    return {key: [row.get(key) for row in infos] for key in set().union(*infos)}
+
+
+def with_entry(infos: Any, key: str, value: Any) -> Any:
+    """Returns a step's infos with one more entry. In a list, each row gets its own of a tensor."""
+    if not _has_one_for_each_row(infos):
+        return {**infos, key: value} if isinstance(infos, Mapping) else infos
+    values = value if isinstance(value, Tensor) else [value] * len(infos)
+    return [{**row, key: own} for row, own in zip(infos, values, strict=True)]
+
+
+def _has_one_for_each_row(infos: Any) -> bool:
+    """Tells the list that gymnasium's `DictInfoToList` makes."""
+    return isinstance(infos, list) and all(isinstance(row, Mapping) for row in infos)
+
+
 def check_timely(infos: Any) -> None:
-    if isinstance(infos, Mapping) and RESETS_LATE in infos:
+    if RESETS_LATE in by_key(infos):
         raise ValueError(
             "expected an environment that resets within the step, found a gymnasium vector "
             "environment that resets on the next one, which is then no transition: wrap it "
@@ -72,7 +94,7 @@ def final_observations(infos: Any, following: Observed, ended: Tensor) -> Observ
     `following` holds the step's observations and any privileged states, and the result has their
     shapes. Rows whose episode goes on mean nothing. `ended` is one of the step's flags.
     """
-    if not isinstance(infos, Mapping) or NONE_TRUNCATED in infos:
+    if NONE_TRUNCATED in (infos := by_key(infos)):
         return None
     if infos.get(SHOWS_FINAL_OBS):
         return following
@@ -123,16 +145,14 @@ def _flat(value: Any, rows: int) -> Tensor:
 @functools.wraps(_stock_step := GymnasiumWrapper.step)
 def _labelled_step(env: Any, actions: Tensor) -> Any:
     *results, truncated, infos = _stock_step(env, actions)
-    if not isinstance(infos, Mapping):
-        return *results, truncated, infos
     # The wrapper has just waited for the actions, so a read from the device costs little here.
     if not env._vectorized:
         label = truncated.item() and SHOWS_FINAL_OBS
     elif hasattr(env._env, "resets_ended_rows") or autoreset_mode(env._env) == "SAME_STEP":
-        label = FINAL_OBS in infos and not truncated.any() and NONE_TRUNCATED
+        label = FINAL_OBS in by_key(infos) and not truncated.any() and NONE_TRUNCATED
     else:
         label = RESETS_LATE
-    return *results, truncated, {**infos, label: True} if label else infos
+    return *results, truncated, with_entry(infos, label, True) if label else infos
 
 
 GymnasiumWrapper.step = _labelled_step

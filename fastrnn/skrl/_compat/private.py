@@ -42,5 +42,10 @@ def clips_samples(model: Any) -> bool:
 
 
 def stop_clipping(model: Any) -> None:
-    """Turns a Gaussian model's `clip_actions` and `clip_mean_actions` off."""
-    model._g_clip_actions = model._g_clip_mean_actions = False
+    """Turns a model's `clip_actions` and `clip_mean_actions` off."""
+    if isinstance(model, GaussianMixin):
+        model._g_clip_actions = model._g_clip_mean_actions = False
+    elif isinstance(model, MultivariateGaussianMixin):
+        model._mg_clip_actions = model._mg_clip_mean_actions = False
+    elif isinstance(model, DeterministicMixin):
+        model._d_clip_actions = False

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._compat.hooks import Inputs, Result
+from fastrnn.skrl._models.actions import ActionBounds
 
 
 def act(model: Any, inputs: Inputs, role: str, states: list[Tensor] | None = None) -> Result:
@@ -64,6 +65,17 @@ def sequence_length(models: dict[str, Any]) -> int:
     if len(set(lengths.values())) > 1:
         raise ValueError(f"expected one sequence_length for all models, found {lengths}")
     return int(next(iter(lengths.values()), 1))
+
+
+def best_actions(policy: Any, actions: Tensor, outputs: Inputs) -> Tensor:
+    """Returns the mean or likeliest actions, from the results of a policy's call."""
+    if "mean_actions" in outputs:
+        mean: Tensor = outputs["mean_actions"]
+        clips = private.clips_samples(policy)  # but not its mean
+        return ActionBounds(policy.action_space, mean.device)(mean) if clips else mean
+    if "net_output" in outputs:
+        return likeliest(outputs["net_output"], policy.action_space)
+    return actions
 
 
 def likeliest(scores: Tensor, space: Any) -> Tensor:

@@ -201,9 +201,13 @@ class RecurrentMixin:
                 f"expected {len(names)} call(s) of layer {names[0]!r} in a step, found one more: "
                 "name it once for each call in RecurrentMixin's `layers`"
             )
+        inner = [*layer.children()] if isinstance(layer, nn.Module) else []
+        wraps_one = any(use.layer in inner for use in uses)
         raise ValueError(
             f"expected one of the fastrnn layers that carry state, {[use.name for use in uses]}, "
             f"found {type(layer).__module__}.{layer}"
+            + ": pass the layer itself, and to compile it call layer.compile()"
+            * wraps_one
         )
 
 

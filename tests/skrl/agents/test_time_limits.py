@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 from skrl.envs.wrappers import torch as stock
 
 from benchmarks.training.counting import counted
@@ -219,13 +220,15 @@ FINALS = {  # with the previous action, 5, and the previous reward, 20
 
 
 @pytest.mark.parametrize("name", FINALS)
-@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, None])
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP, "list", None])
 def test_a_final_observation_has_the_previous_action_and_reward(name, mode):
     space, observe, expected = FINALS[name]
     env = Parts(space, observe)
     if mode:
-        env = SyncVectorEnv([lambda: Parts(space, observe)] * 2, copy=False, autoreset_mode=mode)
+        resets = AutoresetMode.SAME_STEP if mode == "list" else mode
+        env = SyncVectorEnv([lambda: Parts(space, observe)] * 2, copy=False, autoreset_mode=resets)
     env.device = DEVICE
+    env = DictInfoToList(env) if mode == "list" else env
     env = wrap_env(env, verbose=False, previous_action=True, previous_reward=True)
     step, width = env.step, len(expected)
     env.step = lambda actions: step(torch.full_like(actions, 5))
@@ -259,9 +262,16 @@ def test_skrls_own_wrapper_of_a_lone_environment_is_served():
     assert_targets(env, frozen(ddpg, env, {}), True)
 
 
+def test_infos_may_be_a_list():
+    vector = DictInfoToList(corridors(autoreset_mode=AutoresetMode.SAME_STEP))
+    env = Logged(stock.wrap_env(vector, verbose=False))
+    assert_targets(env, frozen(ddpg, env, {}), True)
+
+
 @EACH_AGENT
-def test_a_vector_environment_that_resets_a_step_late_is_refused(make):
-    env = stock.wrap_env(corridors(), verbose=False)
+@pytest.mark.parametrize("wrapper", [lambda env: env, DictInfoToList])
+def test_a_vector_environment_that_resets_a_step_late_is_refused(make, wrapper):
+    env = stock.wrap_env(wrapper(corridors()), verbose=False)
     agent = make(env)
     with pytest.raises(ValueError, match=r"resets on the next one.*fastrnn.skrl.wrap_env"):
         trainer(env, agent, 8).train()

@@ -107,3 +107,11 @@ def test_a_layer_within_a_cell_has_no_state_in_the_agent():
     model = value(Noise, Own, kind=LayerNormGRU)
     model.rnn.inner = fastrnn.GRU(3, 3)
     assert [size[2] for size in model.get_specification()["rnn"]["sizes"]] == [8]
+
+
+def test_a_cell_is_compiled_in_place():
+    env = Noise()
+    agent = build("ppo", env, LayerNormGRU)
+    agent.policy.rnn = torch.compile(agent.policy.rnn, backend="eager")
+    with pytest.raises(ValueError, match=r"call layer\.compile\(\)"):
+        setups.trainer(env, agent, 1).train()

@@ -177,6 +177,8 @@ class RecurrentAgent(api.Adapter):
     def _playing(self, num_envs: int) -> Iterator[None]:
         """Lets `evaluate` act from zero states, and then puts back all that it found."""
         episodes, modes = self._episodes, (self.training, self.policy.training)
+        if episodes:
+            episodes.doubt()  # it may play in training's own environment
         try:
             self.training, _ = False, self.policy.eval()
             self._take_up(self._new_episodes(num_envs))
@@ -216,7 +218,8 @@ class RecurrentAgent(api.Adapter):
             self._take_up(live := self._new_episodes(num_envs))
             live.timestep = timestep
         if live.in_doubt:
-            moved = observed[api.OBSERVATIONS] != live.following[api.OBSERVATIONS]
+            now, left = observed[api.OBSERVATIONS], live.following[api.OBSERVATIONS]
+            moved = (now != left) & ~(now.isnan() & left.isnan())
             self._end_episodes(moved.reshape(num_envs, -1).any(1, keepdim=True))
         # An agent of skrl 1.4 is in training until told otherwise, even one that can only play.
         training = self.training and not self._why_untrainable(num_envs)
