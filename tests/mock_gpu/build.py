@@ -42,7 +42,7 @@ def _compile(out):
     (out / "rest.cpp").write_text(_the_rest())
     driver = ["-O3", "-U_FORTIFY_SOURCE", *_RUNTIME, "rest.cpp", f"-Wl,-soname,{DRIVER}"]
     # Before torch 2.7, its wheels have the old ABI of strings.
-    new_abi = b"__cxx11" in (TORCH / "lib" / "libc10.so").read_bytes()
+    new_abi = bool(re.search(rb"_ZN3c10\w*B5cxx11", (TORCH / "lib" / "libc10.so").read_bytes()))
     compiler += [f"-D_GLIBCXX_USE_CXX11_ABI={new_abi:d}", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
     values = [
         "-O1",

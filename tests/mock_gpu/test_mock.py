@@ -55,15 +55,16 @@ def test_a_replay_that_reads_a_freed_tensor_fails():
 def test_a_replay_that_uses_a_freed_workspace_fails():
     x = torch.ones(2, 2, device="cuda")
     torch._C._cuda_clearCublasWorkspaces()
-    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):  # so that it has its own segment
-        stream = torch.cuda.Stream()
-        with torch.cuda.stream(stream):
-            x @ x
+    torch.cuda.empty_cache()
+    before, stream = torch.cuda.memory_allocated(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        x @ x
+    if torch.cuda.memory_allocated() == before:
+        pytest.skip("this torch keeps no workspace between products")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         x @ x
     torch._C._cuda_clearCublasWorkspaces()
-    del pool
     torch.cuda.empty_cache()
     with pytest.raises(RuntimeError, match="workspace uses freed memory"):
         graph.replay()

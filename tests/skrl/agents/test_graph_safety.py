@@ -53,11 +53,11 @@ class Faulty(torch.nn.Module):
         return self.sound(x) + torch.tensor([1.0, 2, 3], device=DEVICE)
 
     def sets_an_element(self, x):
-        self.total[0] = 1
+        self.total[0].copy_(torch.tensor(1.0))  # `total[0] = 1`, up to torch 2.14
         return self.sound(x)
 
     def sets_by_index(self, x):
-        self.total[self.first] = 1
+        self.total.index_put_((self.first,), torch.tensor(1.0))
         return self.sound(x)
 
     def counts(self, x):
@@ -319,8 +319,8 @@ def test_a_failed_capture_holds_no_memory_when_the_eager_call_runs():
 
 def test_no_copy_of_the_weights_is_made_on_the_device(replays):
     graphs = Graphs(True, DEVICE)
-    run(graphs, torch.neg, name="another")  # for cuBLAS's workspaces
-    weights = torch.zeros(2**20, device=DEVICE)
+    run(graphs, torch.neg, name="another")  # for the lasting workspaces of cuBLAS
+    weights = torch.zeros(10**7, device=DEVICE)  # larger than any workspace
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run(graphs, lambda x: weights.add_(x[0])[0])
