@@ -73,13 +73,9 @@ def best_actions(policy: Any, actions: Tensor, outputs: Inputs) -> Tensor:
         mean: Tensor = outputs["mean_actions"]
         clips = private.clips_samples(policy)  # but not its mean
         return ActionBounds(policy.action_space, mean.device)(mean) if clips else mean
-    if "net_output" in outputs:
-        return likeliest(outputs["net_output"], policy.action_space)
-    return actions
-
-
-def likeliest(scores: Tensor, space: Any) -> Tensor:
-    """Picks the best action by a categorical policy's scores, in each part of a MultiDiscrete."""
+    if "net_output" not in outputs:
+        return actions
+    scores, space = outputs["net_output"], policy.action_space
     parts = scores.split(space.nvec.tolist(), dim=1) if hasattr(space, "nvec") else [scores]
     return torch.stack([part.argmax(dim=1) for part in parts], dim=1)
 

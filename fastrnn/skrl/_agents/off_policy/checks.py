@@ -10,6 +10,7 @@ from skrl.resources.schedulers.torch import KLAdaptiveLR
 from torch import Tensor
 
 from fastrnn._rl.replay import Window
+from fastrnn.skrl._agents.common import schedules
 from fastrnn.skrl._agents.off_policy.batch import TARGET
 from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._models import calls, sequences
@@ -50,8 +51,7 @@ def check_agent(agent: Any, critics: Sequence[str], window: Window) -> None:
                 f"{window.burn_in}: {role} is written by hand, and takes only whole sequences"
             )
 
-    schedulers = [getattr(agent, f"{name}_scheduler", None) for name in ("policy", "critic")]
-    if any(isinstance(scheduler, KLAdaptiveLR) for scheduler in schedulers):
+    if any(isinstance(each, KLAdaptiveLR) for each in schedules.schedulers(agent).values()):
         warnings.warn(
             "an off-policy agent has no KL divergence to give KLAdaptiveLR, so the learning rate "
             "will never change: remove learning_rate_scheduler, or choose another",
