@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from fastrnn._rl.graphs import cuda
+from fastrnn._rl.graphs import cuda, workspaces
 
 
 class IdleGraph:
@@ -22,8 +22,7 @@ class IdleGraph:
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     nothing = {
-        name: lambda *_: contextlib.nullcontext()
-        for name in ("on_side_stream", "forbidding_sync", "_claim_workspaces")
+        name: lambda *_: contextlib.nullcontext() for name in ("on_side_stream", "forbidding_sync")
     }
     theirs = {
         "CUDAGraph": IdleGraph,
@@ -34,6 +33,7 @@ def installed() -> Iterator[None]:
     }
     with (
         mock.patch.multiple(cuda, serves=lambda device: True, **nothing),
+        mock.patch.object(workspaces, "check"),
         mock.patch.multiple(torch.cuda, **theirs),
     ):
         yield

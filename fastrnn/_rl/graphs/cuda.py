@@ -1,4 +1,4 @@
-"""The stream that captures, cuBLAS's workspaces on it, and the capture itself."""
+"""The stream that captures, and the capture itself."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fastrnn import _torch_private
+from fastrnn._rl.graphs import workspaces
 from fastrnn._rl.graphs.host import NotCapturable
 
 _WAITED = "called a synchronizing"  # in torch's warning
@@ -26,29 +27,6 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-@functools.cache
-def _workspace_pool(device: torch.device) -> Any:
-    return torch.cuda.graph_pool_handle()
-
-
-def _claim_workspaces(device: torch.device) -> None:
-    """Has cuBLAS's workspaces for the current stream made in a pool that is never given back.
-
-    A graph holds their addresses, and torch frees them whenever `torch.compile` captures a graph of
-    its own. Freed into this pool, their memory stays valid and serves only later workspaces.
-    """
-    # Each thread has its own: this one, and autograd's. A product with a bias takes cuBLASLt's.
-    with torch.inference_mode(False), torch.enable_grad():
-        square = torch.ones(2, 2, device=device, requires_grad=True)
-        bias, pool = square[0], _workspace_pool(device)
-        _torch_private.begin_allocating_to_pool(square.device.index, pool)
-        try:
-            # Autograd's thread has no context before its first kernel, here the negation's.
-            torch.autograd.grad(-torch.addmm(bias, square, square), square, square)
-        finally:
-            _torch_private.end_allocating_to_pool(square.device.index, pool)
-
-
 @contextlib.contextmanager
 def on_side_stream(device: torch.device) -> Iterator[None]:
     """On the stream that captures, in order with the caller's.
@@ -60,7 +38,7 @@ def on_side_stream(device: torch.device) -> Iterator[None]:
     side.wait_stream(own)
     try:
         with torch.cuda.stream(side):
-            _claim_workspaces(device)
+            workspaces.claim(device)
             yield
     finally:
         own.wait_stream(side)
@@ -109,7 +87,9 @@ class Capture:
             if gc.isenabled():
                 gc.disable()  # freeing an old graph would spoil the capture
                 stack.callback(gc.enable)
-            _claim_workspaces(self._device)  # from torch 2.14, dropping a graph frees them too
+            # In torch 2.14, dropping a graph frees its stream's workspaces, wherever they lie.
+            _capture_nothing(self._device)
+            workspaces.check(self._device)
             self.graphs.append(_begin(self._pool))
             self._restoring = stack.pop_all()
         return self

@@ -20,9 +20,10 @@ from torch import Tensor, nn
 
 from fastrnn._torch_private import buffers_of, children_of, parameters_of
 
-_LIBRARIES = {"fastrnn", "numpy", "torch", *sys.stdlib_module_names}
+_LIBRARIES = {"fastrnn", "numpy", "tensordict", "torch", *sys.stdlib_module_names}
 _PLAIN = {type(None), bool, int, float, str, bytes}
 _MOST_ITEMS = 256  # of a container or an array; in a larger one, only the length is followed
+_MOST_FUNCTIONS = 100  # beyond those on the stack, nearest first: one may lead into a large library
 _ABSENT = object()
 
 
@@ -74,6 +75,7 @@ class UserCode:
 
     def __init__(self, callers: Callers, function: object) -> None:
         self._globals = dict(callers.globals)
+        self._most = len(self._globals) + _MOST_FUNCTIONS
         self._read, self._set = set[str](), set[str]()
         known = -1
         while known < len(self._globals):  # a function that is reached names further attributes
@@ -138,6 +140,8 @@ class UserCode:
         if _is_library(function.__globals__.get("__name__")):
             self._follow(code.co_name, vars(function).get("__wrapped__"))
             return
+        if len(self._globals) >= self._most and code not in self._globals:
+            return
         self._globals[code] = function.__globals__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is empty
@@ -182,7 +186,8 @@ def _attribute_tables(owner: object) -> tuple[list[Mapping[str, Any]], list[Mapp
         return [], list(map(vars, owner.__mro__))
     own: list[Mapping[str, Any]] = [vars(owner)] if hasattr(owner, "__dict__") else []
     if isinstance(owner, nn.Module):
-        own += [parameters_of(owner), buffers_of(owner), children_of(owner)]
+        tables = parameters_of(owner), buffers_of(owner), children_of(owner)
+        own += [table for table in tables if isinstance(table, dict)]  # a scripted one's are not
     return own, list(map(vars, type(owner).__mro__))
 
 

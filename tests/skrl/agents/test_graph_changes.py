@@ -1,12 +1,14 @@
 """Whatever changes after a capture, calls go on giving what eager ones give."""
 
 import gc
+import itertools
 import os
 import types
 import warnings
 
 import numpy as np
 import pytest
+import sympy
 import torch
 from torch import nn
 
@@ -14,6 +16,8 @@ from fastrnn._cli.pendulum import Pendulum
 from fastrnn._rl import graphs as module
 from fastrnn._rl.graphs import Graphs
 from fastrnn._rl.graphs.conditions import Conditions
+from fastrnn._rl.graphs.user_code import UserCode
+from fastrnn._rl.graphs.watch import Watch
 from tests.processes import python
 from tests.skrl.agents.test_graphs import BRIEFLY, assert_graphed_equals_eager
 from tests.skrl.graphs import DEVICE, ON_A_GPU
@@ -109,6 +113,17 @@ def test_what_the_call_does_not_read_may_change(replays):
         model.unread.append(None)
         model.spare, model.options.noise = twos(), float("0")
     assert len(replays) == 5
+
+
+def test_the_search_stops_within_a_large_library():
+    def step(x):
+        return x * (sympy.simplify("2") if x is None else SCALE)
+
+    watch = Watch(DEVICE)
+    watch.observe(lambda: step(twos()))
+    names = [slot.name for slot in UserCode(watch.callers, step).inputs]
+    assert {"SCALE", "simplify"} <= set(names)
+    assert len(names) < 20_000
 
 
 HOOKS = {
@@ -257,6 +272,20 @@ def test_graphs_outlast_the_workspaces_of_cublas(replays):
         outcomes.append(found)
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert len(replays) == 7
+
+
+def test_workspaces_that_are_freed_within_a_call_are_never_captured_elsewhere():
+    def step(x):
+        if next(count) == 3:  # the eager call of the comparison
+            torch._C._cuda_clearCublasWorkspaces()
+        return model.step(x)
+
+    graphs, model, count, x = Graphs("auto", DEVICE), Model(), itertools.count(), twos()[None]
+    warnings.filterwarnings("ignore", ".*frees cuBLAS's workspaces")  # before torch 2.14
+    for _ in range(5):
+        graphs.call("it", Conditions, step, x)
+    free_workspaces()
+    assert graphs.call("it", Conditions, step, x).isfinite().all()
 
 
 def test_a_users_earlier_graph_keeps_its_workspace():
