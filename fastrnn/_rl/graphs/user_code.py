@@ -86,6 +86,7 @@ class UserCode:
             mentions = {code: list(_mentions(code)) for code in self._globals}
             self._read = {code.co_name for code in mentions}  # a method leads to its closure
             self._read |= {m.name for each in mentions.values() for m in each if m.reads_first}
+            self._read.discard("__init__")  # or one constructor would lead to those of all objects
             self._set = {m.name for each in mentions.values() for m in each if m.sets}
             for code, found in mentions.items():
                 for name in {m.name for m in found if m.is_global}:
