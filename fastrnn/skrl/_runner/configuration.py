@@ -71,6 +71,9 @@ def refuse_idle_keys(cfg: Mapping[str, Any]) -> None:
         reasons["agent.learning_rate_scheduler"] = f"{name} has no KL divergence to adapt to"
     if agent.get("rewards_shaper") and agent.get("rewards_shaper_scale") not in (None, 1):
         reasons["agent.rewards_shaper"] = "rewards_shaper_scale takes its place"
+    for key, arguments in agent.items():
+        if arguments and (component := key.removesuffix("_kwargs")) not in agent:
+            reasons[f"agent.{key}"] = f"there is no agent.{component}"
     if memory.get("replacement") == kind.on_policy:
         reasons["memory.replacement"] = f"{name} always draws with{'out' * kind.on_policy} it"
     for where, reason in reasons.items():

@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 from fastrnn import _files
 from fastrnn._layers import Layer
-from fastrnn.skrl._compat import api, private
+from fastrnn.skrl._agents.common.nonfinite import LARGEST_OBSERVATION
+from fastrnn.skrl._compat import api
 from fastrnn.skrl._models import calls
-from fastrnn.skrl._models.actions import ActionBounds, ScaledActions
+from fastrnn.skrl._models.actions import ScaledActions
 from fastrnn.skrl._models.recurrent import states_by_layer
 from fastrnn.skrl._runner.layout import layout
 
@@ -85,18 +86,13 @@ class _Step(nn.Module):
 
     def forward(self, observations: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         # As in the agent: one NaN would stay in the states for good.
-        observations = observations.where(observations.abs() < torch.inf, 0)
+        observations = observations.where(observations.abs() < LARGEST_OBSERVATION, 0)
         inputs = {api.OBSERVATIONS: self.scaler(observations), "rnn": list(states)}
         actions, outputs = calls.act(self.policy, inputs, "policy")
         # The trace drops the sampling, on which nothing here depends.
-        if "mean_actions" in outputs:
-            actions = outputs["mean_actions"]
-            if private.clips_samples(self.policy):  # but not its mean
-                actions = ActionBounds(self.policy.action_space, actions.device)(actions)
-            if isinstance(self.policy, ScaledActions) and self.policy.action_scale.whole:
-                actions = actions.long()
-        elif "net_output" in outputs:
-            actions = calls.likeliest(outputs["net_output"], self.policy.action_space)
+        actions = calls.best_actions(self.policy, actions, outputs)
+        if isinstance(self.policy, ScaledActions) and self.policy.action_scale.whole:
+            actions = actions.long()
         return actions, *outputs.get("rnn", ())
 
     def example(self, rows: int) -> tuple[Tensor, ...]:

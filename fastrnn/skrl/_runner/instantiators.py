@@ -19,7 +19,7 @@ from skrl.models.torch import GaussianMixin
 from skrl.utils.model_instantiators import torch as skrl_instantiators
 from torch import Tensor, nn
 
-from fastrnn.skrl._compat import api
+from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._compat.hooks import Inputs
 from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.actions import ActionScale, ScaledActions, float32_bounds, with_limit
@@ -99,6 +99,8 @@ def instantiate(
     if scale:
         model.action_scale, model.action_space = scale, scale.drawn_space
         model.gives_actions = role in ("policy", "target_policy")
+        if model.gives_actions and not scale.network_space.bounded_below.any():
+            private.stop_clipping(model)  # with nothing to clip to, skrl 2 would raise
     return model
 
 

@@ -152,6 +152,16 @@ def test_a_configuration_that_would_not_explore_is_refused_before_a_step(cfg, sp
     assert not env.age.any()
 
 
+@pytest.mark.parametrize("kind", ["GaussianMixin", "MultivariateGaussianMixin"])
+def test_a_policy_that_clips_takes_a_box_with_one_bound(kind, tmp_path):
+    """The command sets `clip_actions` in every run that it evaluates, exports or resumes."""
+    cfg, env = lab.ppo(value=lab.network("[4]"), policy=kind), lab.lab(actions=box([5], [np.inf]))
+    cfg["models"]["scale_actions"] = cfg["models"]["policy"]["clip_actions"] = True
+    export_policy(agent := Runner(env, cfg).agent, tmp_path / "policy.pt")
+    states = map(torch.zeros, agent.policy.get_specification()["rnn"]["sizes"])
+    assert torch.jit.load(tmp_path / "policy.pt")(env.reset()[0].cpu(), *states)[0].min() >= 5
+
+
 def test_a_limit_that_nobody_chose_is_told(caplog):
     Runner(lab.lab(), lab.sac())
     assert "unless it has an action_limit" in caplog.text

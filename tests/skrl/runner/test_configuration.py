@@ -310,6 +310,10 @@ def test_an_unknown_key_at_the_top_is_not_ignored_in_silence():
         (sac(learning_rate_scheduler="KLAdaptiveLR"), "agent.learning_rate_scheduler"),
         (sac(rewards_shaper=max, rewards_shaper_scale=2), "agent.rewards_shaper"),
         (ppo() | {"memory": {"replacement": True}}, "memory.replacement"),
+        (
+            ppo(learning_rate_scheduler_kwargs={"gamma": 0.9}),
+            "agent.learning_rate_scheduler_kwargs",
+        ),
         pytest.param(ppo(learning_starts=4), "agent.learning_starts", marks=needs_v2),
     ],
 )

@@ -231,7 +231,7 @@ def test_an_observation_that_is_not_finite_counts_as_zero(robots):
     session = onnxruntime.InferenceSession(robots / "td3" / "policy.onnx")
     found, expected = (
         session.run(None, {"obs": np.float32([x]), "h_in": np.zeros((1, 1, 8), np.float32)})[1]
-        for x in ([np.nan, np.inf, 5], [0, 0, 5])
+        for x in ([np.nan, np.inf, -1e20], [0, 0, 0])
     )
     np.testing.assert_array_equal(found, expected)
 
