@@ -59,6 +59,11 @@ def seed_environment(env: Any, seed: int | None) -> None:
         inner.reset = seeded_reset
 
 
+def evaluated(source: str) -> Any:
+    """Evaluates an expression of a configuration, with the names that skrl's Runner gives it."""
+    return eval(source, dict(vars(importlib.import_module(stock.Runner.__module__))))
+
+
 def start_training(agent: Any) -> None:
     agent.set_running_mode("train") if _V1 else agent.enable_training_mode(True)
 

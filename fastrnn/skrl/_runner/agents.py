@@ -116,6 +116,11 @@ def read(section: Any) -> AgentSection:
     for key in found.keys() & _INNER_RANGES:
         given = values.section(f"agent.{key}", found[key], defaults[key], **_INNER_RANGES[key])
         found[key] = defaults[key] | given
+    if (source := found.get("exploration_scheduler")) is not None:
+        first = found.get("random_timesteps", 0)  # where the noise begins
+        scale = f"(lambda timestep, timesteps: ({source}))({first}, {first + 1000})"
+        expected = "an expression of timestep and timesteps that gives a number"
+        _try("agent.exploration_scheduler", expected, source, f"float({scale} * 1.0)")
     _resolve_components("agent", found)
     _resolve_components("agent.exploration", found.get("exploration", {}))
     if found.get("rewards_shaper") is not None and not callable(shaper := found["rewards_shaper"]):
@@ -139,7 +144,9 @@ def _resolve_components(where: str, section: dict[str, Any]) -> None:
             continue
         for_each_optimizer = isinstance(arguments, list) and kinds is _SCHEDULERS
         each = value if isinstance(value, list) and kinds is _SCHEDULERS else [value]
-        if not all(x is None or callable(x) for x in each) and "(" not in str(value):
+        if isinstance(value, str) and "(" in value:
+            _try(f"{where}.{key}", "a class's name, or an expression that runs", value, value)
+        elif not all(x is None or callable(x) for x in each) and "(" not in str(value):
             classes = {kind.__name__: kind for kind in kinds}
             section[key] = classes[values.choice(f"{where}.{key}", value, classes)]
             defaults = values.keywords(section[key], without=("optimizer",))
@@ -149,3 +156,11 @@ def _resolve_components(where: str, section: dict[str, Any]) -> None:
                     f"{where}.{key}_kwargs", arguments, defaults, **_NOISE_RANGES
                 )
         section[f"{key}_kwargs"] = arguments
+
+
+def _try(where: str, expected: str, given: Any, source: str) -> None:
+    """Runs an expression ahead of skrl, which would fail without naming its key."""
+    try:
+        version.evaluated(source)
+    except Exception as error:
+        raise invalid(where, expected, given, f"{type(error).__name__}: {error}") from error

@@ -162,6 +162,19 @@ def test_a_policy_that_clips_takes_a_box_with_one_bound(kind, tmp_path):
     assert torch.jit.load(tmp_path / "policy.pt")(env.reset()[0].cpu(), *states)[0].min() >= 5
 
 
+@pytest.mark.parametrize("trained_with", [False, True])
+def test_a_checkpoint_loads_only_under_its_own_scale_actions(trained_with, tmp_path):
+    def agent(scale_actions):
+        cfg = lab.ppo()
+        cfg["models"]["scale_actions"] = scale_actions
+        return Runner(lab.lab(actions=box([-5], [5])), cfg).agent
+
+    agent(trained_with).save(path := tmp_path / "agent.pt")
+    agent(trained_with).load(path)
+    with pytest.raises(ValueError, match=f"set models.scale_actions to {trained_with}"):
+        agent(not trained_with).load(path)
+
+
 def test_a_limit_that_nobody_chose_is_told(caplog):
     Runner(lab.lab(), lab.sac())
     assert "unless it has an action_limit" in caplog.text

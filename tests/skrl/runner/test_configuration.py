@@ -326,6 +326,22 @@ def test_a_key_with_no_effect_is_refused_in_training_alone(cfg, key):
 
 
 @pytest.mark.parametrize(
+    ("key", "source"),
+    [
+        *[
+            pytest.param("exploration_scheduler", source, marks=needs_v2)
+            for source in ("1 -", "1 - step / timesteps", "1 / timestep", "linear", "'1'", "1, 2")
+        ],
+        ("learning_rate_scheduler", "StepLR("),
+        ("state_preprocessor", "scaler()"),
+    ],
+)
+def test_an_expression_that_fails_is_named(key, source):
+    with pytest.raises(ValueError, match=f"^agent.{key}: expected"):
+        Runner(lab(), td3(**{key: source, "random_timesteps": 0}))
+
+
+@pytest.mark.parametrize(
     ("one", "other"),
     [({"value_clip": 0}, {"value_clip": 1e-4}), ({}, {"rewards_shaper": lambda r, *_: -r})],
 )

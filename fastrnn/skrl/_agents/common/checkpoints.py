@@ -3,6 +3,8 @@
 The file is skrl's dictionary with one more entry, which skrl's own agents pass over:
 
     "fastrnn": {"format": 1, "schedulers": {name: {"kind", "state"}}, "log_entropy_coefficient"}
+
+Under `scale_actions`, that also has `"scale_actions": True`.
 """
 
 import contextlib
@@ -23,8 +25,9 @@ from fastrnn._torch_private import LAST_RATES
 from fastrnn.skrl._agents.common import checkpoint_files, scalers, schedules
 from fastrnn.skrl._agents.common.checkpoint_files import File
 from fastrnn.skrl._compat import api, private
+from fastrnn.skrl._models.actions import ScaledActions
 
-_ENTRY, _FORMAT = "fastrnn", 1
+_ENTRY, _FORMAT, _SCALED = "fastrnn", 1, "scale_actions"
 
 
 def save(write: Callable[[Any], None], path: File) -> None:
@@ -73,6 +76,12 @@ class Checkpoints:
             raise ValueError(
                 f"expected an agent's checkpoint with a policy in {path}, found {found}"
             )
+        scaled = isinstance(entry := stored.get(_ENTRY), dict) and _SCALED in entry
+        if scaled != isinstance(self._agent.policy, ScaledActions):
+            raise ValueError(
+                f"{path} does not fit, so nothing was loaded: its networks have other units of "
+                f"action. In a Runner's configuration, set models.{_SCALED} to {scaled}"
+            )
         wanted = {n: part for n, part in self._agent.checkpoint_modules.items() if part is not None}
         stored = api.rename_scalers(stored, wanted)
         rates = {name: _first_rate(o) for name, o in schedules.optimizers(self._agent).items()}
@@ -113,7 +122,8 @@ class Checkpoints:
             progress[name] = {"kind": type(scheduler).__name__, "state": state}
         entropy = getattr(self._agent, "log_entropy_coefficient", None)
         entropy = None if entropy is None else entropy.detach()
-        return {"format": _FORMAT, "schedulers": progress, "log_entropy_coefficient": entropy}
+        entry = {"format": _FORMAT, "schedulers": progress, "log_entropy_coefficient": entropy}
+        return entry | ({_SCALED: True} if isinstance(self._agent.policy, ScaledActions) else {})
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         progress = stored["schedulers"]
