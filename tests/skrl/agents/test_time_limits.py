@@ -11,6 +11,7 @@ from skrl.envs.wrappers import torch as stock
 
 from benchmarks.training.counting import counted
 from fastrnn.skrl import SAC_RNN, wrap_env
+from fastrnn.skrl._environments import report_episode_ends
 from tests.skrl.environments import DEVICE, WAYS_TO_RESET, Corridor, Logged, Noise, corridors
 from tests.skrl.sample_models import ByHand, Certain, actors, critics, policy, shared, value
 from tests.skrl.setups import ddpg, ppo, sac, scaler, td3, train_and_expect_change, trainer
@@ -149,6 +150,16 @@ def test_ppo_values_the_final_observation_from_the_state_before_the_reset(models
     limits = env.logged("truncated") & ~env.logged("terminated")
     expected = env.logged("rewards") + DISCOUNT * at_limit
     torch.testing.assert_close(agent.memory.tensors["returns"][limits], expected[limits])
+
+
+def test_a_runners_environment_resets_no_state_before_the_final_observation_is_valued():
+    env = Logged(Noise(0, 0.4, gives_finals=True))
+    agent = ppo(env, time_limit_bootstrap=True, **FROZEN)
+    report_episode_ends(env, agent)
+    trainer(env, agent, 8).train()
+    expected = agent.value.head(agent.value.at_the_ends(env)).detach()
+    limits = env.logged("truncated")
+    torch.testing.assert_close(agent.memory.tensors["final_values"][limits], expected[limits])
 
 
 @EACH_AGENT

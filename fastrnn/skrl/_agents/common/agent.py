@@ -242,7 +242,7 @@ class RecurrentAgent(api.Adapter):
                 chosen["taken_actions"] if chosen else self._explore(actions, timestep, timesteps)
             )
         if training:
-            live.acted = sample | {"actions": actions}, before
+            live.acted, live.reached = (sample | {"actions": actions}, before), dict(live.states)
         if isinstance(self.policy, ScaledActions):
             actions = self.policy.action_scale.nearest(actions)
         return actions, outputs

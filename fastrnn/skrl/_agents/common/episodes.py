@@ -21,6 +21,7 @@ class LiveEpisodes:
         self.statistics: EpisodeStatistics | None = None
         # From acting until recording: what to store, and the states that the step started from.
         self.acted: tuple[dict[str, Tensor], States] | None = None
+        self.reached: States = {}  # those that it led to, which a reset leaves as they are
         self.stored_at: int | None = None  # the last step's index in the memory
         self.following: Observed = {}  # what that step led to
         self.in_doubt = False  # whether the environment may since have been stepped or reset

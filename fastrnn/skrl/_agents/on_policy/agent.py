@@ -116,7 +116,7 @@ class OnPolicyAgent(RecurrentAgent):
             checks.check_sequences(memory.size, memory.num_envs, self._length, cfg["mini_batches"])
             self._ratio_check = checks.RatioCheck(self.policy, self.device)
         if finals and cfg["time_limit_bootstrap"]:
-            call = self._acting_conditions, self._values_ahead, finals, self._live().states
+            call = self._acting_conditions, self._values_ahead, finals, self._live().reached
             values, finite = self._graphs.call("valuing final observations", *call)
             sample["final_values"] = torch.where(finite, values, sample["values"])
         return memory.add(sample | memory.named(states))
