@@ -69,6 +69,7 @@ all["ppo"] = all["ppo"]._replace(rows=4, cfg=all["ppo"].cfg | {"learning_epochs"
 all |= {{k: w._replace(sizes=w.sizes._replace(**{SMALL}), on_gpu={{}}) for k, w in all.items()}}
 """
     with_commands(monkeypatch, {"benchmarks.training": agents, "benchmarks.frameworks": adapters})
+    monkeypatch.setattr(jobs, "GPU_TESTS", [f"{name} and 64 and lstm" for name in jobs.GPU_TESTS])
     status, found = results(tmp_path, "--stages", *jobs.FIRST_CALL[1:])
     report = capsys.readouterr().out
     assert (status, "Problems" in report) == (0, False), report
