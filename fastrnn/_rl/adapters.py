@@ -4,9 +4,12 @@ From one seed an adapter learns the weights that its framework learns. A network
 would not hold is left as it is, to train at the framework's speed, and a warning says why.
 """
 
+import contextlib
 import functools
+import inspect
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -14,6 +17,7 @@ from torch.nn.utils import parametrize
 
 from fastrnn import GRU, LSTM, RNN, convert
 
+_LIBRARIES = {"abc", "builtins", "fastrnn", "rl_games", "rsl_rl", "torch", "typing"}
 _declined: weakref.WeakSet[object] = weakref.WeakSet()
 
 
@@ -90,3 +94,41 @@ def _with_base(kind: type, ours: type) -> type:
 
     bases = (ours,) if issubclass(ours, kind) else (kind, ours)
     return type(kind.__name__, bases, {"__module__": kind.__module__, "__reduce_ex__": reduce})
+
+
+def is_users(instance: object) -> bool:
+    """Whether any of its classes, or a function set on it, may be a user's code."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(instance).__mro__}
+    return not packages <= _LIBRARIES or any(
+        callable(value) and hasattr(type(instance), name) for name, value in vars(instance).items()
+    )
+
+
+def is_defined_with(method: Any, kind: type) -> bool:
+    """Whether `method` is still the one in the file of `kind`, and so no override or patch."""
+    code = getattr(method, "__code__", None)
+    return code is not None and code.co_filename == inspect.getfile(kind)
+
+
+@contextlib.contextmanager
+def replaced(instance: object, **attributes: Any) -> Iterator[None]:
+    """Sets attributes of `instance`, and then puts back what it had."""
+    own = vars(instance)
+    kept = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(kept)
+
+
+def never_calls_its_base(instance: object, name: str) -> bool:
+    """Whether the method `name` is a user's, whose code does not name the one that it overrides."""
+    method = inspect.unwrap(getattr(instance, name))
+    return hasattr(method, "__code__") and name not in method.__code__.co_names
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)

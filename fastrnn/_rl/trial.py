@@ -1,4 +1,4 @@
-"""Runs a user's model in two ways, compares the results, and leaves no trace of either."""
+"""Runs a model or a gradient step in two ways, compares the results, and undoes both."""
 
 import contextlib
 import copy
@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 Way = Callable[[], list[Tensor]]
+Update = Callable[[Optimizer], list[float]]
+Results = dict[str, list[Tensor]]
 
 # Relative to a tensor's norm. A GPU may multiply in tf32, which rounds to 1e-3.
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2
@@ -21,8 +24,62 @@ _GRADIENT_FLOOR = 1e-2
 
 def discrepancy(model: nn.Module, stock: Way, ours: Way) -> str | None:
     """What differs between two ways of calling `model`, or None. An error is a difference too."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def differentiated(way: Way) -> Results:
+        outputs = way()
+        flat = torch.cat([output.flatten() for output in outputs])
+        direction = torch.arange(len(flat), dtype=flat.dtype, device=flat.device).cos()
+        gradients = torch.autograd.grad(flat, weights, direction, materialize_grads=True)
+        return {"outputs": [output.detach() for output in outputs], "gradients": list(gradients)}
+
+    return _difference(model, lambda: differentiated(stock), lambda: differentiated(ours))
+
+
+def step_discrepancy(
+    model: nn.Module, optimizer: Optimizer, stock: Update, ours: Update
+) -> str | None:
+    """What differs between two ways of taking gradient steps, or None.
+
+    Each is given a stand-in for `optimizer`, and returns the numbers that it would log.
+    """
+    weights = list(model.parameters())
+
+    def recorded(update: Update) -> Results:
+        recorder, before = _Recorder(optimizer), [(w.detach().clone(), w.grad) for w in weights]
+        try:
+            model.zero_grad()
+            logged = [torch.tensor(number) for number in update(recorder)]
+            moves = [w.detach() - old for w, (old, _) in zip(weights, before, strict=True)]
+            return recorder.results | {"logged values": logged, "weights": moves}
+        finally:
+            for weight, (old, gradient) in zip(weights, before, strict=True):
+                weight.detach().copy_(old)
+                weight.grad = gradient
+
+    return _difference(model, lambda: recorded(stock), lambda: recorded(ours))
+
+
+class _Recorder(Optimizer):
+    """Notes what each step is given. It moves no weight, and has none of the user's hooks."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__([dict(group) for group in optimizer.param_groups], {})
+        self.results: Results = {"gradients": [], "sizes of gradients": [], "learning rates": []}
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            given = [weight.grad.flatten() for weight in group["params"] if weight.grad is not None]
+            if given:
+                size = torch.cat(given).norm()
+                self.results["gradients"] += [gradient / size for gradient in given]
+                self.results["sizes of gradients"].append(size)
+                self.results["learning rates"].append(torch.as_tensor(group["lr"]))
+
+
+def _difference(model: nn.Module, *ways: Callable[[], Results]) -> str | None:
     try:
-        expected, found = _observe(model, stock), _observe(model, ours)
+        expected, found = (_observe(model, way) for way in ways)
         for name, tensors in expected.items():
             if not _close(tensors, found[name], _GRADIENT_FLOOR if name == "gradients" else 0):
                 return f"other {name}"
@@ -31,19 +88,14 @@ def discrepancy(model: nn.Module, stock: Way, ours: Way) -> str | None:
     return None
 
 
-def _observe(model: nn.Module, way: Way) -> dict[str, list[Tensor]]:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    device = weights[0].device
+def _observe(model: nn.Module, way: Callable[[], Results]) -> Results:
+    device = next(model.parameters()).device
     with _undone(model, device), torch.enable_grad():
-        outputs = way()
-        flat = torch.cat([output.flatten() for output in outputs])
-        direction = torch.arange(len(flat), dtype=flat.dtype, device=device).cos()
-        gradients = torch.autograd.grad(flat, weights, direction, materialize_grads=True)
+        results = way()
         draws = [torch.rand(4), torch.rand(4, device=device), np.random.rand(), random.random()]
         return {
             "random numbers": [torch.as_tensor(draw) for draw in draws],
-            "outputs": [output.detach() for output in outputs],
-            "gradients": list(gradients),
+            **results,
             "buffers": [buffer.clone() for buffer in model.buffers()],
             "attributes": [_counters(model)],
         }

@@ -1,7 +1,8 @@
 """rsl_rl's runners and algorithms, on fastrnn's layers. Needs the extra `fastrnn[rsl-rl]`.
 
-All run rsl_rl's own update. They change what its recurrent layers are called with: whole rows of
-the rollout with their first state and `done`, in place of padded episodes or single steps.
+They change what the recurrent layers are called with: whole rows of the rollout with their first
+state and `done`, in place of padded episodes or single steps. From rsl_rl 5 on, PPO also takes its
+gradient steps as CUDA graphs.
 """
 
 from fastrnn.rsl_rl._distillation import Distillation

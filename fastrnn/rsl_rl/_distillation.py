@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastrnn._rl.adapters import decline
+from fastrnn._rl.adapters import decline, is_defined_with, replaced
 from fastrnn.rsl_rl import _models, _versions
 from fastrnn.rsl_rl._memory import Memory, parts, told
 from fastrnn.rsl_rl._storage import map_steps
@@ -64,8 +64,8 @@ class Distillation(_versions.Distillation):
 
         with (
             told(memories) as tell,
-            _models.replaced(storage, generator=pieces),
-            _models.replaced(self, gradient_length=length, loss_fn=summed_loss),
+            replaced(storage, generator=pieces),
+            replaced(self, gradient_length=length, loss_fn=summed_loss),
         ):
             result = super().update(*args, **kwargs)
         _versions.losses(result)["behavior"] *= len(sizes) / sum(sizes)  # to a mean over steps
@@ -73,9 +73,9 @@ class Distillation(_versions.Distillation):
 
     def _objection(self, memories: list[Memory]) -> str | None:
         """Why the student would learn other weights from pieces, or None."""
-        if not _models.is_defined_with(super().update, _versions.Distillation):
+        if not is_defined_with(super().update, _versions.Distillation):
             return "expected rsl_rl's own update, found another"
-        if not _models.is_defined_with(self.storage.generator, _versions.RolloutStorage):
+        if not is_defined_with(self.storage.generator, _versions.RolloutStorage):
             return "expected the storage's generator to be rsl_rl's own, found another"
         student = _versions.student(self)
 

@@ -1,18 +1,11 @@
 """Finds an algorithm's models, and judges whether they take whole rows."""
 
-import contextlib
-import inspect
-from collections.abc import Iterator
-from typing import Any
-
 from torch import nn
 
 from fastrnn import _torch_private
-from fastrnn._rl.adapters import serve_wrappers
+from fastrnn._rl.adapters import is_users, serve_wrappers
 from fastrnn._rl.trial import Way, discrepancy
 from fastrnn.rsl_rl._memory import Memory
-
-_LIBRARIES = {"builtins", "fastrnn", "rsl_rl", "torch", "typing"}
 
 
 def models(algorithm: object) -> nn.ModuleDict:
@@ -29,26 +22,12 @@ def serve_memories(algorithm: object) -> list[Memory]:
     return serve_wrappers(models(algorithm), Memory, "the algorithm", "rsl_rl")
 
 
-def is_users(instance: object) -> bool:
-    """Whether any of its classes, or a function set on it, may be a user's code."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(instance).__mro__}
-    return not packages <= _LIBRARIES or any(
-        callable(value) and hasattr(type(instance), name) for name, value in vars(instance).items()
-    )
-
-
 def has_users_code(model: nn.Module) -> bool:
     return any(
         any(_torch_private.hooks_of_module(part)) or is_users(part)
         for part in model.modules()
         if not hasattr(part, "_orig_mod")  # torch.compile's wrapper sets its own forward
     )
-
-
-def is_defined_with(method: Any, kind: type) -> bool:
-    """Whether `method` is still the one in the file of `kind`, and so no override or patch."""
-    code = getattr(method, "__code__", None)
-    return code is not None and code.co_filename == inspect.getfile(kind)
 
 
 class Judge:
@@ -67,17 +46,3 @@ class Judge:
         if not self._found and (parts != self._compared or has_users_code(model)):
             self._compared, self._found = parts, discrepancy(model, stock, ours)
         return self._found
-
-
-@contextlib.contextmanager
-def replaced(instance: object, **attributes: Any) -> Iterator[None]:
-    """Sets attributes of `instance`, and then puts back what it had."""
-    own = vars(instance)
-    kept = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(kept)

@@ -6,19 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrnn._rl.adapters import is_defined_with, is_users, never_calls_its_base
+from fastrnn._rl.graphs import CudaGraph
 from fastrnn.rsl_rl import _models, _storage, _versions
 from fastrnn.rsl_rl._memory import Memory, told
+from fastrnn.rsl_rl._update import Stock, Update
 
 
 class PPO(_versions.PPO):
     """rsl_rl's PPO, with recurrent layers that train on whole rows and no padding.
 
+    From rsl_rl 5 on, each gradient step is a CUDA graph, unless `cuda_graph` is False. Otherwise
     rsl_rl's own `update` is handed whole rows. A loop of the user's, or a model that computes
     something else from whole rows, is handed rsl_rl's padded episodes, and the memory joins them.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    _cuda_graph: CudaGraph = "auto"
+
+    def __init__(self, *args: Any, cuda_graph: CudaGraph = "auto", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._use_graphs(cuda_graph)
         self._serve()
 
     def init_storage(self, *args: Any, **kwargs: Any) -> None:
@@ -30,31 +37,54 @@ class PPO(_versions.PPO):
     def _judge(self) -> _models.Judge:
         return _models.Judge()
 
+    def _use_graphs(self, mode: CudaGraph) -> None:
+        self._cuda_graph, self._update = mode, Update(mode, torch.device(self.device))
+
+    def compute_returns(self, *args: Any, **kwargs: Any) -> Any:
+        """Comes before each update, so also before one of the user's that never reaches ours."""
+        if _versions.HAS_OUR_STEP and never_calls_its_base(self, "update"):
+            self._update.steps.refuse("expected rsl_rl's own update, found another")
+        return super().compute_returns(*args, **kwargs)
+
     def _serve(self) -> None:
         # A subclass keeps rsl_rl's storage, since it may read the states of any step.
-        is_lean = _models.serve_memories(self) and not _models.is_users(self)
+        is_lean = _models.serve_memories(self) and not is_users(self)
         if is_lean and type(self.storage) is _versions.RolloutStorage:
             self.storage.__class__ = _storage.LeanStorage
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         memories = _models.serve_memories(self)  # again, since a layer may have been replaced
         users = _models.has_users_code(_models.models(self))
-        if memories and self._takes_rows(memories, masked=users):
-            # As padding does, this keeps a model that writes to its input from the rollout.
-            source = _storage.map_steps(self.storage, torch.clone) if users else self.storage
-            with told(memories) as tell:
-                rows = functools.partial(_storage.minibatches, source, tell, users)
-                with _models.replaced(self.storage, recurrent_mini_batch_generator=rows):
-                    return super().update(*args, **kwargs)
-        result = super().update(*args, **kwargs)
+        stock = functools.partial(super().update, *args, **kwargs)
+        with self._update.on_the_last_stream():
+            takes_rows = bool(memories) and self._takes_rows(memories, masked=users)
+            objection = self._objection(stock, memories, takes_rows)
+        if not (objection := self._update.agreed(self, objection)):
+            return self._update.run(self, stock, memories)
+        if self._cuda_graph is True or (memories and _versions.HAS_OUR_STEP):
+            self._update.steps.refuse(objection)
+        if takes_rows:
+            with _storage.giving_rows(self.storage, memories, masked=users):
+                return stock()
+        result = stock()
         for memory in memories:
             if not memory.has_trained and next(memory.parameters()).requires_grad:
                 memory.leave_padding("expected a call of the memory's forward, found none")
         return result
 
+    def _objection(self, stock: Stock, memories: list[Memory], takes_rows: bool) -> str | None:
+        """Why rsl_rl must take the gradient steps itself, or None."""
+        if not _versions.HAS_OUR_STEP:
+            return "expected rsl_rl 5 or later, found an older one"
+        if not memories:
+            return "expected a model with a memory that fastrnn serves, found none"
+        if not takes_rows:
+            return "its models, its loop or RND need padded episodes, whose number varies"
+        return self._update.objection(self, stock, memories)
+
     def _takes_rows(self, memories: list[Memory], masked: bool) -> bool:
         """Whether the update learns from whole rows what it would from padded episodes."""
-        if not _models.is_defined_with(super().update, _versions.PPO):
+        if not is_defined_with(super().update, _versions.PPO):
             return False
         if self.symmetry or (self.rnd and _versions.RND_LEARNS_PADDING):
             return False

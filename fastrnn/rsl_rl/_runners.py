@@ -12,15 +12,21 @@ class OnPolicyRunner(_versions.OnPolicyRunner):
     """rsl_rl's runner, with fastrnn's layers in the algorithm that its configuration names."""
 
     def __init__(self, env: Any, train_cfg: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        name = train_cfg.get("algorithm", {}).get("class_name")
+        settings = train_cfg.get("algorithm", {})
+        name = settings.get("class_name")
         if isinstance(name, str) and not _versions.RESOLVES_MODULES:
-            train_cfg["algorithm"]["class_name"] = name.removeprefix("fastrnn.rsl_rl:")
-        super().__init__(env, train_cfg, *args, **kwargs)
+            settings["class_name"] = name.removeprefix("fastrnn.rsl_rl:")
+        # rsl_rl passes each key to the algorithm's constructor, which may not know this one.
+        self._own_settings = {key: settings.pop(key) for key in {"cuda_graph"} & set(settings)}
+        try:
+            super().__init__(env, train_cfg, *args, **kwargs)
+        finally:
+            settings.update(self._own_settings)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Sees the algorithm also where a subclass constructs it, or replaces it later."""
         if name == "alg" and value is not None:
-            _serve(value)
+            _serve(value, **getattr(self, "_own_settings", {}))
         super().__setattr__(name, value)
 
 
@@ -28,9 +34,11 @@ class DistillationRunner(OnPolicyRunner, _versions.DistillationRunner):
     """rsl_rl's runner for distillation, with fastrnn's layers in its algorithm."""
 
 
-def _serve(algorithm: Any) -> None:
+def _serve(algorithm: Any, **settings: Any) -> None:
     for ours in (PPO, Distillation):
         if isinstance(algorithm, ours.__bases__):
             insert_base(algorithm, ours)
+            if ours is PPO and (settings or "_update" not in vars(algorithm)):
+                algorithm._use_graphs(settings.get("cuda_graph", "auto"))
             return algorithm._serve()  # type: ignore[no-any-return]
     _models.serve_memories(algorithm)

@@ -1,15 +1,19 @@
 """Whole rows from rsl_rl's storage, and a storage that keeps only the states which those need."""
 
+import contextlib
 import copy
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastrnn._rl.adapters import replaced
 from fastrnn.rsl_rl import _versions
-from fastrnn.rsl_rl._memory import State, parts
+from fastrnn.rsl_rl._loss import Minibatch
+from fastrnn.rsl_rl._memory import Memory, State, parts, told
 from fastrnn.rsl_rl._versions import SAVED_STATES, RolloutStorage
 
 
@@ -65,20 +69,61 @@ def minibatches(
     num_epochs: int = 8,
 ) -> Iterator[Any]:
     """rsl_rl's minibatches as whole rows. `tell` is given the `done` of each."""
-    count, total = num_mini_batches, storage.num_envs
+    for rows in slices(storage.num_envs, num_mini_batches) * num_epochs:
+        tell(done := storage.dones[:, rows])
+        states = tuple(_first_state(getattr(storage, name), rows) for name in SAVED_STATES)
+        yield _versions.minibatch(storage, rows, states, masks(done) if masked else None)
+
+
+@contextlib.contextmanager
+def giving_rows(storage: Any, memories: list[Memory], masked: bool) -> Iterator[None]:
+    """Has the storage give whole rows to rsl_rl's update."""
+    # As padding does, this keeps a model that writes to its input from the rollout.
+    source = map_steps(storage, torch.clone) if masked else storage
+    with told(memories) as tell:
+        rows = functools.partial(minibatches, source, tell, masked)
+        with replaced(storage, recurrent_mini_batch_generator=rows):
+            yield
+
+
+def slices(total: int, count: int) -> list[slice]:
+    """The rows of each of `count` minibatches."""
     if not 1 <= count <= total:
         raise ValueError(
             f"expected num_mini_batches from 1 to the {total} environments, found {count}"
         )
     if _versions.DROPS_SPARE_ROWS:
         total -= total % count
-    for _, index in itertools.product(range(num_epochs), range(count)):
-        rows = slice(index * total // count, (index + 1) * total // count)
-        tell(done := storage.dones[:, rows])
-        states = tuple(_first_state(getattr(storage, name), rows) for name in SAVED_STATES)
-        # Masks say which steps are not padding. Selecting by them waits for the device.
-        masks = torch.ones_like(done[..., 0], dtype=torch.bool) if masked else None
-        yield _versions.minibatch(storage, rows, states, masks)
+    return [slice(i * total // count, (i + 1) * total // count) for i in range(count)]
+
+
+def masks(done: Tensor) -> Tensor:
+    """Says that no step is padding. A model that selects by these waits for the device."""
+    return torch.ones_like(done[..., 0], dtype=torch.bool)
+
+
+def rollout(storage: Any) -> Minibatch:
+    """All rows, as views of the storage. Each state is a list of its parts."""
+    states = tuple([part[0] for part in getattr(storage, name) or ()] for name in SAVED_STATES)
+    return Minibatch._make([*(getattr(storage, name) for name in Minibatch._fields[:-1]), states])
+
+
+def tensors_of(whole: Minibatch) -> list[Tensor]:
+    seen, *steps, distribution, states = whole
+    return [*seen.values(True, True), *steps, *distribution, *itertools.chain(*states)]
+
+
+def select(whole: Minibatch, rows: Tensor) -> Minibatch:
+    """Copies the rows that a tensor names, so that one graph serves every minibatch."""
+    seen, *steps, distribution, states = whole
+
+    def take(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(tensor.index_select(1, rows) for tensor in tensors)
+
+    groups = dict(zip(seen.keys(True, True), take(seen.values(True, True)), strict=True))
+    seen = type(seen)(groups, [len(whole.dones), len(rows)], seen.device, non_blocking=False)
+    first = tuple(state[0] if len(state) == 1 else state or None for state in map(take, states))
+    return Minibatch._make([seen, *take(steps), take(distribution), first])
 
 
 def _first_state(saved: list[Tensor] | None, rows: slice) -> State | None:

@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fastrnn._rl.adapters import uncompiled
+
 try:
     import rsl_rl
 except ImportError as error:
@@ -46,6 +48,8 @@ Memory = rsl_rl.modules.RNN if _VERSION >= (4,) else rsl_rl.networks.Memory
 STATE = list(inspect.signature(Memory.forward).parameters)[3]
 SAVED_STATES = f"saved_{STATE}_a", f"saved_{STATE}_c"  # the storage's, of actor and critic
 RESOLVES_MODULES = _VERSION >= (3, 3)  # in a `class_name`, which before went to `eval`
+HAS_OUR_STEP = _VERSION >= (5,)  # whose loss `_loss.py` restates
+ENTROPY_SIGN = -1 if _VERSION >= (6,) else 1  # in the logged losses
 RND_LEARNS_PADDING = _VERSION < (6,)
 DROPS_SPARE_ROWS = _VERSION < (5, 5, 2)  # the environments that do not fill a minibatch
 
@@ -78,7 +82,7 @@ def evaluate(ppo: Any, batch: Any) -> list[Tensor]:
         seen, privileged, *steps, states, masks, _ = batch
     of_actor, of_critic = ({"masks": masks, STATE: state} for state in states)
     if _VERSION >= (4,):
-        actor, critic = _uncompiled(ppo.actor), _uncompiled(ppo.critic)
+        actor, critic = uncompiled(ppo.actor), uncompiled(ppo.critic)
         actor(seen, **of_actor, stochastic_output=True)
         return [actor.get_output_log_prob(steps[0]), critic(privileged, **of_critic), *steps]
     ppo.policy.act(seen, **of_actor)
@@ -97,13 +101,9 @@ def imitate(distillation: Any, batch: Any) -> Tensor:
 
 
 def student(distillation: Any) -> Any:
-    return _uncompiled(distillation.student) if _VERSION >= (4,) else distillation.policy
+    return uncompiled(distillation.student) if _VERSION >= (4,) else distillation.policy
 
 
 def losses(result: Any) -> Any:
     """The dict of losses in what an update returns."""
     return result[0] if _VERSION >= (6,) else result
-
-
-def _uncompiled(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)

@@ -3,13 +3,13 @@
 import torch
 
 from benchmarks.frameworks import with_rsl_rl
-from benchmarks.frameworks.with_rsl_rl import MAJOR
+from benchmarks.frameworks.with_rsl_rl import MAJOR, Environment
 from tests.frameworks.checks import SMALL
 
 ROWS = (8, 3, 5)  # the layer's input in a minibatch of whole rows
 
 
-def build(ours, algorithm="PPO", sizes=SMALL, env=with_rsl_rl.Environment, then=None, **changes):
+def build(ours, algorithm="PPO", sizes=SMALL, env=Environment, then=None, device="cpu", **changes):
     """Each change is merged into that section if it is a dict. `then` is given the runner."""
     cfg = with_rsl_rl.configuration(sizes, algorithm)
     for key, change in changes.items():
@@ -18,7 +18,7 @@ def build(ours, algorithm="PPO", sizes=SMALL, env=with_rsl_rl.Environment, then=
         if isinstance(change, dict) and change.get("class_name") == "MLPModel":
             cfg[key] = {name: value for name, value in cfg[key].items() if "rnn" not in name}
     torch.manual_seed(0)
-    runner = with_rsl_rl.runner(env(sizes, "cpu"), cfg, ours)
+    runner = with_rsl_rl.runner(env(sizes, device), cfg, ours)
     if then:
         then(runner)
     return runner
