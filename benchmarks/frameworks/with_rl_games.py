@@ -96,6 +96,13 @@ def configuration(sizes: Sizes, device: str, folder: str) -> dict[str, Any]:
     }
 
 
+def central_value(params: dict[str, Any], sizes: Sizes) -> dict[str, Any]:
+    """A `central_value_config`, with the agent's settings."""
+    shared = "minibatch_size", "mini_epochs", "learning_rate", "clip_value", "normalize_input"
+    own = {"network": network(sizes) | {"central_value": True}}
+    return {key: params["config"][key] for key in shared} | own
+
+
 def runner(params: dict[str, Any], ours: bool) -> torch_runner.Runner:
     built = (fastrnn.rl_games if ours else torch_runner).Runner()
     built.load({"params": params})
@@ -107,13 +114,18 @@ def weights(agent: Any) -> Weights:
     return parameters(model=agent.model, **central)
 
 
-def session(sizes: Sizes, ours: bool, device: str, folder: str) -> Session:
-    params = configuration(sizes, device, folder)
-    params["network"]["rnn"]["before_mlp"] = True
-    built = runner(params, ours)
+def ready_agent(built: torch_runner.Runner) -> Any:
     agent = built.algo_factory.create(built.algo_name, base_name="run", params=built.params)
     agent.init_tensors()
-    agent.obs, batches = agent.env_reset(), []
+    agent.obs = agent.env_reset()
+    return agent
+
+
+def session(sizes: Sizes, ours: bool, device: str, folder: str, **settings: Any) -> Session:
+    params = configuration(sizes, device, folder)
+    params["network"]["rnn"]["before_mlp"] = True
+    params["config"] |= settings
+    agent, batches = ready_agent(runner(params, ours)), []
 
     @torch.no_grad()
     def collect() -> None:

@@ -98,8 +98,12 @@ def weights(built: Any) -> Weights:
     return parameters(**{role: model for role, model in models.items() if model is not None})
 
 
-def session(sizes: Sizes, ours: bool, device: str, folder: str, algorithm: str = "PPO") -> Session:
-    built = runner(Environment(sizes, device), configuration(sizes, algorithm), ours)
+def session(
+    sizes: Sizes, ours: bool, device: str, folder: str, algorithm: str = "PPO", **settings: Any
+) -> Session:
+    cfg = configuration(sizes, algorithm)
+    cfg["algorithm"] |= settings
+    built = runner(Environment(sizes, device), cfg, ours)
     alg, env = built.alg, built.env
 
     def observations() -> list[Any]:

@@ -12,27 +12,9 @@ from torch import nn
 import fastrnn
 from benchmarks.frameworks import with_rl_games
 from tests.frameworks.checks import SMALL, assert_declines, assert_learns_as_stock, networks
+from tests.frameworks.rl_games_runs import configuration, discrete
 
-pytestmark = pytest.mark.filterwarnings("error:fastrnn leaves")
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def configuration(sizes=SMALL, central=False, network=(), rnn=(), **config):
-    params = with_rl_games.configuration(sizes, "cpu", "runs")
-    params["network"].update(network)
-    params["network"]["rnn"].update(rnn)
-    params["config"].update(config)
-    if central:
-        shared = "minibatch_size", "mini_epochs", "learning_rate", "clip_value", "normalize_input"
-        params["config"]["central_value_config"] = {
-            **{key: params["config"][key] for key in shared},
-            "network": with_rl_games.network(sizes) | {"central_value": True},
-        }
-    return params
+pytestmark = [pytest.mark.filterwarnings("error:fastrnn leaves"), pytest.mark.usefixtures("folder")]
 
 
 class Watching:
@@ -81,10 +63,7 @@ def test_every_kind_of_network_is_served(cell, changes, layers, calls):
 
 
 def test_discrete_actions(calls):
-    params = configuration(network={"space": {"discrete": None}})
-    params |= {"algo": {"name": "a2c_discrete"}, "model": {"name": "discrete_a2c"}}
-    params["config"]["env_config"]["discrete"] = True
-    assert_learns_as_stock(training(params))
+    assert_learns_as_stock(training(discrete(configuration())))
     assert calls
 
 
