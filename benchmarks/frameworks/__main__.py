@@ -14,12 +14,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks import routes
 from benchmarks.frameworks.setups import difference
-from benchmarks.frameworks.workloads import WORKLOADS, Workload, table
+from benchmarks.frameworks.workloads import EAGER, WORKLOADS, Workload, table
 from benchmarks.tables import Row
+from benchmarks.training import stand_in
 from fastrnn._bench import meters
 
 _ARMS = ("fastrnn", "stock")  # ours first, so that it pays for what a process allocates once
+_FEW = {"environments": 8, "steps": 8, "hidden": 8, "epochs": 16, "minibatches": 4}
 
 
 def measure(workload: Workload, device: str, rounds: int, folder: str) -> Row:
@@ -27,9 +30,13 @@ def measure(workload: Workload, device: str, rounds: int, folder: str) -> Row:
     setup = importlib.import_module(f"benchmarks.frameworks.with_{workload.framework}")
     sizes = workload.sizes._replace(**workload.on_gpu if device == "cuda" else {})
     sessions, learnt, row = {}, {}, {}
-    for arm in _ARMS:
+    arms: dict[str, dict[str, bool]] = {arm: {} for arm in _ARMS}
+    if device == "cuda" and workload.has_graphs:
+        arms[EAGER] = {"cuda_graph": False}
+    routes.forget()
+    for arm, own in arms.items():
         _seed(0)
-        session = setup.session(sizes, arm == "fastrnn", device, folder, **workload.keywords)
+        session = setup.session(sizes, arm != "stock", device, folder, **workload.keywords, **own)
         sessions[arm], start = session, session.weights()
         with meters.peak_memory(device) as peak:
             session.collect()
@@ -44,7 +51,23 @@ def measure(workload: Workload, device: str, rounds: int, folder: str) -> Row:
                 times.setdefault((arm, key), []).append(_seconds(phase, device))
     for (arm, key), seconds in times.items():
         row[arm][key] = round(1e3 * statistics.median(seconds), 2)
-    return row | {"difference": difference(learnt["fastrnn"], learnt["stock"], start)}
+    found = difference(learnt["fastrnn"], learnt["stock"], start)
+    return row | {"difference": found, "route": routes.taken()}
+
+
+def python_ms(workload: Workload, rounds: int, folder: str) -> float:
+    """What a graphed minibatch costs the host, with replays that do nothing. Always on the CPU.
+
+    The ops outside the graphs do run, so the sizes are small, which Python does not notice.
+    """
+    setup = importlib.import_module(f"benchmarks.frameworks.with_{workload.framework}")
+    sizes, times = workload.sizes._replace(**_FEW), []
+    with stand_in.installed():
+        session = setup.session(sizes, True, "cpu", folder, cuda_graph=True)
+        for _ in range(1 + rounds):
+            session.collect()
+            times.append(_seconds(session.update, "cpu") / (sizes.epochs * sizes.minibatches))
+    return round(1e3 * statistics.median(times[1:]), 3)
 
 
 def _seed(seed: int) -> None:
@@ -69,10 +92,13 @@ def main(arguments: list[str] | None = None) -> None:
     add("--rounds", type=int, default=3)
     add("--out", type=Path, help="a file of JSON lines, to add the result to")
     options = parser.parse_args(arguments)
+    workload = WORKLOADS[options.workload]
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.allow_tf32 = True  # as in Isaac Lab's scripts
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        row = measure(WORKLOADS[options.workload], options.device, options.rounds, folder)
+        row = measure(workload, options.device, options.rounds, folder)
+        if workload.has_graphs:
+            row["python_ms"] = python_ms(workload, options.rounds, folder)
     row = {"workload": options.workload, **row}
     print(table({"frameworks": [row]}))
     if options.out:
