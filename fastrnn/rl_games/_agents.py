@@ -3,6 +3,7 @@
 The losses stay rl_games' own. These classes go beneath any subclass of the user's.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ class _Agent(a2c_common.A2CBase):
             if self._entropy_coef is None:
                 self._entropy_coef = torch.empty((), device=self.ppo_device)
             numbers["entropy_coef"] = self._entropy_coef.fill_(self.entropy_coef)
-        result = self._graphed(self, self._step, input_dict, self._limits(), **numbers)
+        result = self._graphed(self, self._graphed_step, input_dict, self._rate_limits(), **numbers)
         self.train_result = *result[:_RATE], self.last_lr, *result[_RATE + 1 :]
 
     def set_train(self) -> None:
@@ -88,16 +89,18 @@ class _Agent(a2c_common.A2CBase):
             cause = "expected rl_games' own trancate_gradients_and_step, found another"
         elif not is_defined_with(super().calc_gradients, self._STOCK):
             cause = "expected rl_games' own calc_gradients, found another"
+        elif self.use_diagnostics:
+            cause = "expected use_diagnostics to be False, since they keep each minibatch's values"
         else:
             return bool(self._graphed.serves(self))
         self._graphed.steps.refuse(cause)
         return False
 
-    def _limits(self) -> _schedule.Limits | None:
+    def _rate_limits(self) -> _schedule.Limits | None:
         """Those of the schedule, while the step also adapts the rate."""
         return None
 
-    def _step(self, batch: dict[str, Any], limits: _schedule.Limits | None) -> list[Any]:
+    def _graphed_step(self, batch: dict[str, Any], limits: _schedule.Limits | None) -> list[Any]:
         with replaced(self, last_lr=self._graphed.steps.fused.rates[0]):
             super().calc_gradients(batch)
         result = [x.detach() if isinstance(x, Tensor) else x for x in self.train_result]
@@ -161,11 +164,11 @@ class Continuous(_Agent, a2c_continuous.A2CAgent):
         rates = {group["lr"] for group in self.optimizer.param_groups}
         return rates == {self.last_lr} and not _schedule.ignores_divergence(self.scheduler)
 
-    def _limits(self) -> _schedule.Limits | None:
+    def _rate_limits(self) -> _schedule.Limits | None:
         return _schedule.limits_of(self.scheduler) if self._adapts else None
 
-    def _step(self, batch: dict[str, Any], limits: _schedule.Limits | None) -> list[Any]:
-        result = super()._step(batch, limits)
+    def _graphed_step(self, batch: dict[str, Any], limits: _schedule.Limits | None) -> list[Any]:
+        result = super()._graphed_step(batch, limits)
         if limits and self._rates is not None:
             last, following = self._rates.unbind()
             last.copy_(following)
@@ -176,7 +179,7 @@ class Continuous(_Agent, a2c_continuous.A2CAgent):
 
 
 class CentralValue(central_value.CentralValueTrain):
-    """Sums its losses on the device."""
+    """Reads its losses once an update."""
 
     TITLE = "the update of rl_games' central value"
     _graphed: Step
@@ -189,17 +192,20 @@ class CentralValue(central_value.CentralValueTrain):
         with self._graphed.update(sums and is_defined_with(self.calc_gradients, CentralValue)):
             if not sums:
                 return super().train_net()
-            with replaced(self, train_critic=self._train_critic):
-                return float(super().train_net())
+            with replaced(self, train_critic=functools.partial(self._train_critic_unread, [])):
+                return super().train_net()
 
-    def _train_critic(self, batch: dict[str, Any]) -> Any:
+    def _train_critic_unread(self, losses: list[Tensor], batch: dict[str, Any]) -> float:
+        """rl_games adds up what this returns, so the last minibatch returns the sum of all."""
         self.train()
-        return self.calc_gradients(batch).detach().double()
+        losses.append(self.calc_gradients(batch).detach())
+        is_last = len(losses) == self.mini_epoch * len(self.dataset)
+        return torch.stack(losses).double().sum().item() if is_last else 0.0
 
     def calc_gradients(self, batch: dict[str, Any]) -> Any:
         if not self._graphed.serves(self):
             return super().calc_gradients(batch)
-        return self._graphed(self, self._step, batch)
+        return self._graphed(self, self._graphed_step, batch)
 
-    def _step(self, batch: dict[str, Any]) -> Any:
+    def _graphed_step(self, batch: dict[str, Any]) -> Any:
         return super().calc_gradients(batch).detach()

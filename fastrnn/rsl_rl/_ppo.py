@@ -38,12 +38,12 @@ class PPO(_versions.PPO):
         return _models.Judge()
 
     def _use_graphs(self, mode: CudaGraph) -> None:
-        self._cuda_graph, self._update = mode, Update(mode, torch.device(self.device))
+        self._cuda_graph, self._graphed_update = mode, Update(mode, torch.device(self.device))
 
     def compute_returns(self, *args: Any, **kwargs: Any) -> Any:
         """Comes before each update, so also before one of the user's that never reaches ours."""
         if _versions.HAS_OUR_STEP and never_calls_its_base(self, "update"):
-            self._update.steps.refuse("expected rsl_rl's own update, found another")
+            self._graphed_update.steps.refuse("expected rsl_rl's own update, found another")
         return super().compute_returns(*args, **kwargs)
 
     def _serve(self) -> None:
@@ -56,13 +56,13 @@ class PPO(_versions.PPO):
         memories = _models.serve_memories(self)  # again, since a layer may have been replaced
         users = _models.has_users_code(_models.models(self))
         stock = functools.partial(super().update, *args, **kwargs)
-        with self._update.on_the_last_stream():
+        with self._graphed_update.on_the_last_stream():
             takes_rows = bool(memories) and self._takes_rows(memories, masked=users)
             objection = self._objection(stock, memories, takes_rows)
-        if not (objection := self._update.agreed(self, objection)):
-            return self._update.run(self, stock, memories)
+        if not (objection := self._graphed_update.agreed(self, objection)):
+            return self._graphed_update.run(self, stock, memories)
         if self._cuda_graph is True or (memories and _versions.HAS_OUR_STEP):
-            self._update.steps.refuse(objection)
+            self._graphed_update.steps.refuse(objection)
         if takes_rows:
             with _storage.giving_rows(self.storage, memories, masked=users):
                 return stock()
@@ -80,7 +80,7 @@ class PPO(_versions.PPO):
             return "expected a model with a memory that fastrnn serves, found none"
         if not takes_rows:
             return "its models, its loop or RND need padded episodes, whose number varies"
-        return self._update.objection(self, stock, memories)
+        return self._graphed_update.objection(self, stock, memories)
 
     def _takes_rows(self, memories: list[Memory], masked: bool) -> bool:
         """Whether the update learns from whole rows what it would from padded episodes."""

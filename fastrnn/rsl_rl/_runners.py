@@ -38,7 +38,7 @@ def _serve(algorithm: Any, **settings: Any) -> None:
     for ours in (PPO, Distillation):
         if isinstance(algorithm, ours.__bases__):
             insert_base(algorithm, ours)
-            if ours is PPO and (settings or "_update" not in vars(algorithm)):
+            if ours is PPO and (settings or "_graphed_update" not in vars(algorithm)):
                 algorithm._use_graphs(settings.get("cuda_graph", "auto"))
             return algorithm._serve()  # type: ignore[no-any-return]
     _models.serve_memories(algorithm)

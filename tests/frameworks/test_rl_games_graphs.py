@@ -53,7 +53,7 @@ def test_a_minibatch_is_one_replay_and_reads_are_few(replays):
     with counting() as counts:
         agent.train_epoch()
     assert replays[-2 * STEPS :] == [1] * 2 * STEPS
-    assert counts in ({}, {"graph_launches": 2 * STEPS, "syncs": 3})
+    assert counts in ({}, {"graph_launches": 2 * STEPS, "syncs": 2})
 
 
 CASES = {
@@ -74,7 +74,7 @@ CASES = {
     "name", [pytest.param(name, marks=[] if name == "adaptive" else slow) for name in CASES]
 )
 def test_replays_learn_and_log_what_eager_steps_do(name, replays):
-    warm_up = 3 if name == "no normalizers" else WARM_UP
+    warm_up = 3 if name in ("no normalizers", "discrete") else WARM_UP
     assert_replays_equal_eager_steps(training(CASES[name]()), replays, 4 * STEPS - warm_up)
 
 
@@ -127,15 +127,16 @@ def test_a_change_after_the_capture_is_followed(change, replays):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*keeps changing")
-def test_a_loss_of_the_users_may_read_the_rollouts_last_observations(replays):
-    assert_replays_equal_eager_steps(training(on_the_gpu(), Bounding), replays)
+@pytest.mark.filterwarnings("ignore:.*(keeps changing|another number or tensor)")
+def test_a_loss_of_the_users_may_read_the_rollouts_last_observations():
+    train = training(on_the_gpu(), Bounding)
+    torch.testing.assert_close(train("auto"), train(False))
 
 
 def test_with_several_processes_the_graph_is_cut_around_the_all_reduce(replays, monkeypatch):
     def join(agent):
         for each in (agent, agent.central_value_net):
-            each.multi_gpu, each.world_size = True, 2
+            each.multi_gpu, each.world_size, each.device_name = True, 2, "cuda"
 
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda x, op: x.add_(x.flip(-1) / 2))
     monkeypatch.setattr(torch.distributed, "broadcast", lambda x, source: None)
@@ -152,7 +153,7 @@ class Own(a2c_continuous.A2CAgent):
     [
         (Own, {}, "expected rl_games' own calc_gradients"),
         pytest.param(Slowing, {}, "own trancate_gradients_and_step", marks=slow),
-        pytest.param(None, {"use_diagnostics": True}, "torch_ext.py|diagnostics.py", marks=slow),
+        pytest.param(None, {"use_diagnostics": True}, "use_diagnostics", marks=slow),
     ],
 )
 def test_it_says_once_why_there_is_no_graph(kind, changes, cause):

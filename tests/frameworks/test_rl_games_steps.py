@@ -63,7 +63,7 @@ def test_the_central_value_logs_its_loss_with_no_read_for_each_minibatch():
     agent = assert_trains_as_stock(configuration(central=True), listen)
     assert [name for name, _ in logged[1]] == ["losses/cval_loss", "info/cval_lr"] * 3
     assert [x for _, x in logged[1]] == pytest.approx([x for _, x in logged[0]], rel=1e-4)
-    assert reads(agent) == 2
+    assert reads(agent) == 1
 
 
 def test_the_optimizers_rate_may_differ_from_the_agents_as_after_a_restore():

@@ -20,7 +20,7 @@ def rsl_rl(rank, one_objects, ours):
         alg.optimizer.step = functools.partial(alg.optimizer.step)
     torch.manual_seed(rank)
     runner.learn(3)
-    assert not ours or bool(alg._update._copies) != one_objects  # so our steps were taken
+    assert not ours or bool(alg._graphed_update._copies) != one_objects  # so our steps were taken
     return start, with_rsl_rl.weights(runner)
 
 
