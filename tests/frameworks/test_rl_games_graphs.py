@@ -1,6 +1,7 @@
 """rl_games' updates as CUDA graphs, on a GPU or on the mock one."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -45,7 +46,7 @@ def training(params, kind=None, then=lambda agent: None, between=lambda agent: N
 
 def test_a_minibatch_is_one_replay_and_reads_are_few(replays):
     agent = made(on_the_gpu(central=True, **ADAPTIVE), True)
-    epochs(agent, 2)
+    epochs(agent, 3)
     with torch.no_grad():
         agent.set_eval()
         batch = agent.play_steps_rnn()
@@ -127,10 +128,11 @@ def test_a_change_after_the_capture_is_followed(change, replays):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*(keeps changing|another number or tensor)")
 def test_a_loss_of_the_users_may_read_the_rollouts_last_observations():
     train = training(on_the_gpu(), Bounding)
-    torch.testing.assert_close(train("auto"), train(False))
+    with warnings.catch_warnings():  # whether it settles on eager steps depends on the version
+        warnings.filterwarnings("ignore", ".*(keeps changing|another number or tensor)")
+        torch.testing.assert_close(train("auto"), train(False))
 
 
 def test_with_several_processes_the_graph_is_cut_around_the_all_reduce(replays, monkeypatch):

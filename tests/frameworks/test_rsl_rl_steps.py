@@ -28,6 +28,7 @@ OPTIONS = {
         "desired_kl": 1e-7,
         "learning_rate": 3e-3,
         "num_learning_epochs": 4,
+        "gamma": 0.9,
     },
     "a rate that rises to its most": {"desired_kl": 10.0},
     "a rate that does both": {"desired_kl": 1e-3, "learning_rate": 5e-3, "clip_param": 0.02},
