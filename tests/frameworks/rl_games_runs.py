@@ -44,3 +44,11 @@ def epochs(agent, count):
         rates = [rate, agent.last_lr, agent.optimizer.param_groups[0]["lr"], agent.entropy_coef]
         logs.append({"losses": [torch.stack(each).detach() for each in losses], "rates": rates})
     return logs
+
+
+@torch.no_grad()
+def roll_out_ahead(agent):
+    """The next epoch is then an update alone."""
+    agent.set_eval()
+    batch = agent.play_steps_rnn()
+    agent.play_steps_rnn = lambda: batch

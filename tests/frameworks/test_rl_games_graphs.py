@@ -14,7 +14,15 @@ from tests.frameworks.checks import (
     assert_replays_equal_eager_steps,
     counting,
 )
-from tests.frameworks.rl_games_runs import ADAPTIVE, configuration, discrete, epochs, made, trained
+from tests.frameworks.rl_games_runs import (
+    ADAPTIVE,
+    configuration,
+    discrete,
+    epochs,
+    made,
+    roll_out_ahead,
+    trained,
+)
 from tests.frameworks.test_rl_games_steps import Bounding, Slowing
 
 pytestmark = [*ON_A_GPU, pytest.mark.usefixtures("folder")]
@@ -47,10 +55,7 @@ def training(params, kind=None, then=lambda agent: None, between=lambda agent: N
 def test_a_minibatch_is_one_replay_and_reads_are_few(replays):
     agent = made(on_the_gpu(central=True, **ADAPTIVE), True)
     epochs(agent, 3)
-    with torch.no_grad():
-        agent.set_eval()
-        batch = agent.play_steps_rnn()
-    agent.play_steps_rnn = lambda: batch
+    roll_out_ahead(agent)
     with counting() as counts:
         agent.train_epoch()
     assert replays[-2 * STEPS :] == [1] * 2 * STEPS
@@ -135,6 +140,7 @@ def test_a_loss_of_the_users_may_read_the_rollouts_last_observations():
         torch.testing.assert_close(train("auto"), train(False))
 
 
+@slow
 def test_with_several_processes_the_graph_is_cut_around_the_all_reduce(replays, monkeypatch):
     def join(agent):
         for each in (agent, agent.central_value_net):

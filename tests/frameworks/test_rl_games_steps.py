@@ -6,7 +6,14 @@ from rl_games.algos_torch import a2c_continuous
 from rl_games.common import schedulers
 
 from tests.frameworks.checks import SMALL, Reads, assert_learns_as_stock
-from tests.frameworks.rl_games_runs import ADAPTIVE, configuration, epochs, made, trained
+from tests.frameworks.rl_games_runs import (
+    ADAPTIVE,
+    configuration,
+    epochs,
+    made,
+    roll_out_ahead,
+    trained,
+)
 
 pytestmark = [pytest.mark.filterwarnings("error:fastrnn leaves"), pytest.mark.usefixtures("folder")]
 
@@ -21,10 +28,7 @@ SCHEDULES = {
 
 def reads(agent):
     """Of an update, with no rollout."""
-    with torch.no_grad():
-        agent.set_eval()
-        batch = agent.play_steps_rnn()
-    agent.play_steps_rnn = lambda: batch
+    roll_out_ahead(agent)
     with Reads() as mode:
         agent.train_epoch()
     return mode.count

@@ -111,9 +111,8 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "a setting" else slow) for name in CHANGES]
-)
+@slow
+@pytest.mark.parametrize("name", CHANGES)
 def test_a_change_after_the_capture_is_followed(name, replays):
     train = training(CHANGES[name], actor={"class_name": Gated})
     assert_replays_equal_eager_steps(train, replays, 3 * STEPS - 7)

@@ -63,6 +63,7 @@ def test_our_steps_learn_and_log_what_rsl_rls_do_with_one_read(name):
     assert reads(runners[True]) == (1 if with_rsl_rl.MAJOR < 6 else 2)  # 6 logs the deviation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["HeteroscedasticGaussianDistribution", "BetaDistribution"])
 def test_other_distributions(name):
     if not hasattr(rsl_rl.modules, name):
@@ -145,6 +146,7 @@ def test_the_switch_is_a_key_of_the_algorithm(our_runner):
         build(our_runner, settings=named | {"cuda_graph": "off"})
 
 
+@pytest.mark.slow
 def test_an_algorithm_may_be_copied_after_an_update():
     runner = build(True)
     runner.learn(1)
