@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fastrnn._ops import choice, preferences, verify
+from fastrnn._rl import graphs
 from tests import mock_gpu
 from tests.oracle import ALL_CELLS, GPU
 
@@ -110,6 +111,13 @@ def _kernels(request, monkeypatch):
 
             stack.enter_context(emulator.installed())
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_checks_by_the_clock(request, monkeypatch):
+    """Or the number of replays would depend on the machine's speed."""
+    if "clock" not in request.fixturenames:
+        monkeypatch.setattr(graphs, "_TIME_BETWEEN_CHECKS", 1e12)
 
 
 @pytest.fixture
