@@ -18,6 +18,9 @@ def adapt_torch(torch):
     ctypes.CDLL(str(Path(os.environ["TRITON_LIBCUDA_PATH"], build.VALUES)))
     # torch aborts if Python ends while autograd's thread still frees a backward's tensors.
     atexit.register(time.sleep, 0.2)
+    # A replay runs backward's ops on its caller's thread, so every thread must round alike.
+    torch.set_num_threads(1)
+    torch.set_num_threads = lambda count: None
     # There is no cuDNN, but `flatten_parameters` lays the weights out as it would.
     torch._C._set_cudnn_enabled(False)
     torch._C._set_cudnn_enabled = lambda enabled: None
