@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -62,6 +63,7 @@ def test_a_run_evaluates_exports_and_resumes(fastrnn, agent):
 
 
 @pytest.mark.parametrize("agent", ["ppo", "sac", "td3"])
+@pytest.mark.skipif(np.__version__ < "2", reason="NumPy 1 cannot open the generators of NumPy 2")
 def test_a_pickled_policy_of_the_runners_acts(agent):
     name = f"{agent}-policy-skrl-{2 - V1}"
     assert_as_released(name, unpickled(name))
