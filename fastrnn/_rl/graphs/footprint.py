@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import (
     Optimizer,
@@ -27,11 +27,7 @@ class Footprint:
         self._handles = [storage.cdata for storage in self._storages]
 
         modules = modules_in(owners)
-        weights = [w for module in modules for w in _torch_private.parameters_of(module).values()]
-        weights += [tensor for tensor in watch.given() if isinstance(tensor, nn.Parameter)]
-        self._weights = list({id(w): w for w in weights if w is not None}.values())
-        if not watch.differentiates:
-            self._weights = []
+        self._weights = _weights_in(modules, watch.given()) if watch.differentiates else []
         optimizers = [owner for owner in owners if isinstance(owner, Optimizer)]
         self._hook_tables = [
             *_torch_private.GLOBAL_MODULE_HOOKS,
@@ -75,6 +71,13 @@ class Footprint:
                     weight.grad = gradient
 
         return returned, leave_again
+
+
+def _weights_in(modules: list[nn.Module], tensors: list[Tensor]) -> list[Tensor]:
+    """Lists the modules' parameters and those among the tensors, each once."""
+    weights = [w for module in modules for w in _torch_private.parameters_of(module).values()]
+    weights += [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+    return list({id(w): w for w in weights if w is not None}.values())
 
 
 def _global_optimizer_hooks() -> Iterator[Any]:

@@ -16,7 +16,7 @@ _TINY = 512  # bytes; the block of a claim's own tensor, which autograd's thread
 
 
 def claim(device: torch.device) -> int:
-    """Has any workspace that the current stream lacks made in the pool. Returns the GPU's index."""
+    """Allocates the current stream's missing workspaces in the pool. Returns the GPU's index."""
     # Each thread has its own: this one, and autograd's. A product with a bias takes cuBLASLt's.
     with torch.inference_mode(False), torch.enable_grad():
         square = torch.ones(2, 2, device=device, requires_grad=True)
@@ -34,7 +34,7 @@ def claim(device: torch.device) -> int:
 
 
 def check(device: torch.device) -> None:
-    """Claims them for a capture, and refuses it if one lies elsewhere."""
+    """Claims the workspaces for a capture, and refuses the capture if one is outside the pool."""
     pool, whole = _pools[claim(device)]
     if _count_in(pool) < whole:
         raise NotCapturable("something in it, such as `torch.compile`, frees cuBLAS's workspaces")
