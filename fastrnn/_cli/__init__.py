@@ -73,6 +73,8 @@ def _parser() -> argparse.ArgumentParser:
     recipes = str(RECIPES).replace("%", "%%")
     add("--config", type=Path, metavar="FILE", help=f"a Runner's YAML; default: one in {recipes}")
     add("--seed", type=_integer(0, 2**32 - 1), metavar="N", help="default: 0, or as in --config")
+    add("--num-envs", type=_integer(1, 65_536), metavar="N", help="default: the recipe's")
+    add("--set", action="append", metavar="KEY=VALUE", help="overrides a dotted key")
     add("--device", **device)
     add("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
     add("--resume", type=Path, metavar="DIR", help="go on with that run, to its budget or a larger")

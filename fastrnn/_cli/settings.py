@@ -5,6 +5,8 @@ import copy
 import io
 import logging
 import math
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,18 @@ import torch
 import yaml
 from gymnasium import spaces
 
-from fastrnn._cli import CELLS, tasks
-from fastrnn._files import write_whole
+from fastrnn._cli import CELLS, overrides, tasks
 from fastrnn.skrl import Runner
 from fastrnn.skrl._runner import agents, configuration, models, networks, values
 
 SECTION = "x-fastrnn"  # the Runner passes over a key that begins with x-
 _DEFAULTS: dict[str, Any] = {
     "env": None,
+    "env_kwargs": {},
     "num_envs": "auto",
+    "vectorization": "sync",
+    "eval_every": None,
+    "eval_episodes": "auto",
     "previous_action": False,
     "previous_reward": False,
     "decay_learning_rate": False,
@@ -30,28 +35,42 @@ _DEFAULTS: dict[str, Any] = {
 }
 # skrl's keys that the command has one value for, and why.
 _FIXED = {
-    "wandb": (False, "logs to TensorBoard alone"),
     "store_separately": (False, "saves each checkpoint as one file"),
     "headless": (True, "renders nothing"),
     "render_interval": (1, "renders nothing"),
     "stochastic_evaluation": (False, "evaluates the mean or likeliest action"),
 }
-_NUM_ENVS = values.Range(1, 65_536, whole=True)
+_SECTIONS = (SECTION, "seed", "models", "memory", "agent", "trainer")
+_RANGES = {
+    "num_envs": values.Range(1, 65_536, whole=True),
+    "eval_every": values.Range(1, whole=True),
+    "eval_episodes": values.Range(0, 10**7, whole=True),
+    "final_gae_lambda": values.SHARE,
+}
 # "auto" gives a larger budget more environments, and so larger batches and cheaper transitions.
 _FEWEST_ENVS, _USUAL_ENVS, _MOST_ENVS, _USUAL_TIMESTEPS = 16, 32, 128, 6400
 _SMALLEST_MEMORY = 1024  # steps; it leaves room for any usual window
 
 
 class Settings:
-    def __init__(self, path: Path) -> None:
-        """Reads a file, and checks what the command itself uses. The Runner checks the rest."""
-        self.cfg = cfg = values.parsed(Runner.load_cfg_from_yaml(path))
-        spellings = (key for key in (SECTION, *cfg) if key in cfg and str(key).lower() == SECTION)
-        ranges = {"num_envs": _NUM_ENVS, "final_gae_lambda": values.SHARE}
-        own = values.section(SECTION, cfg.pop(next(spellings, None), {}), _DEFAULTS, **ranges)
-        self.own = cfg[SECTION] = _DEFAULTS | own
-        if not isinstance(self.own["env"], (str, type(None))):
-            raise values.invalid(f"{SECTION}.env", "a gymnasium id, or null", own["env"])
+    def __init__(self, path: Path, changes: Iterable[tuple[str, Any]] = ()) -> None:
+        """Reads a file, sets the dotted keys in `changes`, and checks what the command itself uses.
+
+        The Runner checks the rest.
+        """
+        given = Runner.load_cfg_from_yaml(path)
+        spellings = (
+            key for key in (SECTION, *given) if key in given and str(key).lower() == SECTION
+        )
+        given[SECTION] = given.pop(next(spellings, SECTION), {})
+        for key, value in changes:
+            if (section := key.partition(".")[0]) not in _SECTIONS:
+                raise values.invalid(
+                    "--set", f"a key that begins with one of {[*_SECTIONS]}", section
+                )
+            overrides.set_key(given, key, value)
+        self.cfg = cfg = values.parsed(given)
+        self.own = cfg[SECTION] = own = _own_section(given[SECTION])
         for key in ("models", "agent", "trainer"):
             values.mapping(key, cfg.get(key))
         self.agent = agents.name_in(cfg["agent"])
@@ -76,6 +95,8 @@ class Settings:
                 f"agent.learning_rate_scheduler would have no effect, since {SECTION}."
                 "decay_learning_rate sets the rates: remove one of them"
             )
+        if self.own["eval_every"] and not self.own["eval_episodes"]:
+            raise values.idle("--eval-every", "an evaluation has 0 episodes")
         if self.own.pop("relative_noise", False):
             raise values.idle(f"{SECTION}.relative_noise", f"{self.agent} adds no noise")
         for where, section in (("agent.experiment", self.experiment), ("trainer", cfg["trainer"])):
@@ -137,11 +158,11 @@ class Settings:
                 kept = {key: policy.get(key) for key in ("network", "output")}
                 self.cfg["models"]["policy"] = {"class": kind, **kept}
 
-    def environments(
-        self, count: int, device: torch.device, seed: int, longest: int | None = None
-    ) -> Any:
-        previous = self.own["previous_action"], self.own["previous_reward"]
-        return tasks.make(self.own["env"], count, device, seed, *previous, longest)
+    def environments(self, count: int, device: torch.device, seed: int, **changes: Any) -> Any:
+        """Makes the run's environments. `changes` replace arguments of `tasks.make`."""
+        keys = "previous_action", "previous_reward", "env_kwargs", "vectorization"
+        arguments = {key: self.own[key] for key in keys} | changes
+        return tasks.make(self.own["env"], count, device, seed, **arguments)
 
     def agent_for(self, env: Any, timesteps: int = 0, **agent: Any) -> Any:
         """Builds an agent that writes no files. With no timesteps, it is for playing."""
@@ -169,11 +190,36 @@ class Settings:
         )
         return max(self.cfg["trainer"]["timesteps"] // parts, 1) if given == "auto" else int(given)
 
-    def save(self, path: Path) -> None:
-        text = yaml.safe_dump(
-            self.cfg, sort_keys=False, default_flow_style=None, allow_unicode=True
-        )
-        write_whole(path, text.encode())
+    def as_yaml(self) -> bytes:
+        style = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True}
+        return str(yaml.safe_dump(self.cfg, **style)).encode()
+
+
+def _own_section(given: Any) -> dict[str, Any]:
+    own = _DEFAULTS | values.section(SECTION, values.parsed(given), _DEFAULTS, **_RANGES)
+    if not isinstance(own["env"], (str, type(None))):
+        raise values.invalid(f"{SECTION}.env", "a gymnasium id, or null", own["env"])
+    own["vectorization"] = values.choice(
+        f"{SECTION}.vectorization", own["vectorization"], tasks.VECTORS
+    )
+    arguments = values.mapping(f"{SECTION}.env_kwargs", given.get("env_kwargs") or {})
+    own["env_kwargs"] = _with_exponents_read(arguments)
+    for key in ("env_kwargs", "vectorization") if own["env"] is None else ():
+        if own[key] != _DEFAULTS[key]:
+            raise values.idle(f"{SECTION}.{key}", "without --env the task is not gymnasium's")
+    return own
+
+
+def _with_exponents_read(value: Any) -> Any:
+    """Makes numbers of text such as `1e-3`, which YAML 1.1 leaves. Any other text stays text."""
+    if isinstance(value, dict):
+        return {key: _with_exponents_read(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_exponents_read(item) for item in value]
+    is_number = isinstance(value, str) and re.fullmatch(
+        r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value
+    )
+    return float(value) if is_number else value
 
 
 def _is_gaussian(model: Any) -> bool:

@@ -1,29 +1,36 @@
 """Makes a task's environments."""
 
+import copy
+import functools
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.wrappers import TimeLimit
 from torch import Tensor
 
 from fastrnn._cli.pendulum import Pendulum
+from fastrnn._cli.processes import Processes
 from fastrnn.skrl import wrap_env
 from fastrnn.skrl._compat.runner import seed_environment
 from fastrnn.skrl._models.actions import ActionBounds
 from fastrnn.skrl._previous_step import PreviousStep
+
+VECTORS = {"sync": gymnasium.vector.SyncVectorEnv, "async": Processes}
+Wrap = Callable[[Any], Any]  # puts a gymnasium wrapper around one environment
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def action_space(name: str | None) -> Any:
+def action_space(name: str | None, env_kwargs: dict[str, Any] | None = None) -> Any:
     """The task's action space. Raises ValueError if the command's policies cannot act in it."""
-    env = make(name, 1, torch.device("cpu"), seed=0)
+    env = make(name, 1, torch.device("cpu"), seed=0, env_kwargs=env_kwargs)
     space = env.action_space
     env.close()
     discrete = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) and len(space.shape) < 2
@@ -42,15 +49,37 @@ def make(
     seed: int,
     previous_action: bool = False,
     previous_reward: bool = False,
-    longest: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    vectorization: str = "sync",
+    outer: Wrap | None = None,
 ) -> Any:
-    """Environments of a gymnasium id, or the built-in pendulum, whose observations are vectors."""
-    env = (
-        Pendulum(count, device, seed)
-        if name is None
-        else _gymnasium(name, count, device, seed, longest)
-    )
-    return _Task(env, previous_action, previous_reward)
+    """Makes environments of a gymnasium id, or with no name the built-in pendulum.
+
+    `outer` wraps each of gymnasium's environments, after the command's own wrappers.
+    """
+    if name is None:
+        return _Task(Pendulum(count, device, seed), previous_action, previous_reward)
+    makers = [functools.partial(_one, name, env_kwargs or {}, outer)] * count
+    vector = VECTORS[vectorization](makers, autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP)
+    try:
+        vector.device = device  # where skrl puts its tensors
+        vector.reset(seed=[episode_seed(seed, row) for row in range(count)])
+        env = wrap_env(vector, verbose=False)
+        seed_environment(env, None)  # or skrl and the Runner would seed it again
+        return _Task(env, previous_action, previous_reward)
+    except BaseException:
+        vector.close()
+        raise
+
+
+def episode_seed(seed: int, index: int) -> int:
+    """Derives the seed of one environment, or of one episode of an evaluation, from a run's seed.
+
+    It is under 2^32, which is the limit of NumPy's `RandomState` and of many simulators.
+    """
+    if max(seed, index) < 2**16:
+        return seed * 2**16 + index
+    return int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
 
 
 def has_bounds(space: Any) -> bool:
@@ -69,25 +98,25 @@ class _Task(PreviousStep):
         return super().step(self._clip(actions) if self._clip else actions)
 
 
-def _gymnasium(name: str, count: int, device: torch.device, seed: int, longest: int | None) -> Any:
+def _one(name: str, env_kwargs: dict[str, Any], outer: Wrap | None) -> Any:
     if ":" in name and "" not in sys.path:
         sys.path.append("")  # `python -m fastrnn` finds a module in the working directory too
-    within_the_step = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
-    wrappers = [_plain, lambda env: _Cut(env, longest)] if longest else [_plain]
+    # A task may refuse an argument with any error. Otherwise its own errors keep their traceback.
+    refusals = Exception if env_kwargs else (gymnasium.error.Error, ImportError, ValueError)
     try:
+        if name.startswith("."):
+            raise ImportError("a module's name cannot begin with a dot")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # any error says the same
-            vector: Any = gymnasium.make_vec(name, count, "sync", within_the_step, wrappers)
-    except (gymnasium.error.Error, ImportError, ValueError) as error:
+            env = _plain(gymnasium.make(name, **copy.deepcopy(env_kwargs)))
+    except refusals as error:
+        advice = "Give --env a gymnasium id, or module:Id if importing that module registers it"
+        if env_kwargs and not isinstance(error, (gymnasium.error.Error, ImportError)):
+            advice = f"That is its {type(error).__name__} for the arguments {env_kwargs}"
         raise ValueError(
-            f"cannot make the environment {name!r}: {str(error).rstrip('.')}. Give --env a "
-            "gymnasium id, or module:Id if importing that module registers it"
+            f"cannot make the environment {name!r}: {str(error).rstrip('.')}. {advice}"
         ) from error
-    vector.device = device  # where skrl puts its tensors
-    vector.reset(seed=seed * 2**16)  # rows take the seeds that follow
-    env = wrap_env(vector, verbose=False)
-    seed_environment(env, None)  # or skrl and the Runner would seed it again
-    return env
+    return outer(env) if outer else env
 
 
 def _plain(env: Any) -> Any:
@@ -107,38 +136,3 @@ class _WithoutInfo(gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         return *self.env.step(action)[:4], {}
-
-
-class _Cut(gymnasium.Wrapper):
-    """Ends an episode after `longest` steps, unless the task has a time limit of its own."""
-
-    def __init__(self, env: Any, longest: int) -> None:
-        super().__init__(env)
-        while isinstance(env, gymnasium.Wrapper) and not isinstance(env, TimeLimit):
-            env = env.env
-        self._longest, self.has_cut = None if isinstance(env, TimeLimit) else longest, False
-
-    def reset(self, **arguments: Any) -> Any:
-        self._steps = 0
-        return self.env.reset(**arguments)
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._steps += 1
-        cut = self._steps == self._longest and not (terminated or truncated)
-        self.has_cut |= cut
-        return observation, reward, terminated, truncated or cut, info
-
-
-def has_cut(env: Any) -> bool:
-    """Whether `make`'s `longest` has ended an episode."""
-    return hasattr(env, "get_attr") and any(env.get_attr("has_cut"))
-
-
-def random_episode_length(name: str, most: int) -> int | None:
-    """The steps of an episode of random actions, or None if it lasts longer than `most`."""
-    with gymnasium.make(name) as env:
-        env.reset(seed=0)
-        env.action_space.seed(0)
-        ended = (any(env.step(env.action_space.sample())[2:4]) for _ in range(most))
-        return next((steps for steps, done in enumerate(ended, 1) if done), None)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from fastrnn._cli import EPISODES, RECIPES, episodes, folder, refusing, tasks
+from fastrnn._cli import EPISODES, RECIPES, episodes, folder, overrides, refusing, tasks
 from fastrnn._cli.eval import report
-from fastrnn._cli.settings import Settings
+from fastrnn._cli.settings import SECTION, Settings
 from fastrnn._cli.training import Training
+from fastrnn._files import write_whole
 from fastrnn._layers import Layer
 from fastrnn._layers.torch_layer import serving
 from fastrnn.skrl._agents.common.schedules import optimizers
@@ -29,8 +30,9 @@ def run(
         with refusing():
             if resume:
                 if given := [name for name, value in flags.items() if value is not None]:
+                    flag = f"--{given[0].replace('_', '-')}"
                     raise ValueError(
-                        f"--resume keeps a run's settings and folder: leave out --{given[0]}"
+                        f"--resume keeps a run's settings and folder: leave out {flag}"
                     )
                 settings = folder.settings(resume)
                 settings.set_budget(transitions, timesteps)
@@ -45,7 +47,7 @@ def run(
                 name = f"{settings.agent.lower()}-{settings.cell}-seed{settings.cfg['seed']}"
                 stack.enter_context(folder.locked(path := out or folder.numbered(name)))
                 folder.check_unused(path)  # again, now that no other run can begin there
-        settings.save(path / folder.CONFIGURATION)
+        write_whole(path / folder.CONFIGURATION, settings.as_yaml())
         _train(training, settings, path)
     report(settings, training.agent, EPISODES)
     return training.stopped_by and 128 + training.stopped_by
@@ -59,18 +61,18 @@ def _new_settings(
     env: str | None,
     seed: int | None,
     config: Path | None,
+    num_envs: int | None,
+    set: list[str] | None,
 ) -> Settings:
-    settings = Settings(config or RECIPES / f"{agent or 'ppo'}.yaml")
+    flags = {f"{SECTION}.env": env, f"{SECTION}.num_envs": num_envs, "seed": seed}
+    changes = [*map(overrides.read, set or ()), *(x for x in flags.items() if x[1] is not None)]
+    settings = Settings(config or RECIPES / f"{agent or 'ppo'}.yaml", changes)
     if agent and agent.upper() != settings.agent:
         raise ValueError(f"--agent is {agent}, but {config} is for {settings.agent}: leave one out")
-    if env is not None:
-        settings.own["env"] = env
-    if seed is not None:
-        settings.cfg["seed"] = seed
     if cell and cell != settings.cell:
         settings.set_cell(cell)
     settings.set_budget(transitions, timesteps)
-    settings.fit_to(tasks.action_space(settings.own["env"]))
+    settings.fit_to(tasks.action_space(settings.own["env"], settings.own["env_kwargs"]))
     return settings
 
 

@@ -1,16 +1,13 @@
 """`evaluate`, which measures an agent's returns."""
 
-import contextlib
-import random
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor
 
+from fastrnn._rl import random_numbers
 from fastrnn.skrl._compat import api, environments
 from fastrnn.skrl._compat.runner import seed_environment
 from fastrnn.skrl._environments import wrap_env
@@ -45,7 +42,7 @@ def evaluate(agent: Any, env: Any, episodes: int) -> Tensor:
     rows, returns = env.num_envs, []
     left = (torch.arange(episodes, device=env.device) % rows).bincount(minlength=rows)[:, None]
     totals = torch.zeros(rows, 1, dtype=torch.float64, device=env.device)
-    with _own_random_numbers(agent.device), agent._playing(rows):
+    with random_numbers.restored(agent.device), agent._playing(rows):
         environments.allow_reset(env)
         observations, _ = env.reset()
         while left.any():
@@ -74,14 +71,3 @@ def _check_observations(*spaces: Any) -> None:
                 f"expected observations of {expected} numbers, as the agent's are, found {found}: "
                 "wrap the environment as training's, with any previous_action and previous_reward"
             )
-
-
-@contextlib.contextmanager
-def _own_random_numbers(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -346,7 +346,6 @@ def test_bad_input_gets_one_line_and_leaves_nothing(fastrnn, line, status, messa
         ("- lstm:", "- lstn:", "layers[2]"),
         ("write_interval: 4", "write_interval: -1", "write_interval: expected a whole number of 0"),
         ("checkpoint_interval: 4", "checkpoint_interval: .inf", "checkpoint_interval: expected"),
-        ("write_interval: 4", "wandb: True", "agent.experiment.wandb would have no effect"),
         ("write_interval: 4", "store_separately: True", "store_separately would have no effect"),
         ("class: SequentialTrainer", "headless: False", "trainer.headless would have no effect"),
         ("rollouts: 4", "learning_rate_scheduler: LinearLR", "x-fastrnn.decay_learning_rate"),
@@ -422,7 +421,7 @@ def test_values_that_are_not_finite_are_left_out_of_the_log_and_the_evaluation(f
     ("task", "expected"), [("Limited", 15), ("LimitedInside", 15), ("Ending", 15), ("Endless", 10)]
 )
 def test_evaluation_cuts_only_an_episode_that_would_never_end(fastrnn, monkeypatch, task, expected):
-    monkeypatch.setattr("fastrnn._cli.eval._LONGEST_EPISODE", 10)
+    monkeypatch.setattr("fastrnn._cli.evaluation.LONGEST_EPISODE", 10)
     output = fastrnn(f"train {shortened('ppo')} --env {task}-v0 --timesteps 1")
     assert final_return(output) == expected
     assert ("were cut" in output) == (task == "Endless")
