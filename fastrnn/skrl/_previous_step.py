@@ -53,7 +53,7 @@ class PreviousStep(Wrapper):
                 )
             return spaces.Dict({**space, **added})
         if isinstance(space, spaces.Box) and len(space.shape) > 1:
-            return spaces.Dict({"observation": space, **added})
+            return spaces.Dict({"observation": space, **added}) if added else space
         if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
             self._encode_observation = _OneHot(space, self.device)
         joined = _vectors(spaces.flatdim(space) + sum(widths.values()))

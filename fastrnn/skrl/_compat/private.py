@@ -6,7 +6,12 @@ None is read with a default, so a name that skrl drops raises where it is used.
 from operator import attrgetter
 from typing import Any
 
-from skrl.models.torch import DeterministicMixin, GaussianMixin, MultivariateGaussianMixin
+from skrl.models.torch import (
+    CategoricalMixin,
+    DeterministicMixin,
+    GaussianMixin,
+    MultivariateGaussianMixin,
+)
 
 value_scaler = attrgetter("_value_preprocessor")
 exploration_noise = attrgetter("_exploration_noise")
@@ -39,6 +44,12 @@ def clips_samples(model: Any) -> bool:
     if isinstance(model, GaussianMixin):
         return bool(model._g_clip_actions)
     return isinstance(model, MultivariateGaussianMixin) and bool(model._mg_clip_actions)
+
+
+def gives_logits(model: Any) -> bool:
+    """Tells whether a categorical model's network gives logits, or else probabilities."""
+    single = isinstance(model, CategoricalMixin)
+    return bool(model._c_unnormalized_log_prob if single else model._mc_unnormalized_log_prob)
 
 
 def stop_clipping(model: Any) -> None:

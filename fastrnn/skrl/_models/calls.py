@@ -12,6 +12,7 @@ from torch import Tensor
 from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._compat.hooks import Inputs, Result
 from fastrnn.skrl._models.actions import ActionBounds
+from fastrnn.skrl._models.masked import likeliest
 
 
 def act(model: Any, inputs: Inputs, role: str, states: list[Tensor] | None = None) -> Result:
@@ -75,9 +76,7 @@ def best_actions(policy: Any, actions: Tensor, outputs: Inputs) -> Tensor:
         return ActionBounds(policy.action_space, mean.device)(mean) if clips else mean
     if "net_output" not in outputs:
         return actions
-    scores, space = outputs["net_output"], policy.action_space
-    parts = scores.split(space.nvec.tolist(), dim=1) if hasattr(space, "nvec") else [scores]
-    return torch.stack([part.argmax(dim=1) for part in parts], dim=1)
+    return likeliest(outputs["net_output"], policy.action_space)
 
 
 def flags(forget: Tensor, truncated: Tensor) -> Inputs:

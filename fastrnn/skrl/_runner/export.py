@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from skrl.utils.spaces.torch import compute_space_size
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
@@ -19,28 +18,52 @@ from fastrnn import _files
 from fastrnn._layers import Layer
 from fastrnn.skrl._agents.common.nonfinite import LARGEST_OBSERVATION
 from fastrnn.skrl._compat import api
-from fastrnn.skrl._models import calls
+from fastrnn.skrl._models import calls, parts
 from fastrnn.skrl._models.actions import ScaledActions
 from fastrnn.skrl._models.recurrent import states_by_layer
-from fastrnn.skrl._runner.layout import layout
+from fastrnn.skrl._runner.layout import is_in_layout, layout
 
 _OPSET = 17  # of 2022, for the older runtimes that robots have
 _TRACED_ROWS, _CHECKED_ROWS = 3, (1, 5)
 
 
-def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
-    """Writes the agent's policy as ONNX to a `.onnx` path, or as TorchScript to a `.pt` one.
+def export_policy(agent: Any, path: str | os.PathLike[str], rows: int | None = None) -> None:
+    """Writes one step of the agent's policy, with its observation scaler, as ONNX or TorchScript.
 
-    The file maps `(observations, *states)` to `(actions, *states)` for any number of rows.
-    Observations are flat and unscaled, and states are `[layers, rows, H]`, in the order of the
-    model's specification. The actions are the mean, clipped if the policy clips its samples, or
-    the likeliest. The file's note "layout" says, in JSON, where each part of an observation goes.
-    The agent is not changed, and the file is written whole or not at all.
+    The file maps `(observations, *states)` to `(actions, *states)`. Observations are `[rows, F]`,
+    flat and unscaled, and the file's note "layout" says in JSON which columns each part fills.
+    States are `[layers, rows, H]`, in the order of the model's specification. The actions are the
+    mean, clipped if the policy clips its samples, or the likeliest. A policy that `fastrnn train`
+    gave an action mask takes it as a second input, `action_mask`, of `[rows, choices]` in float32.
+
+    The file is a trace of the policy, in which parametrized weights are computed once. The agent
+    is not changed, and an export that fails leaves an earlier file whole.
+
+    Args:
+        agent: one of fastrnn's agents or of skrl's, with a mixin model or any other.
+        path: ends in `.onnx`, which needs the onnx package, or in `.pt` for TorchScript.
+        rows: fixes the number of rows, so that all sizes in an ONNX file are numbers. By default
+            the file takes any number.
+
+    Raises:
+        ValueError: if the policy reads the privileged state, or its trace is wrong on other
+            inputs, as when `compute` fixes the rows with `len(x)`.
+
+    Example:
+        >>> import gymnasium, torch
+        >>> from fastrnn.skrl import Runner, export_policy, wrap_env
+        >>> network = [{"name": "net", "input": "OBSERVATIONS", "layers": [{"gru": 8}]}]
+        >>> policy = {"class": "CategoricalMixin", "network": network, "output": "ACTIONS"}
+        >>> cfg = {"models": {"policy": policy}, "agent": {"class": "PPO"}, "trainer": {}}
+        >>> env = wrap_env(gymnasium.make("CartPole-v1"), verbose=False)
+        >>> export_policy(Runner(env, cfg).agent, "policy.pt")  # doctest: +SKIP
     """
     target = Path(path)
     suffix = target.suffix.lower()
     if suffix not in (".onnx", ".pt"):
         raise ValueError(f"expected a path that ends in .onnx or .pt, found {str(path)!r}")
+    if rows is not None and (isinstance(rows, bool) or not hasattr(rows, "__index__") or rows < 1):
+        raise ValueError(f"expected rows to be a positive integer or None, found {rows!r}")
     if suffix == ".onnx" and importlib.util.find_spec("onnx") is None:
         raise ImportError("exporting ONNX needs onnx: install fastrnn with its [onnx] extra")
     if getattr(agent, "policy", None) is None:
@@ -61,9 +84,9 @@ def export_policy(agent: Any, path: str | os.PathLike[str]) -> None:
         warnings.filterwarnings("ignore", ".*(torch.jit|legacy TorchScript|will be removed)")
         warnings.filterwarnings("ignore", ".*batch_size other than 1")  # our states are inputs
         step = _Step(agent)
-        traced = _trace(step)
+        traced = _trace(step, rows)
         notes = {"layout": json.dumps(layout(step.policy.observation_space))}
-        contents = traced.save_to_buffer(notes) if suffix == ".pt" else _as_onnx(step, notes)
+        contents = traced.save_to_buffer(notes) if suffix == ".pt" else _as_onnx(step, notes, rows)
     _files.write_whole(target.resolve(), contents)
 
 
@@ -83,8 +106,15 @@ class _Step(nn.Module):
                 module.device = torch.device("cpu")  # type: ignore[assignment]
             if parametrize.is_parametrized(module):
                 _fix_computed_weights(module)
+        found = parts.columns(self.policy.observation_space)
+        self._parts = [(part, where.stop - where.start) for part, where in found]
+        self._given = [width for part, width in self._parts if is_in_layout(part)]
+        self.mask_widths = [n for part, n in self._parts if isinstance(part, parts.ActionMask)]
 
-    def forward(self, observations: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, observations: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        masks, states = rest[: len(self.mask_widths)], rest[len(self.mask_widths) :]
+        if len(self._given) < len(self._parts):
+            observations = self._as_in_training(observations, masks)
         # As in the agent: one NaN would stay in the states for good.
         observations = observations.where(observations.abs() < LARGEST_OBSERVATION, 0)
         inputs = {api.OBSERVATIONS: self.scaler(observations), "rnn": list(states)}
@@ -95,10 +125,23 @@ class _Step(nn.Module):
             actions = actions.long()
         return actions, *outputs.get("rnn", ())
 
+    def _as_in_training(self, observations: Tensor, masks: tuple[Tensor, ...]) -> Tensor:
+        """Puts the mask among the observation's columns, and zeros where only a critic reads."""
+        given, pieces = iter(observations.split(self._given, 1) if self._given else ()), []
+        for part, width in self._parts:
+            if is_in_layout(part):
+                pieces.append(next(given))
+            elif isinstance(part, parts.ActionMask):
+                pieces.append(masks[0].float())
+            else:
+                pieces.append(observations.new_zeros(observations.shape[0], width))
+        return torch.cat(pieces, 1)
+
     def example(self, rows: int) -> tuple[Tensor, ...]:
         """Random inputs in [0, 1), where they also stand for a value of any discrete space."""
-        size = compute_space_size(self.policy.observation_space, occupied_size=True)
-        return torch.rand(rows, size), *map(torch.rand_like, calls.zero_states(self.policy, rows))
+        masks = [torch.rand(rows, width).round() for width in self.mask_widths]
+        states = map(torch.rand_like, calls.zero_states(self.policy, rows))
+        return torch.rand(rows, sum(self._given)), *masks, *states
 
 
 class _CopyToCpu(TorchFunctionMode):
@@ -128,8 +171,8 @@ def _fix_computed_weights(module: Any) -> None:
         module.parametrizations[name] = _Constant(getattr(module, name))
 
 
-def _trace(step: _Step) -> Any:
-    example = step.example(_TRACED_ROWS)
+def _trace(step: _Step, rows: int | None) -> Any:
+    example = step.example(rows or _TRACED_ROWS)
     try:
         step(*example)
     except (AttributeError, TypeError) as error:
@@ -140,7 +183,7 @@ def _trace(step: _Step) -> Any:
             "privileged state, which a robot does not have: give that to the value or the critics"
         ) from error
     traced = torch.jit.trace(step, example, check_trace=False)
-    for example in map(step.example, _CHECKED_ROWS):
+    for example in map(step.example, [rows] if rows else _CHECKED_ROWS):
         try:
             torch.testing.assert_close(traced(*example), step(*example), rtol=1e-4, atol=1e-4)
         except (AssertionError, RuntimeError) as error:
@@ -152,17 +195,17 @@ def _trace(step: _Step) -> Any:
     return traced
 
 
-def _as_onnx(step: _Step, notes: dict[str, str]) -> bytes:
+def _as_onnx(step: _Step, notes: dict[str, str], rows: int | None) -> bytes:
     """Converts the step with the tracing exporter, which all supported versions of torch have."""
     import onnx
 
-    example, file = step.example(_TRACED_ROWS), io.BytesIO()
-    states = _state_names(step.policy, len(example) - 1)
-    inputs = ["obs", *(name.format("in") for name in states)]
+    example, file = step.example(rows or _TRACED_ROWS), io.BytesIO()
+    first = ["obs", "action_mask"] if step.mask_widths else ["obs"]
+    states = _state_names(step.policy, len(example) - len(first))
+    inputs = [*first, *(name.format("in") for name in states)]
     outputs = ["actions", *(name.format("out") for name in states)]
-    axes = {
-        name: {int(i > 0): "rows"} for names in (inputs, outputs) for i, name in enumerate(names)
-    }
+    row_axes = dict.fromkeys(inputs + outputs, 1) | dict.fromkeys([*first, "actions"], 0)
+    axes = {name: {} if rows else {axis: "rows"} for name, axis in row_axes.items()}
     torch.onnx.export(
         step,
         example,
@@ -190,6 +233,6 @@ def _state_names(policy: Any, count: int) -> list[str]:
         counts = [1] * count
     return [
         ("hc"[part] if part < 2 else f"s{part}") + "_{}" + (f"_{i}" if i else "")
-        for i, parts in enumerate(counts)
-        for part in range(parts)
+        for i, states in enumerate(counts)
+        for part in range(states)
     ]

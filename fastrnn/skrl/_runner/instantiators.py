@@ -21,8 +21,9 @@ from torch import Tensor, nn
 
 from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._compat.hooks import Inputs
-from fastrnn.skrl._models import calls
+from fastrnn.skrl._models import calls, parts
 from fastrnn.skrl._models.actions import ActionScale, ScaledActions, float32_bounds, with_limit
+from fastrnn.skrl._models.masked import MaskedActions
 from fastrnn.skrl._models.recurrent import RecurrentMixin
 from fastrnn.skrl._models.shared import SharedTrunk
 from fastrnn.skrl._models.squashed import SquashedGaussianMixin
@@ -87,8 +88,11 @@ def instantiate(
             f"{model.action_space}, found {width}: write ACTIONS"
         )
 
-    model.__class__ = _with_mixins(kind, type(model), bool(scale))
-    model._definition = kind, arguments, bool(scale)
+    mask = parts.mask_columns(model.observation_space) if role == "policy" else None
+    model.__class__ = _with_mixins(kind, type(model), bool(scale), bool(mask))
+    model._definition = kind, arguments, bool(scale), bool(mask)
+    if mask:
+        model.mask_columns = mask
     RecurrentMixin.__init__(model, num_envs, sequence_length)
     if kind == SQUASHED_GAUSSIAN:
         taken = inspect.signature(GaussianMixin.__init__).parameters
@@ -123,13 +127,14 @@ def _from_skrl(kind: str, arguments: dict[str, Any]) -> Any:
     return (skrl_instantiators.shared_model if kind == SHARED else CLASSES[kind])(**arguments)
 
 
-def _with_mixins(kind: str, generated: type, scaled: bool) -> type:
+def _with_mixins(kind: str, generated: type, scaled: bool, masked: bool) -> type:
     mixins: dict[str, list[type]] = {
         SHARED: [SharedTrunk],
         SQUASHED_GAUSSIAN: [_SquashedGaussian],
         SQUASHED_DETERMINISTIC: [_SquashedDeterministic],
     }
-    bases = *[ScaledActions] * scaled, *mixins.get(kind, []), _Generated, generated
+    optional = [ScaledActions] * scaled + [MaskedActions] * masked
+    bases = *optional, *mixins.get(kind, []), _Generated, generated
     return type(generated.__name__, bases, {})
 
 
@@ -188,7 +193,7 @@ def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> in
 class _Generated(RecurrentMixin):
     """Runs our layers inside the `compute` that skrl generated, whose class follows it."""
 
-    _definition: tuple[str, dict[str, Any], bool]
+    _definition: tuple[str, dict[str, Any], bool, bool]
 
     def compute(self, inputs: Inputs, role: str = "") -> tuple[Any, ...]:
         states: Inputs = {}
@@ -209,11 +214,13 @@ class _Generated(RecurrentMixin):
         return _empty_model, self._definition, self.__getstate__()
 
 
-def _empty_model(kind: str, arguments: dict[str, Any], scaled: bool = False) -> Any:
+def _empty_model(
+    kind: str, arguments: dict[str, Any], scaled: bool = False, masked: bool = False
+) -> Any:
     """Makes a bare instance of a generated class. Pickled models refer to this by its name."""
     with torch.random.fork_rng(devices=[]):
         generated = type(_from_skrl(kind, arguments | {"device": "cpu"}))
-    return object.__new__(_with_mixins(kind, generated, scaled))
+    return object.__new__(_with_mixins(kind, generated, scaled, masked))
 
 
 class _SquashedGaussian(SquashedGaussianMixin):

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from fastrnn.skrl._models import parts
+
 
 def layout(space: Any) -> list[dict[str, Any]]:
     """Each part's `name`, `offset` and `size`, in order.
@@ -27,11 +29,18 @@ def layout(space: Any) -> list[dict[str, Any]]:
     return found
 
 
+def is_in_layout(part: Any) -> bool:
+    """Tells the parts of an exported file's first input. A mask is an input of its own."""
+    return not (isinstance(part, parts.ActionMask) or parts.is_privileged(part))
+
+
 def _parts(name: str, space: Any, one_hot: bool) -> Iterator[tuple[str, Any, bool]]:
     """skrl joins a Dict's members by sorted key. gymnasium keeps their order, and makes one-hots.
 
     Whoever flattens spaces as gymnasium does lists them, with their names, as the result's `parts`.
     """
+    if not is_in_layout(space):
+        return
     if hasattr(space, "parts"):
         for own_name, part in space.parts:
             yield from _parts(own_name or name, part, one_hot=True)

@@ -7,6 +7,8 @@ from typing import Any
 
 from skrl import config
 
+from fastrnn.skrl._agents.common import scalers
+from fastrnn.skrl._compat import api
 from fastrnn.skrl._compat import runner as version
 from fastrnn.skrl._environments import report_episode_ends
 from fastrnn.skrl._runner import configuration, instantiators, values
@@ -61,4 +63,6 @@ class Runner(version.RunnerBase):
         arguments["action_space"] = arguments["models"]["policy"].action_space
         if shaper := self._given["agent"].get("rewards_shaper"):  # which skrl 1.4's Runner drops
             arguments["cfg"]["rewards_shaper"] = arguments["cfg"]["rewards_shaper"] or shaper
+        cfg, (_, scaler) = arguments["cfg"], api.OBSERVED[api.OBSERVATIONS]
+        cfg[scaler] = scalers.kind_for(arguments["observation_space"], cfg.get(scaler))
         return AGENTS[agent.name].implementation(**arguments, **agent.keywords)

@@ -10,13 +10,47 @@ from torch import Tensor, nn
 from fastrnn._rl import ranks
 from fastrnn._torch_private import buffers_of
 from fastrnn.skrl._compat import private
+from fastrnn.skrl._models import parts
 
 _OUTLIER = 100  # typical distances from the mean; a scaler clips its results at 5 deviations
 _BLOCK = 2048  # rows that fit in a CPU's cache, and that are enough to tell what is typical
 
 
+class PartialScaler(RunningStandardScaler):
+    """Scales an observation's columns, except those of its unscaled parts, such as a mask."""
+
+    def __init__(self, size: Any, **arguments: Any) -> None:
+        """`size` is the observation space, as skrl's Runner gives it to any scaler."""
+        self._parts = [(where, not parts.is_unscaled(part)) for part, where in parts.columns(size)]
+        self._widths = [where.stop - where.start for where, scaled in self._parts if scaled]
+        super().__init__(sum(self._widths), **arguments)
+
+    def scaled_columns(self, x: Tensor) -> Tensor:
+        return torch.cat([x[..., where] for where, scaled in self._parts if scaled], -1)
+
+    def forward(self, x: Tensor, **arguments: Any) -> Tensor:
+        done = iter(super().forward(self.scaled_columns(x), **arguments).split(self._widths, -1))
+        return torch.cat(
+            [next(done) if scaled else x[..., where] for where, scaled in self._parts], -1
+        )
+
+
+def kind_for(space: Any, named: Any) -> Any:
+    """Returns the class of scaler for these observations, in place of a configuration's."""
+    unscaled = [parts.is_unscaled(part) for part, _ in parts.columns(space)]
+    if named is None or not any(unscaled):
+        return named
+    if named is not RunningStandardScaler:
+        raise ValueError(
+            "agent.observation_preprocessor: expected RunningStandardScaler or null for "
+            f"observations with an action mask or an image, found {named}"
+        )
+    return None if all(unscaled) else PartialScaler
+
+
 def is_plain(scaler: object) -> bool:
-    return type(scaler) is RunningStandardScaler
+    """Tells whether the scaler's result depends on nothing but its input and its statistics."""
+    return type(scaler) in (RunningStandardScaler, PartialScaler)
 
 
 def learn(scaler: Any, values: Tensor) -> None:
@@ -51,6 +85,8 @@ def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def learn_observations(scaler: Any, observations: Tensor) -> None:
     """Learns with the mean in each outlier's place, since a replay may show one many times."""
+    if isinstance(scaler, PartialScaler):
+        observations = scaler.scaled_columns(observations)
     if isinstance(scaler, RunningStandardScaler):
         mean = scaler.running_mean.float()
         distances = (observations - mean).abs_()

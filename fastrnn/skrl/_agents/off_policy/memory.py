@@ -32,8 +32,10 @@ class ReplayMemory(Memory):
         """Tells whether a demonstration has gone all round the ring, which no index shows."""
         if self._last is None:
             return False
-        (index, observations, writes), table = self._last, self.storage.tensors[api.OBSERVATIONS]
-        return writes != writes_to(table) and not table[index].equal(observations.to(table))
+        (index, observations, writes), name = self._last, api.OBSERVATIONS
+        if writes == writes_to(table := self.storage.tensors[name]):
+            return False
+        return not table[index].equal(self.packed({name: observations})[name].to(table))
 
     def catch_up(self, final_states: Callable[[Tensor, States], States]) -> Replay:
         """Returns the replay, having given it any demonstration since the last call."""
@@ -68,7 +70,7 @@ class ReplayMemory(Memory):
             self.finals = self.finals or FinalObservations(self.observed())
             finals, faults = nonfinite.zeroed(finals)
             unused = faults.any(1, keepdim=True).logical_or(sample["terminated"])
-            self.finals.add(index, finals, sample["truncated"].logical_and(~unused))
+            self.finals.add(index, self.packed(finals), sample["truncated"].logical_and(~unused))
         elif self.finals:
             self.finals.present[index].fill_(False)
         return index
@@ -91,7 +93,7 @@ class ReplayMemory(Memory):
                 found[name] = torch.where(has_final, is_final, found[name])
             for name, table in self.finals.tables.items():
                 found[name] = torch.where(is_final, gather(table, flat), found[name])
-        return {name: x.unflatten(0, positions.shape) for name, x in found.items()}
+        return {name: x.unflatten(0, positions.shape) for name, x in self.unpacked(found).items()}
 
     def tensors(self) -> list[Tensor]:
         parts = [part for part in (self.replay, self.finals) if part is not None]

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastrnn._rl.graphs import on_host
 from fastrnn._rl.replay import States
 from fastrnn._rl.rollout import Minibatch
-from fastrnn.skrl._agents.common import nonfinite, scalers, schedules
+from fastrnn.skrl._agents.common import nonfinite, schedules
 from fastrnn.skrl._agents.common.agent import RecurrentAgent
 from fastrnn.skrl._agents.common.memory import gather
 from fastrnn.skrl._agents.common.settings import Settings, read
@@ -145,8 +145,7 @@ class OnPolicyAgent(RecurrentAgent):
             if scheduler:
                 self._step_scheduler(scheduler, reports)
         # Only now: the stored states and log-probabilities hold for the old scalers.
-        for name, x in memory.observed().items() if len(self.memory) > 1 else ():
-            scalers.learn_observations(own_scalers[name], x.flatten(0, 1)[: len(self.memory)])
+        memory.update_scalers(own_scalers)
 
         if taken:
             self._track(self._loss_tags, torch.stack(taken).mean(0)[:_DEVIATION])
@@ -193,9 +192,8 @@ class OnPolicyAgent(RecurrentAgent):
     def _replay(self, memory: RolloutMemory, minibatch: Minibatch) -> RolloutBatch:
         """Runs both models over a minibatch, from the stored states."""
         positions, stored, observed = minibatch.positions, minibatch.columns, memory.observed()
-        inputs = self._inputs(
-            {n: gather(x, positions) for n, x in observed.items() if n not in stored}
-        )
+        unscaled = {n: gather(x, positions) for n, x in observed.items() if n not in stored}
+        inputs = self._inputs(memory.unpacked(unscaled))
         inputs |= {name: stored[name] for name in observed if name in stored}  # already scaled
         states = {r: memory.start_states(self.models[r], r, positions) for r in self._live().states}
         flags = calls.flags(stored["forget"], stored["truncated"])

@@ -12,6 +12,8 @@ from fastrnn.skrl._agents.common import scalers
 from fastrnn.skrl._agents.common.memory import Memory, gather
 from fastrnn.skrl._models.recurrent import RecurrentMixin, StartStates
 
+_UNPACKED_ROWS = 512  # at a time; about a minibatch, whose pixels must fit in float32 anyway
+
 
 class RolloutMemory(Memory):
     """Keeps the states that each step started from, so that a sequence replays exactly."""
@@ -74,8 +76,17 @@ class RolloutMemory(Memory):
         self.rollout.lay_out("forget", self.forget)
         self.rollout.lay_out("loss_weights", returns.loss_weights(usable))
         for name, x in self.observed().items():
-            if scalers.is_plain(own[name]):  # it would give the same in every epoch
+            # A plain scaler would give the same in every epoch. Pixels stay small until needed.
+            if scalers.is_plain(own[name]) and name not in self.packings:
                 self.rollout.lay_out(name, own[name](x))
+
+    def update_scalers(self, own: dict[str, Any]) -> None:
+        """Shows the rollout's observations to the scalers, in blocks where they hold pixels."""
+        for name, table in self.observed().items() if len(self.storage) > 1 else ():
+            rows = table.flatten(0, 1)[: len(self.storage)]
+            blocks = -(-len(rows) // _UNPACKED_ROWS) if name in self.packings else 1
+            for block in rows.tensor_split(blocks):
+                scalers.learn_observations(own[name], self.unpacked({name: block})[name])
 
     def tensors(self) -> list[Tensor]:
         return [*super().tensors(), *self.rollout.columns.values()]
