@@ -51,6 +51,7 @@ def measure(workload: Workload, device: str, rounds: int, folder: str) -> Row:
                 times.setdefault((arm, key), []).append(_seconds(phase, device))
     for (arm, key), seconds in times.items():
         row[arm][key] = round(1e3 * statistics.median(seconds), 2)
+        row[arm].setdefault("rounds", {})[key] = [round(1e3 * each, 2) for each in seconds]
     found = difference(learnt["fastrnn"], learnt["stock"], start)
     return row | {"difference": found, "route": routes.taken()}
 
