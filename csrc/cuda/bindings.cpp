@@ -47,12 +47,24 @@ PyObject* function(PyObject*, PyObject* tuple) {
   return handle_from([&] { return cuda::find_function(context, module, name, shared_bytes); });
 }
 
+PyObject* occupancy(PyObject*, PyObject* tuple) {
+  cuda::Context context = nullptr;
+  cuda::Function function = nullptr;
+  int threads = 0, shared_bytes = 0, blocks = 0;
+  if (!Arguments(tuple).read(context, function, threads, shared_bytes)) return nullptr;
+  PyObject* none =
+      run_unlocked([&] { blocks = cuda::occupancy(context, function, threads, shared_bytes); });
+  Py_XDECREF(none);
+  return none ? PyLong_FromLong(blocks) : nullptr;
+}
+
 // A tuple has the members of a `KernelLaunch`, or the many more of a `GemmLaunch`.
 bool read_launch(PyObject* tuple, cuda::Pass& pass) {
   Arguments members(tuple);
-  if (PyTuple_Size(tuple) == 5) {
+  if (PyTuple_Size(tuple) == 7) {
     auto& k = std::get<0>(pass.launches.emplace_back(cuda::KernelLaunch{}));
-    return members.read(k.function, k.blocks, k.threads, k.shared_bytes, k.step);
+    return members.read(k.function, k.blocks, k.threads, k.shared_bytes, k.first, k.last,
+                        k.cooperative);
   }
   auto& g = std::get<1>(pass.launches.emplace_back(cuda::GemmLaunch{}));
   auto matrix = [&](cuda::MatrixField& m) {
@@ -94,6 +106,7 @@ PyMethodDef cuda_methods[] = {
     {"cuda_context", context, METH_VARARGS, "A device's primary context."},
     {"cuda_load", load, METH_VARARGS, "Makes a module of a CUBIN."},
     {"cuda_function", function, METH_VARARGS, "Finds a kernel in a module."},
+    {"cuda_occupancy", occupancy, METH_VARARGS, "The blocks that a multiprocessor runs at once."},
     {"cuda_pass", make_pass, METH_VARARGS, "Keeps a pass's launches: see csrc/cuda/launcher.h."},
     {"cuda_enqueue", enqueue, METH_VARARGS, "Enqueues a pass: see csrc/cuda/launcher.h."},
     {},

@@ -56,6 +56,10 @@ Driver<Function*, Module, const char*> get_function{"cuModuleGetFunction"};
 Driver<Function, int, int> set_attribute{"cuFuncSetAttribute"};
 Driver<Function, Count, Count, Count, Count, Count, Count, Count, Stream, const void**, void**>
     launch_kernel{"cuLaunchKernel"};
+Driver<Function, Count, Count, Count, Count, Count, Count, Count, Stream, const void**>
+    launch_cooperative{"cuLaunchCooperativeKernel"};
+Driver<int*, Function, int, std::size_t> get_occupancy{
+    "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
 Entry<describe_as_number, int, const char**> get_error_name{"cuGetErrorName"};
 Entry<describe_as_number, Blas, int, int, int, int, int, const float*, const void*, Dtype, int,
       const void*, Dtype, int, const float*, const void*, Dtype, int, Compute, int>
@@ -80,7 +84,8 @@ int narrow(Index size) {
 void open_libraries(const char* driver, const char* blas) {
   auto find = [](Library library, auto&... entries) { (entries.find(library), ...); };
   find(open(driver), init, get_device, retain_context, push_context, pop_context, load,
-       get_function, set_attribute, launch_kernel, get_error_name);
+       get_function, set_attribute, launch_kernel, launch_cooperative, get_occupancy,
+       get_error_name);
   find(open(blas), gemm_ex);
   init(0);
 }
@@ -120,11 +125,21 @@ Function find_function(Context context, Module module, const char* name, int sha
   return function;
 }
 
-void launch(Function function, Index blocks, int threads, int shared_bytes, Stream stream,
-            const void* problem, int step) {
-  const void* arguments[] = {problem, &step};
-  launch_kernel(function, narrow(blocks), 1, 1, threads, 1, 1, shared_bytes, stream, arguments,
-                nullptr);
+int occupancy(Context context, Function function, int threads, int shared_bytes) {
+  int blocks;
+  within(context, [&] { get_occupancy(&blocks, function, threads, shared_bytes); });
+  return blocks;
+}
+
+void launch(const KernelLaunch& k, Stream stream, const void* problem) {
+  const void* arguments[] = {problem, &k.first, &k.last};  // the driver reads what the kernel takes
+  const Count blocks = narrow(k.blocks), threads = k.threads;
+  if (k.cooperative) {
+    launch_cooperative(k.function, blocks, 1, 1, threads, 1, 1, k.shared_bytes, stream, arguments);
+  } else {
+    launch_kernel(k.function, blocks, 1, 1, threads, 1, 1, k.shared_bytes, stream, arguments,
+                  nullptr);
+  }
 }
 
 void gemm(Blas blas, Compute compute, Matrix c, Matrix a, Matrix b, Index rows, Index columns,

@@ -29,9 +29,19 @@ Module load_module(Context context, const void* cubin);
 // A kernel that may be launched with so much dynamic shared memory.
 Function find_function(Context context, Module module, const char* name, int shared_bytes);
 
-// Every kernel takes one of the structs of kernels/problem.h, and a step.
-void launch(Function function, Index blocks, int threads, int shared_bytes, Stream stream,
-            const void* problem, int step);
+// How many blocks of a kernel one multiprocessor runs at once.
+int occupancy(Context context, Function function, int threads, int shared_bytes);
+
+// A kernel takes one struct, and may take `first` and `last`, which are a range of steps. The
+// driver runs all blocks of a cooperative launch at once, or refuses it.
+struct KernelLaunch {
+  Function function;
+  Index blocks;
+  int threads, shared_bytes, first, last;
+  bool cooperative;
+};
+
+void launch(const KernelLaunch& kernel, Stream stream, const void* problem);
 
 // A cudaDataType and a cublasComputeType_t.
 enum class Dtype : int {};

@@ -13,7 +13,7 @@ void Pass::enqueue(Stream stream, Blas blas, const char* arguments) const {
   within(context, [&] {
     for (const auto& each : launches) {
       if (const auto* k = std::get_if<KernelLaunch>(&each)) {
-        launch(k->function, k->blocks, k->threads, k->shared_bytes, stream, arguments, k->step);
+        launch(*k, stream, arguments);
       } else {
         const auto& g = std::get<GemmLaunch>(each);
         gemm(blas, g.compute, matrix(g.c), matrix(g.a), matrix(g.b), g.rows, g.columns, g.depth);

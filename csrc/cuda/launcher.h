@@ -9,12 +9,6 @@
 
 namespace fastrnn::cuda {
 
-struct KernelLaunch {
-  Function function;
-  Index blocks;
-  int threads, shared_bytes, step;
-};
-
 // A matrix that begins `offset` bytes into an array. The array's address lies `field` bytes into
 // the pass's arguments.
 struct MatrixField {

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstring>
 #include <string>
 #include <vector>
@@ -27,7 +28,8 @@ struct CUfunc_st {
 
 extern "C" {
 int mock_shared_limit = 99 << 10;  // the card's, for one block
-int mock_devices = 1;
+int mock_devices = 1, mock_multiprocessors = 8;
+int mock_occupancy = 1;  // of every kernel, in blocks on one multiprocessor
 int mock_calls_until_failure = -1;
 int mock_last_block_first = 0;
 void *mock_stream, *mock_blas;                 // the only stream and cuBLAS handle that may be used
@@ -53,6 +55,31 @@ CUresult admit(const char* name, bool needs_context) {
 bool is_device(int ordinal) { return ordinal >= 0 && ordinal < mock_devices; }
 bool is_context(CUcontext context) { return context >= primaries && context < std::end(primaries); }
 
+CUresult launch_grid(CUfunction function, emulator::Grid grid, bool flat, CUstream stream,
+                     void** arguments) {
+  ADMIT(function->name.c_str(), true);
+  if (function->context != contexts.back()) return CUDA_ERROR_INVALID_HANDLE;
+  if (emulator::in_torch_kernel()) return emulator::launch(stream, {function->name});
+  if (!flat || !grid.blocks || grid.blocks >> 31 || !grid.threads || grid.threads % 32 ||
+      grid.threads != function->kernel->threads ||
+      int(grid.shared_bytes) > function->shared_limit) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  if (grid.cooperative && int(grid.blocks) > mock_occupancy * mock_multiprocessors) {
+    return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
+  }
+  // Copied, as a launch copies its arguments: a graph runs it after the caller has returned.
+  std::vector<const void*> problem(function->kernel->problem_bytes / sizeof(void*));
+  std::memcpy(problem.data(), arguments[0], function->kernel->problem_bytes);
+  std::array steps{*static_cast<int*>(arguments[1]), *static_cast<int*>(arguments[2])};
+  auto run = [=]() mutable {
+    void* copies[] = {problem.data(), steps.data()};
+    grid.last_block_first = mock_last_block_first;
+    return run_grid(*function->kernel, copies, grid);
+  };
+  return emulator::launch(stream, {function->name, run, problem});
+}
+
 }  // namespace
 
 [[gnu::weak]] CUresult emulator::launch(CUstream stream, Work work) {
@@ -74,6 +101,7 @@ CUresult cuInit(unsigned flags) {
 CUresult cuGetErrorName(CUresult error, const char** name) {
 #define NAME(known) \
   if (error == known) return *name = #known, CUDA_SUCCESS
+  NAME(CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);
   NAME(CUDA_ERROR_INVALID_CONTEXT);
   NAME(CUDA_ERROR_INVALID_DEVICE);
   NAME(CUDA_ERROR_INVALID_HANDLE);
@@ -167,26 +195,25 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return CUDA_SUCCESS;
 }
 
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, int, size_t) {
+  ADMIT(__func__, true);
+  return *blocks = mock_occupancy, CUDA_SUCCESS;
+}
+
+// Only grids and blocks of one dimension are emulated.
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                         unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void** arguments, void** extra) {
-  ADMIT(function->name.c_str(), true);
-  if (function->context != contexts.back()) return CUDA_ERROR_INVALID_HANDLE;
-  if (emulator::in_torch_kernel()) return emulator::launch(stream, {function->name});
-  const bool flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;  // all we emulate
-  if (!flat || extra || !blocks || blocks >> 31 || !threads || threads % 32 ||
-      threads != function->kernel->threads || int(shared_bytes) > function->shared_limit) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  // Copied, as a launch copies its arguments: a graph runs it after the caller has returned.
-  std::vector<const void*> problem(function->kernel->problem_bytes / sizeof(void*));
-  std::memcpy(problem.data(), arguments[0], function->kernel->problem_bytes);
-  auto run = [=, step = *static_cast<int*>(arguments[1])]() mutable {
-    void* copies[] = {problem.data(), &step};
-    return run_grid(*function->kernel, copies, blocks, threads, shared_bytes,
-                    mock_last_block_first);
-  };
-  return emulator::launch(stream, {function->name, run, problem});
+  const bool flat = grid_y * grid_z * block_y * block_z == 1 && !extra;
+  return launch_grid(function, {blocks, threads, shared_bytes, false}, flat, stream, arguments);
+}
+
+CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned blocks, unsigned grid_y,
+                                   unsigned grid_z, unsigned threads, unsigned block_y,
+                                   unsigned block_z, unsigned shared_bytes, CUstream stream,
+                                   void** arguments) {
+  const bool flat = grid_y * grid_z * block_y * block_z == 1;
+  return launch_grid(function, {blocks, threads, shared_bytes, true}, flat, stream, arguments);
 }
 
 // cuBLAS is mocked in Python, by `mock_gemm`.

@@ -24,15 +24,19 @@ struct Index {
   unsigned x;
 };
 
-template <class Problem>
-constexpr unsigned problem_bytes(void (*)(Problem, int)) {
+template <class Problem, class... Steps>
+constexpr unsigned problem_bytes(void (*)(Problem, Steps...)) {
   static_assert(sizeof(Problem) % sizeof(void*) == 0);
   return sizeof(Problem);
 }
 
-template <class Problem>
-void call(void (*kernel)(Problem, int), void** arguments) {
-  kernel(*static_cast<Problem*>(arguments[0]), *static_cast<int*>(arguments[1]));
+template <class Problem, class... Steps>
+void call(void (*kernel)(Problem, Steps...), void** arguments) {
+  const Problem& problem = *static_cast<Problem*>(arguments[0]);
+  const int* steps = static_cast<int*>(arguments[1]);
+  if constexpr (sizeof...(Steps) == 0) kernel(problem);
+  if constexpr (sizeof...(Steps) == 1) kernel(problem, steps[0]);
+  if constexpr (sizeof...(Steps) == 2) kernel(problem, steps[0], steps[1]);
 }
 
 }  // namespace emulator

@@ -1,12 +1,13 @@
-// Each warp runs as far as it can before the next one starts, which is the worst order for a kernel
-// that lacks a barrier. This file is never instrumented: it tells ThreadSanitizer that a block's
-// barrier orders memory, and that nothing else does.
+// Each warp runs as far as it can before the next one starts, and so does each block. That is the
+// worst order for a kernel that lacks a barrier or a meeting. This file is never instrumented: it
+// tells ThreadSanitizer that a block's barrier orders memory, and that nothing else here does.
 #include "threads.h"
 
 #include <ucontext.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <deque>
 #include <mutex>
@@ -28,7 +29,9 @@ namespace {
 constexpr unsigned kWarp = 32, kStackBytes = 256 << 10, kSwitchWithoutOrder = 1;
 constexpr char kNan = ~0;  // in every format
 
-enum class Waits { kForNothing, kForWarp, kForBlock, kForLaunch };
+constexpr unsigned kMostIdleRounds = 1000;  // in which every block polls in vain: then it is a hang
+
+enum class Waits { kForEver, kForWarp, kForBlock, kForGrid, kForLaunch };
 
 struct Copy {
   void* to;
@@ -40,33 +43,42 @@ struct Fiber {
   void* jump[5];
   void* tsan;
   Waits waits;
-  unsigned barriers;
+  unsigned barriers, polls;  // the polls are those since its last barrier
   int groups;
   std::deque<Copy> copies;
+};
+
+// What the lanes of a block's running warp have brought to an instruction that they share.
+struct Warp {
+  void (*execute)(Warp&);
+  Format format;
+  Fragments lanes[kWarp];
+  std::array<unsigned, 4 * kWarp> given, shared;
+};
+
+struct Block {
+  unsigned index, thread;  // the thread that runs now, or next
+  Waits waits;             // as the warps before that thread's do
+  Warp warp;
+  std::deque<Fiber> fibers;
+  std::vector<char> static_shared, dynamic_shared;  // of exact sizes, for AddressSanitizer
+  char barriers[2];  // addresses that stand for an order, to ThreadSanitizer
 };
 
 struct {
   const Kernel* kernel;
   void** arguments;
-  unsigned block, thread;
-  std::vector<char> static_shared, dynamic_shared;  // of exact sizes, for AddressSanitizer
-  char start, end, barriers[2];  // addresses that stand for an order, to ThreadSanitizer
+  Block* block;
+  unsigned idle_rounds;
+  char start, end;  // as `Block::barriers`
 } now;
 
-// What the lanes of the running warp have brought to an instruction that they share.
-struct {
-  void (*execute)();
-  Format format;
-  Fragments lanes[kWarp];
-  std::array<unsigned, 4 * kWarp> given, shared;
-} warp;
-
 Fiber scheduler;
-std::deque<Fiber> fibers;
+std::deque<Block> blocks;  // one for each that runs at once
 
 void acquire(char& order) { __tsan_acquire ? __tsan_acquire(&order) : void(); }
 void release(char& order) { __tsan_release ? __tsan_release(&order) : void(); }
-Fiber& me() { return fibers[now.thread]; }
+Fiber& me() { return now.block->fibers[now.block->thread]; }
 
 [[gnu::noinline]] void jump(Fiber& to) { __builtin_longjmp(to.jump, 1); }
 
@@ -92,7 +104,8 @@ void live() {
 }
 
 [[gnu::noinline]] void add_fiber() {
-  now.thread = fibers.size();
+  auto& fibers = now.block->fibers;
+  now.block->thread = fibers.size();
   fibers.emplace_back().tsan = __tsan_create_fiber ? __tsan_create_fiber(0) : nullptr;
   static ucontext_t context;
   getcontext(&context);
@@ -101,82 +114,114 @@ void live() {
   if (!__builtin_setjmp(scheduler.jump)) setcontext(&context);
 }
 
-// Runs a warp to a barrier of the block or to its end, and says which. Lanes must not differ.
-Waits run_warp(unsigned first) {
-  for (;;) {
-    for (now.thread = first; now.thread < first + kWarp; ++now.thread) switch_to(scheduler, me());
-    const Waits waits = fibers[first].waits;
-    for (unsigned lane = 0; lane < kWarp; ++lane) {
-      if (fibers[first + lane].waits != waits) return Waits::kForNothing;
+void begin(Block& block, unsigned index, Grid grid) {
+  now.block = &block;
+  while (block.fibers.size() < grid.threads) add_fiber();
+  for (Fiber& fiber : block.fibers) fiber.barriers = fiber.polls = 0, fiber.copies.clear();
+  block.index = index, block.thread = 0, block.waits = Waits::kForGrid;
+  block.static_shared = std::vector<char>();
+  block.dynamic_shared = std::vector<char>(grid.shared_bytes, kNan);
+}
+
+// Runs a block until it ends, fails, or waits for another, and says which. The lanes of a warp must
+// come to the same instruction, and the warps to the same barrier.
+Waits advance(Block& block, unsigned threads) {
+  for (now.block = &block;;) {
+    switch_to(scheduler, me());
+    const Waits waits = me().waits;
+    if (waits == Waits::kForGrid || waits == Waits::kForEver) return waits;
+    if (waits != block.fibers[block.thread / kWarp * kWarp].waits) return Waits::kForEver;
+    if (++block.thread % kWarp) continue;
+    now.idle_rounds = 0;
+    if (waits == Waits::kForWarp) {
+      block.warp.execute(block.warp), block.thread -= kWarp;
+      continue;
     }
-    if (waits != Waits::kForWarp) return waits;
-    warp.execute();
+    if (block.thread > kWarp && waits != block.waits) return Waits::kForEver;
+    block.waits = waits;
+    if (block.thread < threads) continue;
+    if (waits == Waits::kForLaunch) return waits;
+    block.thread = 0;
   }
 }
 
-bool run_block(unsigned threads) {
-  for (unsigned i = 0; i < threads; ++i) fibers[i].barriers = 0, fibers[i].copies.clear();
-  for (;;) {
-    const Waits waits = run_warp(0);
-    for (unsigned first = kWarp; first < threads; first += kWarp) {
-      if (run_warp(first) != waits) return false;
-    }
-    if (waits != Waits::kForBlock) return waits == Waits::kForLaunch;
+// Runs `count` blocks together.
+bool run_blocks(Grid grid, unsigned first, unsigned count) {
+  if (blocks.size() < count) blocks.resize(count);
+  std::vector<Block*> running;
+  for (unsigned i = first; i < first + count; ++i) {
+    running.push_back(&blocks[i - first]);
+    begin(*running.back(), grid.last_block_first ? grid.blocks - 1 - i : i, grid);
   }
+  release(now.start);
+  for (now.idle_rounds = 0; !running.empty(); ++now.idle_rounds) {
+    if (now.idle_rounds == kMostIdleRounds) return std::fputs("A kernel hangs.\n", stderr), false;
+    for (auto block = running.begin(); block != running.end();) {
+      const Waits waits = advance(**block, grid.threads);
+      if (waits == Waits::kForEver) return false;
+      block = waits == Waits::kForLaunch ? running.erase(block) : block + 1;
+    }
+  }
+  acquire(now.end);
+  return true;
 }
 
 }  // namespace
 
-bool run_grid(const Kernel& kernel, void** arguments, unsigned blocks, unsigned threads,
-              unsigned shared_bytes, bool last_block_first) {
+bool run_grid(const Kernel& kernel, void** arguments, Grid grid) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
   scheduler.tsan = __tsan_get_current_fiber ? __tsan_get_current_fiber() : nullptr;
-  while (fibers.size() < threads) add_fiber();
   now.kernel = &kernel, now.arguments = arguments;
-  now.static_shared = std::vector<char>(), now.dynamic_shared = std::vector<char>(shared_bytes);
-  for (unsigned i = 0; i < blocks; ++i) {
-    now.block = last_block_first ? blocks - 1 - i : i;
-    for (auto* shared : {&now.static_shared, &now.dynamic_shared}) {
-      std::fill(shared->begin(), shared->end(), kNan);
-    }
-    release(now.start);
-    const bool finished = run_block(threads);
-    acquire(now.end);
-    if (!finished) return fibers.clear(), false;
+  const unsigned together = grid.cooperative ? grid.blocks : 1;
+  for (unsigned first = 0; first < grid.blocks; first += together) {
+    if (!run_blocks(grid, first, together)) return blocks.clear(), false;
   }
   return true;
 }
 
-unsigned thread() { return now.thread; }
-unsigned block() { return now.block; }
-void* dynamic_shared_memory() { return now.dynamic_shared.data(); }
+unsigned thread() { return now.block->thread; }
+unsigned block() { return now.block->index; }
+void* dynamic_shared_memory() { return now.block->dynamic_shared.data(); }
 
 void* static_shared_memory(unsigned bytes) {
-  if (now.static_shared.empty()) now.static_shared.assign(bytes, kNan);
-  if (now.static_shared.size() != bytes) std::abort();
-  return now.static_shared.data();
+  auto& shared = now.block->static_shared;
+  if (shared.empty()) shared.assign(bytes, kNan);
+  if (shared.size() != bytes) std::abort();
+  return shared.data();
 }
 
 void block_barrier() {
   // Two in turn, or a warp that has run on to the next barrier would seem ordered with the others.
-  char& order = now.barriers[me().barriers++ % 2];
+  char& order = now.block->barriers[me().barriers++ % 2];
+  me().polls = 0;
   release(order);
   wait(Waits::kForBlock);
   acquire(order);
 }
 
+void poll() {
+  if (me().polls++) wait(Waits::kForGrid);
+}
+
+void fail(const char* message) {
+  std::fprintf(stderr, "%s\n", message);
+  wait(Waits::kForEver);
+}
+
 void mma(Format format, float* sums, const unsigned* a, const unsigned* b) {
+  Warp& warp = now.block->warp;
   warp.format = format;
-  warp.lanes[now.thread % kWarp] = {sums, a, b};
-  warp.execute = [] { emulated_mma(warp.format, warp.lanes); };
+  warp.lanes[thread() % kWarp] = {sums, a, b};
+  warp.execute = [](Warp& warp) { emulated_mma(warp.format, warp.lanes); };
   wait(Waits::kForWarp);
 }
 
 const unsigned* share(const unsigned* words, int count) {
-  for (int i = 0; i < count; ++i) warp.given[now.thread % kWarp * count + i] = words[i];
+  Warp& warp = now.block->warp;
+  for (int i = 0; i < count; ++i) warp.given[thread() % kWarp * count + i] = words[i];
   // A lane runs on to its next instruction before its neighbour has read this one's.
-  warp.execute = [] { warp.shared = warp.given; };
+  warp.execute = [](Warp& warp) { warp.shared = warp.given; };
   wait(Waits::kForWarp);
   return warp.shared.data();
 }

@@ -5,14 +5,18 @@ namespace emulator {
 
 struct Kernel {
   unsigned threads;        // its launch bounds
-  unsigned problem_bytes;  // of its first argument; the second is an int
+  unsigned problem_bytes;  // of its first argument; up to two ints follow
   void (*run)(void** arguments);
 };
 
-// Blocks run one after another, from either end. Returns false if threads wait at barriers that
-// others never reach.
-bool run_grid(const Kernel& kernel, void** arguments, unsigned blocks, unsigned threads,
-              unsigned shared_bytes, bool last_block_first);
+struct Grid {
+  unsigned blocks, threads, shared_bytes;
+  bool cooperative, last_block_first;
+};
+
+// Blocks run one after another, from either end. In a cooperative launch, a block that polls in
+// vain gives way to the next. Returns false if a thread has failed, or waits for what never comes.
+bool run_grid(const Kernel& kernel, void** arguments, Grid grid);
 
 // The rest is for a running kernel.
 unsigned thread();
@@ -20,6 +24,8 @@ unsigned block();
 void* static_shared_memory(unsigned bytes);  // of one size in a kernel
 void* dynamic_shared_memory();
 void block_barrier();
+void poll();  // before each look at memory that another block writes
+void fail(const char* message);
 
 enum Format { kTf32, kFloat16, kBfloat16 };
 void mma(Format format, float* sums, const unsigned* a, const unsigned* b);

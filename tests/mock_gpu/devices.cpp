@@ -9,13 +9,12 @@
 
 #include "mock.h"
 
-extern "C" int mock_devices, mock_shared_limit;
+extern "C" int mock_devices, mock_multiprocessors, mock_shared_limit;
 
 namespace mock {
 namespace {
 
-// With few multiprocessors, small batches take the routes of large ones.
-constexpr int kDevices = 2, kMultiprocessors = 8;
+constexpr int kDevices = 2;
 constexpr size_t kTotalBytes = size_t(24) << 30;
 
 thread_local cudaError_t last_error = cudaSuccess;
@@ -137,7 +136,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int) {
   std::strcpy(card->name, "Mock GPU");
   card->major = arch() / 10, card->minor = arch() % 10;
   card->totalGlobalMem = kTotalBytes;
-  card->multiProcessorCount = kMultiprocessors;
+  card->multiProcessorCount = mock_multiprocessors;  // few, so that small batches are many
   card->warpSize = 32;
   card->maxThreadsPerBlock = card->maxThreadsDim[0] = card->maxThreadsDim[1] = 1024;
   card->maxThreadsDim[2] = 64;

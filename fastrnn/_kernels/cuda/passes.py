@@ -102,9 +102,9 @@ class _Pass:
     def _members(self, launch: Launch | Gemm) -> tuple[int, ...]:
         """Lists the members of a launch's struct in `csrc/cuda/launcher.h`."""
         if isinstance(launch, Launch):
-            kernel, blocks, step = launch
+            kernel, blocks, *steps = launch
             function = programs.function(self._card, kernel)
-            return function, blocks, kernel.threads, kernel.shared_bytes, step
+            return function, blocks, kernel.threads, kernel.shared_bytes, *steps
         matrices = (
             member for matrix in (launch.c, launch.a, launch.b) for member in self._matrix(matrix)
         )

@@ -32,6 +32,12 @@ def function(card: Card, kernel: Kernel) -> int:
     return _native.cuda_function(context(card), module, kernel.name.encode(), kernel.shared_bytes)
 
 
+def blocks_at_once(card: Card, kernel: Kernel) -> int:
+    """Asks the driver how many blocks of a kernel the card runs at the same time."""
+    launch = function(card, kernel), kernel.threads, kernel.shared_bytes
+    return _native.cuda_occupancy(context(card), *launch) * card.multiprocessors
+
+
 @functools.cache
 def context(card: Card) -> int:
     return _native.cuda_context(card.ordinal)

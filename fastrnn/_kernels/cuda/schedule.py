@@ -10,7 +10,9 @@ from fastrnn._kernels.cuda.programs import Kernel
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
-    step: int = 0
+    first: int = 0  # with `last`, the range of steps
+    last: int = 0
+    cooperative: bool = False  # all blocks run at once, so they may wait for each other
 
 
 class Matrix(NamedTuple):
