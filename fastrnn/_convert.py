@@ -14,11 +14,24 @@ _OURS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
 
 
 def convert(model: _Model) -> _Model:
-    """Turns every `nn.LSTM`, `nn.GRU` and `nn.RNN` in `model` into ours, in place, and returns it.
+    """Turns every `nn.LSTM`, `nn.GRU` and `nn.RNN` in `model` into fastrnn's, in place.
 
-    Each layer stays the same object and only changes its class. So its parameters, hooks and
-    parametrisations stay too, and an optimiser built earlier still works. A subclass may compute
-    something else, and is left alone with a warning.
+    Each layer stays the same object, and only its class changes. It keeps its parameters, shapes,
+    hooks and parametrizations, so an optimizer built earlier still works. A subclass of torch's
+    layers may compute something else, so it is left alone with a warning.
+
+    Args:
+        model: any module, or such a layer itself.
+
+    Returns:
+        `model`.
+
+    Example:
+        >>> import torch, fastrnn
+        >>> lstm = fastrnn.convert(torch.nn.LSTM(4, 8))
+        >>> out, (h, c) = lstm(torch.randn(6, 2, 4), done=torch.zeros(6, 2))
+        >>> out.shape
+        torch.Size([6, 2, 8])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, found {type(model).__name__}")

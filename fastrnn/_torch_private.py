@@ -1,6 +1,6 @@
-"""All of torch's private names that fastrnn uses, but the members that it inherits from `RNNBase`.
+"""Collects the private names of torch that fastrnn uses, except those inherited from `RNNBase`.
 
-A name that a later torch has dropped is None here, and is listed in `MISSING`. One rule then holds:
+A name that a later torch has dropped is None here, and is listed in `MISSING`. If any is missing,
 layers reach their kernels through the registered ops, and agents capture no graphs.
 """
 
@@ -27,7 +27,7 @@ def _find(*paths: str) -> Any:
 
 
 def _find_in_cuda(*paths: str) -> Any:
-    """As `_find`, for a name that only torch's GPU builds have."""
+    """Looks up a name that only torch's GPU builds have. Other builds get None."""
     return _find(*paths) if torch.backends.cuda.is_built() else None
 
 
@@ -52,13 +52,13 @@ fp32_precision = _find("_C._get_fp32_precision_getter") if torch.__version__ >= 
 
 
 def constant_when_compiled(function: _Function) -> _Function:
-    """Does what `torch.compiler.assume_constant_result` does, which takes a second to import."""
+    """Marks a function as `torch.compiler.assume_constant_result` does, without its slow import."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def dynamo_exports() -> bool:
-    """Tells whether Dynamo, which must be tracing, does so for a strict export."""
+    """Tells whether Dynamo is tracing for a strict export. Call it only while Dynamo traces."""
     return bool(torch._dynamo.symbolic_convert.tls.current_tx.export)
 
 
@@ -97,5 +97,5 @@ LAST_RATES = "_last_lr"  # a scheduler's list, in its `state_dict` too
 
 
 def stand_in_for(optimizer: Any, twin: Any) -> None:
-    """Tells a `GradScaler` that `twin` skips its own steps, and schedulers that it has stepped."""
+    """Tells a `GradScaler` that `twin` skips bad steps, and schedulers that `optimizer` ran."""
     twin._step_supports_amp_scaling, optimizer._opt_called = True, True

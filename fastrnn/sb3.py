@@ -18,10 +18,22 @@ _State = tuple[Tensor, Tensor]
 
 
 class RecurrentPPO(sb3_contrib.RecurrentPPO):
-    """Takes a minibatch in one call of each LSTM, where sb3-contrib makes one for each step."""
+    """sb3-contrib's RecurrentPPO, which calls each LSTM once for a whole minibatch.
+
+    It takes the arguments of sb3-contrib's class, and its saved files open there too. States are
+    `(h, c)`, each `[layers, envs, H]`.
+
+    Example:
+        >>> from fastrnn.sb3 import RecurrentPPO
+        >>> model = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", n_steps=8, batch_size=8).learn(8)
+        >>> action, state = model.predict(model.env.reset())
+    """
 
     def _setup_model(self) -> None:
-        """Also run by `load`. The policy keeps its class, which `save` pickles into the file."""
+        """Converts the policy's LSTMs, after construction and after `load`.
+
+        The policy keeps its class, because `save` pickles that class into the file.
+        """
         super()._setup_model()
         policy = self.policy
         if policy._process_sequence is not RecurrentActorCriticPolicy._process_sequence:
@@ -37,7 +49,10 @@ class RecurrentPPO(sb3_contrib.RecurrentPPO):
 def _process_sequence(
     features: Tensor, lstm_states: _State, episode_starts: Tensor, lstm: nn.LSTM
 ) -> tuple[Tensor, _State]:
-    """`features` is `[B * T, I]` and `episode_starts` is `[B * T]`, one sequence after another."""
+    """Runs `lstm` on `features` of `[B * T, I]`, with `episode_starts` of `[B * T]`.
+
+    The rows hold one sequence after another.
+    """
     if not serve_layer(lstm, "the policy's LSTM", "sb3-contrib"):  # it may have been replaced
         stock = RecurrentActorCriticPolicy._process_sequence
         return stock(features, lstm_states, episode_starts, lstm)  # type: ignore[no-any-return]

@@ -62,13 +62,13 @@ def loop(
     reset: Tensor | None,
     batch_first: bool,
 ) -> Outputs:
-    """Runs `step` over time, and zeroes the state at each closed boundary: the mask rule."""
+    """Runs `step` over time, and zeroes the state at each episode boundary."""
     closed = closed_boundaries(done, reset, batch_first)
 
     def cross(boundary: int, state: State) -> State:
         if closed is None:
             return state
-        # Selected, not multiplied: a NaN stays in its own episode.
+        # Multiplying by the mask would let a NaN into the next episode.
         return [torch.where(closed[boundary].unsqueeze(1), 0, part) for part in state]
 
     outputs, state = [], cross(0, state)

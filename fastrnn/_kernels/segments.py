@@ -1,7 +1,7 @@
-"""Calls torch's own layer once between one reset and the next: the last resort of "auto".
+"""Calls torch's own layer once for each stretch between resets, for calls that no kernel serves.
 
-This is the loop that users write by hand, so nobody is slower than they were. It reads the mask
-back to the host. It is also what a scripted module runs, so TorchScript compiles most of it.
+This is the loop that users write by hand, and it reads the mask back to the host. A scripted module
+runs it too, so most of this file must compile under TorchScript.
 """
 
 from typing import NamedTuple, NoReturn
@@ -77,7 +77,10 @@ def run_stack(
 def _run_segments(
     stack: Stack, x: Tensor, done: Tensor | None, reset: Tensor | None, state: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    """Returns copies, which the caller may change: torch saves some results for backward."""
+    """Runs one call for each stretch between resets.
+
+    The results are copies that the caller may change, because torch saves its own for backward.
+    """
     state = [part.contiguous() for part in state]
     closed = closed_boundaries(done, reset, stack.batch_first)
     if closed is None:

@@ -36,7 +36,7 @@ def absent(tensors: _Tensors) -> bool:
 
 
 def absent_from_backward(kept: _Tensors, grads: _Tensors) -> bool:
-    """As `absent`, and no gradient is zeros without memory, as that of `sgn` is."""
+    """Like `absent`, but also false for a zero gradient with no memory, as `sgn` gives."""
     if not absent(kept + grads):
         return False
     return not any(grad is not None and _torch_private.is_zero_tensor(grad) for grad in grads)
@@ -68,7 +68,7 @@ def are_batched(grads: _Tensors) -> bool:
 
 
 def _is_leapps(tensor: Tensor | None) -> bool:
-    """Recognises the tensors of Isaac Lab's exporter, of whose export torch knows nothing."""
+    """Recognises the tensors of Isaac Lab's exporter, which traces without telling torch."""
     return type(tensor).__module__.startswith("leapp.")
 
 

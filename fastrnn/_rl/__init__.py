@@ -1,1 +1,1 @@
-"""What recurrent agents need, on plain tensors. It imports no framework."""
+"""The parts of recurrent agents that work on plain tensors, and import no framework."""

@@ -1,7 +1,7 @@
-"""The rule that the adapters for other frameworks share, and their means of keeping it.
+"""Helpers that the adapters for other frameworks share.
 
-From one seed an adapter learns the weights that its framework learns. A network for which that
-would not hold is left as it is, to train at the framework's speed, and a warning says why.
+Every adapter follows one rule: from the same seed, it learns the weights that its framework learns.
+A network that would break the rule is left to the framework, with a warning that says why.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _declined: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def decline(part: object, title: str, framework: str, reason: str) -> None:
-    """Warns, once for each `part`."""
+    """Warns that `part` is left to the framework. It warns once for each `part`."""
     if part not in _declined:
         message = f"fastrnn leaves {title} to {framework}, at its speed: {reason}"
         warnings.warn(message, stacklevel=3)
@@ -40,7 +40,7 @@ def serve_layer(layer: nn.Module, title: str, framework: str) -> bool:
 
 
 def _objection(layer: nn.Module) -> str | None:
-    """Why one call of ours with a mask cannot replace a framework's calls of `layer`, or None."""
+    """Returns why one masked call of our layer cannot replace the framework's calls, or None."""
     kind = parametrize.type_before_parametrizations(layer)
     if kind not in (nn.LSTM, nn.GRU, nn.RNN, LSTM, GRU, RNN):
         return f"expected torch.nn.LSTM, GRU or RNN, found {kind.__name__}"
@@ -78,10 +78,10 @@ def serve_wrappers(model: nn.Module, ours: type, title: str, framework: str) -> 
 
 
 def insert_base(instance: Any, ours: type) -> None:
-    """Puts `ours` between the framework's class, from which it derives, and any user's subclass.
+    """Inserts `ours` into the bases of `instance`, between the framework's class and any subclass.
 
-    The user's methods still come first, and reach ours through `super()`. A pickle or a copy of
-    `instance` has the class that it had before.
+    `ours` must derive from the framework's class. The user's methods still come first, and reach
+    ours through `super()`. A pickle or a copy of `instance` has the class that it had before.
     """
     if not isinstance(instance, ours):
         instance.__class__ = _with_base(instance.__class__, ours)
@@ -97,7 +97,7 @@ def _with_base(kind: type, ours: type) -> type:
 
 
 def is_users(instance: object) -> bool:
-    """Whether any of its classes, or a function set on it, may be a user's code."""
+    """Tells whether any class of `instance`, or any method set on it, may be a user's code."""
     packages = {kind.__module__.partition(".")[0] for kind in type(instance).__mro__}
     return not packages <= _LIBRARIES or any(
         callable(value) and hasattr(type(instance), name) for name, value in vars(instance).items()
@@ -105,14 +105,14 @@ def is_users(instance: object) -> bool:
 
 
 def is_defined_with(method: Any, kind: type) -> bool:
-    """Whether `method` is still the one in the file of `kind`, and so no override or patch."""
+    """Tells whether `method` comes from the file that defines `kind`, and so is not overridden."""
     code = getattr(method, "__code__", None)
     return code is not None and code.co_filename == inspect.getfile(kind)
 
 
 @contextlib.contextmanager
 def replaced(instance: object, **attributes: Any) -> Iterator[None]:
-    """Sets attributes of `instance`, and then puts back what it had."""
+    """Sets attributes of `instance` within the block, and restores them afterwards."""
     own = vars(instance)
     kept = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
@@ -125,7 +125,7 @@ def replaced(instance: object, **attributes: Any) -> Iterator[None]:
 
 
 def never_calls_its_base(instance: object, name: str) -> bool:
-    """Whether the method `name` is a user's, whose code does not name the one that it overrides."""
+    """Tells whether the method `name` never mentions its own name, and so never calls `super`."""
     method = inspect.unwrap(getattr(instance, name))
     return hasattr(method, "__code__") and name not in method.__code__.co_names
 

@@ -17,20 +17,20 @@ from fastrnn._rl.flags import Flags
 
 
 class Spliced(NamedTuple):
-    """Each is `[windows, steps]`."""
+    """Windows with their final observations inserted. Each field is `[windows, steps]`."""
 
-    positions: Tensor  # into the flat ring; a final observation has its truncated step's
+    positions: Tensor  # into the flat ring; a final observation repeats its step's position
     is_final: Tensor
     has_final: Tensor  # the truncated steps, and their final observations
     trained: Tensor
 
 
 class FinalObservations:
-    """A table beside a ring of `[size, num_envs]` transitions."""
+    """Holds a final observation for each slot of a ring of `[size, num_envs]` transitions."""
 
     @torch.inference_mode(False)
     def __init__(self, like: dict[str, Tensor]) -> None:
-        """`like` holds the ring's observations, by name."""
+        """Allocates one table like each of the ring's observation tensors in `like`."""
         self.tables = {name: torch.empty_like(x) for name, x in like.items()}
         first = next(iter(like.values()))
         self.present = torch.zeros(first.shape[:2], dtype=torch.bool, device=first.device)
@@ -45,7 +45,7 @@ class FinalObservations:
             table[index].copy_(finals[name])
 
     def spare_steps(self, length: int) -> int:
-        """Returns the steps to add to a window of `length`. They double once one lacks room."""
+        """Returns how many steps to add to each window. It doubles after one lacks room."""
         if self._crowded.peek():
             self._spare, self._crowded = 2 * self._spare, Flags((), self.present.device)
         return min(self._spare, length - 1)

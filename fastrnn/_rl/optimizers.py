@@ -13,16 +13,16 @@ from fastrnn._kernels import gpu
 
 
 class FusedAdam:
-    """A twin of an Adam or AdamW, which shares its weights, state and hooks, and steps for it.
+    """Steps an Adam or AdamW through a twin that shares its weights, state and hooks.
 
-    A graph needs the fused kernel, and the learning rate in a tensor. Schedulers, checkpoints and
-    users expect the optimizer that they made, with a number for its rate, so that is left alone.
+    A graph needs the fused kernel, and a learning rate in a tensor. Schedulers, checkpoints and
+    users expect the rate to be a number, so only the twin gets those settings.
     """
 
     @staticmethod
     def serves(optimizer: Optimizer) -> bool:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        own_step = vars(optimizer).get("step")  # a scheduler's only notes that it has been called
+        own_step = vars(optimizer).get("step")  # a scheduler's wrapper only records the call
         return (
             type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
             and (not own_step or getattr(own_step, "__globals__", None) is vars(lr_scheduler))
@@ -39,7 +39,7 @@ class FusedAdam:
         )
         self._twin: Any = object.__new__(type(optimizer))
         self.rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in groups]
-        self._sent: list[float | None] = [None] * len(groups)  # what each holds, if the host knows
+        self._sent: list[float | None] = [None] * len(groups)  # each tensor's value, if known
         for weight, state in optimizer.state.items():  # as the fused kernel wants it laid out
             for name, value in state.items():
                 if name == "step":
@@ -48,7 +48,7 @@ class FusedAdam:
                     state[name] = torch.empty_like(weight).copy_(value)
 
     def is_current(self) -> bool:
-        """Tells whether no checkpoint and no new group has come since the twin was made."""
+        """Tells whether the twin is still valid. A checkpoint or a new group makes it invalid."""
         optimizer = self._optimizer
         return self._state is optimizer.state and len(self.rates) == len(optimizer.param_groups)
 
@@ -79,7 +79,7 @@ def weights_of(*optimizers: Optimizer) -> list[Tensor]:
 
 @contextlib.contextmanager
 def frozen(weights: list[Tensor]) -> Iterator[None]:
-    """Freezes the weights, so that what only they lead to keeps nothing for backward."""
+    """Freezes the weights within the block, so that autograd saves nothing for their gradients."""
     try:
         for weight in weights:
             weight.requires_grad_(False)

@@ -1,4 +1,4 @@
-"""Keeps the processes of a distributed run alike."""
+"""Averages tensors over the processes of a distributed run."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Returns that stop where an episode does, and at a step that was not finite."""
+"""Computes returns and advantages. They stop at an episode's end, and at a non-finite step."""
 
 import torch
 from torch import Tensor
@@ -10,21 +10,22 @@ LARGEST_REWARD = 1e10
 def successor_values(
     at_limit: Tensor, following: Tensor, terminated: Tensor, truncated: Tensor, bootstrap: bool
 ) -> Tensor:
-    """Picks what each return goes on with: the next stored step's value, or `at_limit`.
+    """Returns the value that each step bootstraps from.
 
-    The latter is the final observation's value, or the step's own where a reset has lost that.
+    That is `following` within an episode, and 0 at its end. With `bootstrap`, a truncated step
+    takes `at_limit`: the value of the final observation, or the step's own value if that was lost.
     """
     following = torch.where(terminated | truncated, 0, following)
     return torch.where(truncated & ~terminated, at_limit, following) if bootstrap else following
 
 
 def usable_steps(finite: Tensor, following_finite: Tensor, done: Tensor) -> Tensor:
-    """Flags the steps that were finite, as was the step whose value their return goes on with."""
+    """Marks the finite steps that either end an episode or have a finite successor."""
     return finite & (following_finite | done)
 
 
 def loss_weights(usable: Tensor) -> Tensor:
-    """Makes weights under which a loss's mean is its mean over the usable steps."""
+    """Returns weights that turn a mean over all steps into a mean over the usable ones."""
     weights = usable.float()
     return weights / weights.mean().clamp(min=1e-12)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 class Minibatch(NamedTuple):
-    """Its rows are transitions, sequence after sequence."""
+    """Some sequences of a rollout, one after another, with a row for each transition."""
 
     positions: Tensor  # [rows], into the flattened rollout
     columns: dict[str, Tensor]  # each [rows, ...]
@@ -42,14 +42,14 @@ class Rollout:
         self.columns: dict[str, Tensor] = {}  # each [sequences, length, ...], at a fixed address
 
     def lay_out(self, name: str, values: Tensor) -> None:
-        """Copies `[steps, num_envs, ...]` into a column, where a minibatch finds whole blocks."""
+        """Copies `[steps, num_envs, ...]` into a column that keeps each sequence contiguous."""
         if name not in self.columns:
             self.columns[name] = values.new_empty(*self._index.shape, *values.shape[2:])
         column = self.columns[name].flatten(0, 1)
         torch.index_select(values.flatten(0, 1), 0, self._index.view(-1), out=column)
 
     def shuffled(self, count: int) -> tuple[Tensor, ...]:
-        """Deals all the sequences' numbers into `count` parts, or fewer if there are too few."""
+        """Shuffles the sequences' indices into `count` parts, or fewer if there are too few."""
         order = torch.randperm(len(self._index), device=self._index.device)
         return order.tensor_split(min(count, len(order)))
 

@@ -1,4 +1,4 @@
-"""Statistics that stay on the device until someone looks."""
+"""Statistics that stay on the device until they are read."""
 
 import itertools
 import math
@@ -32,7 +32,7 @@ class DeviceLog:
         self._tables: dict[Tags, tuple[list[Tensor], list[Tensor]]] = {}  # blocks, and later rows
 
     def append(self, tags: Tags, row: Tensor) -> None:
-        """`row` has a number for each tag. A further one, if it is 0, says to leave the row out."""
+        """Adds a row with one number for each tag. If it has one more, 0 there drops the row."""
         blocks, rows = self._tables.setdefault(tags, ([], []))
         if len(rows) == _ROWS_IN_A_BLOCK:
             blocks.append(torch.stack(rows))
@@ -40,7 +40,10 @@ class DeviceLog:
         rows.append(row)
 
     def read(self) -> Iterator[tuple[str, list[float]]]:
-        """Empties the log, by columns: a list for each row would wake the garbage collector."""
+        """Yields each tag with its values, and empties the log.
+
+        It converts whole columns, because a list for each row would trigger the garbage collector.
+        """
         tables, self._tables = self._tables, {}
         for tags, (blocks, rows) in tables.items():
             columns = torch.cat([*blocks, torch.stack(rows)]).T.tolist()
@@ -68,13 +71,17 @@ class EpisodeStatistics:
 
     @torch.no_grad()
     def step(self, rewards: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the rewards' spread; and that of recent returns and lengths, and a count."""
+        """Adds one step, and returns two rows of statistics.
+
+        The first has the max, min and mean of the rewards. The second has those of the recent
+        episodes' returns, then of their lengths, and then the number of those episodes.
+        """
         rewards, done = rewards.float().view(-1, 1), done.view(-1, 1)
         rewards = torch.where(rewards.abs() < LARGEST_REWARD, rewards, 0)
         self.running.add_(torch.constant_pad_nd(rewards, (0, 1), 1))
         self._finished[_RECENT_EPISODES:] = done[:, 0]
-        # Of the finished ones, recent or new, the last move to the front: a search has a fixed
-        # shape, where a mask's selection would have to be read.
+        # Move the latest finished episodes to the front. A search keeps the shapes fixed, while
+        # indexing by a mask would read from the device.
         number = self._finished.cumsum(0)
         wanted = number[-1] - self._ages
         recent, real = self._totals[torch.searchsorted(number, wanted)], wanted[:, None] > 0

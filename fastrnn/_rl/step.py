@@ -19,9 +19,10 @@ Report = TypeVar("Report")
 
 
 class GraphedStep:
-    """Runs a function that computes losses, and then calls `backward` and `optimize`.
+    """Takes gradient steps, eagerly or as CUDA graphs.
 
-    Once an update, `prepare` turns that function into the one to call for each batch.
+    The caller writes a function that computes losses, and then calls `backward` and `optimize`. At
+    the start of each update, `prepare` wraps that function into the one to call for each batch.
     """
 
     def __init__(self, graphs: Graphs, device: torch.device, world_size: int = 1) -> None:
@@ -64,7 +65,7 @@ class GraphedStep:
                 with torch.enable_grad():
                     report = function(*arguments)
             except BaseException:
-                if scaler.is_enabled():  # a step that is cut short leaves it ready for the next
+                if scaler.is_enabled():  # reset it, so that the next step can run
                     _torch_private.unfinished_steps_of(scaler).clear()
                 raise
             scaler.update()
@@ -101,7 +102,7 @@ class GraphedStep:
         if max_norm > 0:
             scaler.unscale_(stepped)
             norm = torch.nn.utils.clip_grad_norm_(weights, max_norm)
-        if not scaler.is_enabled():  # one that is enabled does the same, and expects overflows
+        if not scaler.is_enabled():  # an enabled scaler skips such steps by itself
             overflow = ~(
                 _norm([weight.grad for weight in weights]) if norm is None else norm
             ).isfinite()

@@ -18,12 +18,12 @@ Results = dict[str, list[Tensor]]
 
 # Relative to a tensor's norm. A GPU may multiply in tf32, which rounds to 1e-3.
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2
-# A gradient whose terms cancel is held to this share of the largest gradient, not to its own norm.
+# A gradient's terms may cancel, so its norm counts as at least this share of the largest one's.
 _GRADIENT_FLOOR = 1e-2
 
 
 def discrepancy(model: nn.Module, stock: Way, ours: Way) -> str | None:
-    """What differs between two ways of calling `model`, or None. An error is a difference too."""
+    """Returns what differs between two ways of calling `model`, or None. An error counts too."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
 
     def differentiated(way: Way) -> Results:
@@ -39,9 +39,9 @@ def discrepancy(model: nn.Module, stock: Way, ours: Way) -> str | None:
 def step_discrepancy(
     model: nn.Module, optimizer: Optimizer, stock: Update, ours: Update
 ) -> str | None:
-    """What differs between two ways of taking gradient steps, or None.
+    """Returns what differs between two ways of taking gradient steps, or None.
 
-    Each is given a stand-in for `optimizer`, and returns the numbers that it would log.
+    Each way is given a stand-in for `optimizer`, and returns the numbers that it would log.
     """
     weights = list(model.parameters())
 
@@ -61,7 +61,7 @@ def step_discrepancy(
 
 
 class _Recorder(Optimizer):
-    """Notes what each step is given. It moves no weight, and has none of the user's hooks."""
+    """Records each step's gradients and rates. It changes no weight, and runs no user's hook."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__([dict(group) for group in optimizer.param_groups], {})
@@ -102,7 +102,7 @@ def _observe(model: nn.Module, way: Callable[[], Results]) -> Results:
 
 
 def _numbers(model: nn.Module) -> list[tuple[dict[str, Any], str, float]]:
-    """The numbers in each module and in the objects that it holds, such as a schedule of noise."""
+    """Lists the numbers in each module and in the objects that it holds, such as a schedule."""
     holders = [each for part in model.modules() for each in (part, *vars(part).values())]
     return [
         (attributes, name, value)
@@ -113,7 +113,7 @@ def _numbers(model: nn.Module) -> list[tuple[dict[str, Any], str, float]]:
 
 
 def _counters(model: nn.Module) -> Tensor:
-    """All by which a model may count its calls: its numbers, and the lengths of its lists."""
+    """Returns the values in which a model might count its calls: numbers and lists' lengths."""
     values = [value for part in model.modules() for value in vars(part).values()]
     lengths = [len(value) for value in values if isinstance(value, (list, deque))]
     return torch.tensor([hash(number) for *_, number in _numbers(model)] + lengths)
@@ -135,7 +135,7 @@ def _close(expected: list[Tensor], found: list[Tensor], floor: float) -> bool:
 
 @contextlib.contextmanager
 def _undone(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Gives every module copies of its attributes to change, and restores the random numbers."""
+    """Undoes what the block does to the modules' attributes, buffers and the random generators."""
     kept = [(vars(module), dict(vars(module))) for module in model.modules()]
     numbers = _numbers(model)
     # A scripted module's buffers are not among its attributes.
@@ -163,7 +163,7 @@ def _undone(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _scratch(value: Any) -> Any:
-    """Copies plain data. Weights are shared, and so is any other object, such as a simulator."""
+    """Copies plain data. Weights and other objects, such as a simulator, are not copied."""
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
         return value if value.requires_grad else value.clone()
     if isinstance(value, (np.ndarray, set, torch.Generator, np.random.Generator, random.Random)):

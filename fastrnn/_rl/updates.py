@@ -38,14 +38,14 @@ class Steps:
         optimizer: Optimizer,
         conditions: Callable[[], Conditions],
     ) -> Callable[..., Any]:
-        """Wraps `function` for one update. It must step `fused.twin()`, and update any scaler."""
+        """Wraps `function` for one update. `function` must step `fused.twin()` and any scaler."""
         no_scaler = torch.amp.GradScaler(self._device.type, enabled=False)
         step = self._step.prepare(self._name, function, [optimizer], no_scaler, conditions)
         self.fused = self._step.fused[optimizer]
         return step
 
     def refuse(self, cause: str) -> None:
-        """Says once why the framework's own steps are kept, where a graph was wanted."""
+        """Reports why the framework's own steps run in place of a graph. It warns or raises."""
         message = f"{self._name} cannot be a CUDA graph: {cause}"
         if self._mode is True:
             raise RuntimeError(f"{message}. With cuda_graph='auto' it would run eagerly")
@@ -55,7 +55,7 @@ class Steps:
 
 
 class Copies(dict[object, Tensor]):
-    """Gives a graph one address for values that a framework puts in a new tensor at each update."""
+    """Keeps copies at fixed addresses of tensors that a framework makes anew for each update."""
 
     def of(self, key: object, tensor: Tensor) -> Tensor:
         kept = self.get(key)
@@ -69,7 +69,7 @@ class Copies(dict[object, Tensor]):
 
 
 def objection_to(optimizer: Optimizer) -> str | None:
-    """Why a graph cannot step `optimizer`, or None."""
+    """Returns why a graph cannot step `optimizer`, or None."""
     if FusedAdam.serves(optimizer):
         return None
     return f"expected torch's Adam or AdamW with its own step, found {type(optimizer).__name__}"

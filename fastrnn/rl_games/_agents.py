@@ -1,6 +1,7 @@
-"""rl_games' PPO agents and central value, whose gradient steps are CUDA graphs.
+"""rl_games' PPO agents and central value, with gradient steps that are CUDA graphs.
 
-The losses stay rl_games' own. These classes go beneath any subclass of the user's.
+The losses stay rl_games' own. Each class here is inserted between rl_games' class and any subclass
+that the user has written.
 """
 
 import functools
@@ -26,7 +27,7 @@ _DIVERGENCE, _RATE = 3, 4  # their places in an agent's `train_result`
 
 
 def serve(agent: Any, central: Any, has_memory: bool) -> None:
-    """Leaves a player as it is, and so any agent that is not one of rl_games' PPO."""
+    """Gives a recurrent PPO agent graphed steps. Players and other agents stay as they are."""
     if not isinstance(agent, a2c_common.A2CBase):
         return
     mode, device = agent.config.get("cuda_graph", "auto"), torch.device(agent.ppo_device)
@@ -69,12 +70,16 @@ class _Agent(a2c_common.A2CBase):
         self.train_result = *result[:_RATE], self.last_lr, *result[_RATE + 1 :]
 
     def set_train(self) -> None:
-        """From 1.6.5 this comes before each step, and takes as long as the rest of its Python."""
+        """Skips the call if the model is already training.
+
+        From 1.6.5, rl_games makes it before each step, and it takes as long as the step's other
+        Python.
+        """
         if not (self._graphed.is_under_way and moves_statistics(self.model)):
             super().set_train()
 
     def _has_stock_loop(self) -> bool:
-        """Whether no code of the user's runs between two steps."""
+        """Tells whether only rl_games' code and ours runs between two steps."""
         return (
             is_defined_with(super().train_epoch, a2c_common.A2CBase)
             and is_defined_with(self.set_train, _Agent)
@@ -84,7 +89,8 @@ class _Agent(a2c_common.A2CBase):
         )
 
     def _takes_our_step(self) -> bool:
-        # Another of either may keep numbers, or set the rate of the twin that it would be shown.
+        # A user's version of either method may keep numbers in Python, or set the learning rate on
+        # `FusedAdam`'s twin, where it would be lost.
         if not is_defined_with(self.trancate_gradients_and_step, a2c_common.A2CBase):
             cause = "expected rl_games' own trancate_gradients_and_step, found another"
         elif not is_defined_with(super().calc_gradients, self._STOCK):
@@ -97,7 +103,7 @@ class _Agent(a2c_common.A2CBase):
         return False
 
     def _rate_limits(self) -> _schedule.Limits | None:
-        """Those of the schedule, while the step also adapts the rate."""
+        """Returns the schedule's limits if the graphed step adapts the rate, or else None."""
         return None
 
     def _graphed_step(self, batch: dict[str, Any], limits: _schedule.Limits | None) -> list[Any]:
@@ -113,7 +119,7 @@ class Discrete(_Agent, a2c_discrete.DiscreteA2CAgent):
 
 
 class Continuous(_Agent, a2c_continuous.A2CAgent):
-    """Also takes over the schedule where rl_games would read the device after each minibatch."""
+    """The continuous agent. It also adapts the rate on the device, to save a read a minibatch."""
 
     _STOCK = a2c_continuous.A2CAgent
     _schedules = _adapts = False
@@ -131,7 +137,7 @@ class Continuous(_Agent, a2c_continuous.A2CAgent):
                 if self._adapts and self._rates is not None:
                     last_rate, self.last_lr = self._rates.tolist()
                     self.update_lr(self.last_lr)
-                    self._graphed.steps.fused.send_rates()  # so that it knows what it holds
+                    self._graphed.steps.fused.send_rates()  # to update its record of the rates
         return *result, last_rate, factor
 
     def calc_gradients(self, input_dict: dict[str, Any]) -> None:
@@ -149,7 +155,7 @@ class Continuous(_Agent, a2c_continuous.A2CAgent):
             self.update_lr(self.last_lr)
 
     def _may_schedule(self) -> bool:
-        """Whether nothing but rl_games' own loop would see the rate between two minibatches."""
+        """Tells whether only rl_games' own loop would read the rate between two minibatches."""
         if self.schedule_type != "legacy" or self.multi_gpu or not self._has_stock_loop():
             return False
         if _schedule.ignores_divergence(self.scheduler) or _schedule.is_restated(self.scheduler):
@@ -160,7 +166,10 @@ class Continuous(_Agent, a2c_continuous.A2CAgent):
         return False
 
     def _may_adapt(self) -> bool:
-        """The optimizer's rate may be another than the agent's, in the step after a restore."""
+        """Tells whether the graphed step can adapt the rate.
+
+        Just after a restore it cannot, because the optimizer's rate may differ from the agent's.
+        """
         rates = {group["lr"] for group in self.optimizer.param_groups}
         return rates == {self.last_lr} and not _schedule.ignores_divergence(self.scheduler)
 
@@ -179,7 +188,7 @@ class Continuous(_Agent, a2c_continuous.A2CAgent):
 
 
 class CentralValue(central_value.CentralValueTrain):
-    """Reads its losses once an update."""
+    """The central value's trainer, which reads its losses from the device once an update."""
 
     TITLE = "the update of rl_games' central value"
     _graphed: Step
@@ -196,7 +205,10 @@ class CentralValue(central_value.CentralValueTrain):
                 return super().train_net()
 
     def _train_critic_unread(self, losses: list[Tensor], batch: dict[str, Any]) -> float:
-        """rl_games adds up what this returns, so the last minibatch returns the sum of all."""
+        """Trains on a minibatch, without reading its loss from the device.
+
+        rl_games adds up the results. So this returns 0, until the last minibatch returns the sum.
+        """
         self.train()
         losses.append(self.calc_gradients(batch).detach())
         is_last = len(losses) == self.mini_epoch * len(self.dataset)

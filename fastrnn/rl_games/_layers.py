@@ -1,4 +1,4 @@
-"""Has rl_games' recurrent wrappers make one call of our layer for a whole sequence."""
+"""Makes rl_games' recurrent wrappers call our layer once for a whole sequence."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from fastrnn._rl.adapters import decline, serve_layer, serve_wrappers
 
 
 def serve(owner: Any, title: str) -> bool:
-    """Whether any layer is served. `owner` is an agent, a player, or a central value's trainer."""
+    """Converts the layers of an agent, a player or a central value. Tells whether any were."""
     model = getattr(owner, "model", None)
     if not isinstance(model, nn.Module):
         return False
@@ -29,7 +29,10 @@ class RnnWithDones(recurrent.RnnWithDones):
     def forward(
         self, input: Tensor, states: Any, done_masks: Tensor | None = None, *rest: Any, **named: Any
     ) -> Any:
-        """`done_masks` is `[T, B, 1]`, and marks first steps. rl_games ignores the rest too."""
+        """Runs the layer. `done_masks` is `[T, B, 1]`, and marks each episode's first step.
+
+        Further arguments are ignored, as they are by rl_games.
+        """
         # The layer may have been replaced since it was served.
         if done_masks is None or not serve_layer(self.rnn, "a network's layer", "rl_games"):
             return super().forward(input, states, done_masks, *rest, **named)

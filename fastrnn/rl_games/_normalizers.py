@@ -1,4 +1,7 @@
-"""Lets a graph move rl_games' running statistics, which rl_games keeps in ever new tensors."""
+"""Lets a graph update rl_games' running statistics.
+
+rl_games puts them in new tensors at each step, but a graph needs fixed addresses.
+"""
 
 import contextlib
 import io
@@ -21,15 +24,15 @@ class Normalizers:
         self._plain: dict[nn.Module, nn.Module] = {}
 
     def prepare(self, model: Any) -> None:
-        """Comes before an update's steps."""
+        """Gives the statistics fixed addresses. Call it before an update's steps."""
         for part in _normalizers(model):
             self._copies.hold_buffers(part)
         seen = getattr(model, "running_mean_std", None)
         if not isinstance(seen, torch.jit.ScriptModule) or _kind(seen) not in _KINDS:
             self._plain = {}
             return
-        # TorchScript fuses ops as it goes, where nothing can watch them. So the graph runs a plain
-        # module, with the same buffers.
+        # TorchScript fuses ops at run time, which hides them from `Watch`. So the graph runs a
+        # plain module that shares the scripted one's buffers.
         if seen not in self._plain:
             with contextlib.redirect_stdout(io.StringIO()):
                 self._plain = {seen: getattr(running_mean_std, _kind(seen))(model.obs_shape)}
@@ -42,7 +45,7 @@ class Normalizers:
 
     @contextlib.contextmanager
     def in_place(self, model: Any) -> Iterator[None]:
-        """Around a step. The statistics that it computes end up in the buffers that it found."""
+        """Wraps a step, and copies the statistics that it computes into the original buffers."""
         stand_ins = {"running_mean_std": self._plain[model.running_mean_std]} if self._plain else {}
         parts = [part for root in (model, *self._plain.values()) for part in _normalizers(root)]
         found = [(p, name, x) for p in parts for name, x in p.named_buffers(recurse=False)]

@@ -9,9 +9,19 @@ from fastrnn.rl_games import _agents, _layers
 
 
 class Runner(torch_runner.Runner):
-    """Its agents and players reset inside the layer, where rl_games cuts a sequence at each end.
+    """rl_games' Runner, whose agents and players reset inside the recurrent layer.
 
-    Its agents take each gradient step as a CUDA graph, unless `cuda_graph` in `config` is False.
+    It takes the arguments and the configuration of rl_games' class. Each layer is called once for
+    a whole `[seq_length, sequences, F]` minibatch. On a GPU, each gradient step of PPO is a CUDA
+    graph, unless `cuda_graph` under `params.config` is False.
+
+    Example:
+        Here `config` is an rl_games YAML file, loaded as a dict.
+
+        >>> from fastrnn.rl_games import Runner
+        >>> runner = Runner()
+        >>> runner.load(config)
+        >>> results = runner.run({"train": True})
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -20,7 +30,7 @@ class Runner(torch_runner.Runner):
 
 
 class _Factory(ObjectFactory):
-    """Adapts whatever it builds, so also the agents and players that a user registers."""
+    """Adapts every agent and player that it builds, including those that a user registers."""
 
     def create(self, name: str, **kwargs: Any) -> Any:
         agent = super().create(name, **kwargs)

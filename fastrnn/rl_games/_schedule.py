@@ -1,4 +1,4 @@
-"""rl_games' default schedule, which sets the rate after each minibatch, with no read each time."""
+"""Restates rl_games' adaptive schedule on tensors, so that it needs no read from the device."""
 
 import itertools
 from typing import Any
@@ -28,7 +28,7 @@ def ignores_divergence(scheduler: Any) -> bool:
 
 
 def is_restated(scheduler: Any) -> bool:
-    """Whether `adapt` does what `scheduler` does, on both sides of each of its limits."""
+    """Tells whether `adapt` agrees with `scheduler`, by trying both sides of each limit."""
     if type(scheduler) is not schedulers.AdaptiveScheduler or "update" in vars(scheduler):
         return False
     target, least, most = limits = limits_of(scheduler)

@@ -15,13 +15,13 @@ from fastrnn._rl.graphs import CudaGraph, on_host
 from fastrnn._rl.graphs.conditions import Conditions
 from fastrnn.rl_games._normalizers import Normalizers
 
-# The step names these as keys of its batch. The trainer's attributes of the same names are the
-# rollout's, and a graph that followed them would be captured again at every update.
+# The step uses these names as keys of its batch, so `UserCode` would also follow the trainer's
+# attributes of the same names. Those change with each rollout, and would force a new capture.
 _OF_THE_ROLLOUT = "obs", "dones", "rnn_states", "states"
 
 
 class Step:
-    """`owner` is the agent or the central value's trainer, in every method."""
+    """One graphed gradient step. In every method, `owner` is the agent or the central value."""
 
     def __init__(self, name: str, mode: CudaGraph, device: torch.device) -> None:
         self.steps = updates.Steps(name, mode, device)
@@ -32,7 +32,11 @@ class Step:
 
     @contextlib.contextmanager
     def update(self, is_stock: bool) -> Iterator[None]:
-        """Around an update. Unless all between its steps `is_stock`, each is prepared anew."""
+        """Wraps an update.
+
+        `is_stock` says that no user's code runs between its steps, so the step is prepared only
+        once.
+        """
         self._prepared = {} if is_stock else None
         try:
             yield
@@ -41,11 +45,11 @@ class Step:
 
     @property
     def is_under_way(self) -> bool:
-        """Whether rl_games' own loop has taken a step of this update."""
+        """Whether rl_games' own loop has already taken a step in this update."""
         return bool(self._prepared)
 
     def serves(self, owner: Any) -> bool:
-        """Says why not, if not."""
+        """Tells whether a graph can step the owner's optimizer, and reports the cause if not."""
         objection = None if self.is_under_way else updates.objection_to(owner.optimizer)
         if objection:
             self.steps.refuse(objection)
@@ -54,7 +58,7 @@ class Step:
     def __call__(
         self, owner: Any, function: Callable[..., Any], *arguments: Any, **attributes: Any
     ) -> Any:
-        """Calls `function`, which is the same each time, with `attributes` set on the owner."""
+        """Calls `function` with `attributes` set on the owner. Pass the same function each time."""
         model = uncompiled(owner.model)
         # Up to 1.6.1 the statistics move in the first epoch alone, which takes a second graph.
         moves = moves_statistics(model)
@@ -95,7 +99,7 @@ class Step:
         cuts = {"all_reduce": reduce} if owner.multi_gpu else {}
         try:
             with (
-                replaced(owner, model=model),  # a graph does what compiling was for
+                replaced(owner, model=model),  # a graph gains as much as compiling
                 replaced(torch.distributed, **cuts),
                 _distributions_unchecked(),
                 self._normalizers.in_place(model),
@@ -115,7 +119,10 @@ def moves_statistics(model: Any) -> bool:
 
 @contextlib.contextmanager
 def _distributions_unchecked() -> Iterator[None]:
-    """Their checks read from the device. The rollout's still see a policy that is not finite."""
+    """Turns off the argument checks of torch's distributions, which read from the device.
+
+    The checks stay on during the rollout, so a policy that is not finite is still caught.
+    """
     kind = torch.distributions.Distribution
     checks = getattr(kind, "_validate_args", True)
     kind.set_default_validate_args(False)

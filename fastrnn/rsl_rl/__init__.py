@@ -1,8 +1,10 @@
 """rsl_rl's runners and algorithms, on fastrnn's layers. Needs the extra `fastrnn[rsl-rl]`.
 
-They change what the recurrent layers are called with: whole rows of the rollout with their first
-state and `done`, in place of padded episodes or single steps. From rsl_rl 5 on, PPO also takes its
-gradient steps as CUDA graphs.
+They give each recurrent layer whole rows of the rollout, with the first state and `done`, in place
+of padded episodes or single steps. From rsl_rl 5 on, PPO's gradient steps are also CUDA graphs.
+
+In the examples, `env` is an rsl_rl `VecEnv`, and `train_cfg` and `distillation_cfg` are the
+configurations that you would give to rsl_rl's own runners.
 """
 
 from fastrnn.rsl_rl._distillation import Distillation

@@ -1,4 +1,4 @@
-"""Distillation, which calls its student once for each gradient step."""
+"""Distillation that calls its student once for each gradient step."""
 
 import functools
 import itertools
@@ -16,9 +16,17 @@ from fastrnn.rsl_rl._storage import map_steps
 
 
 class Distillation(_versions.Distillation):
-    """rsl_rl's Distillation, which takes the steps between two gradient steps in one call.
+    """rsl_rl's Distillation, which runs the student on `gradient_length` steps in one call.
 
-    The student is given those steps as one large batch, and its memory puts them back in order.
+    It takes the arguments of rsl_rl's class. The student receives those steps as one batch of
+    `[gradient_length * num_envs, F]`, and its recurrent module puts them back in time order.
+
+    Example:
+        From rsl_rl 3.3 on, name it in the configuration of rsl_rl's own runner:
+
+        >>> from rsl_rl.runners import DistillationRunner
+        >>> distillation_cfg["algorithm"]["class_name"] = "fastrnn.rsl_rl:Distillation"
+        >>> runner = DistillationRunner(env, distillation_cfg)
     """
 
     gradient_length: int
@@ -35,7 +43,7 @@ class Distillation(_versions.Distillation):
         _models.serve_memories(self)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        """rsl_rl's loop, over pieces of several steps where it expects single ones."""
+        """Runs rsl_rl's update, and gives it several steps wherever it expects one."""
         student = _versions.student(self)
         memories = [each for each in _models.serve_memories(self) if each in student.modules()]
         if memories and (reason := self._objection(memories)):
@@ -47,12 +55,12 @@ class Distillation(_versions.Distillation):
         sizes: list[int] = []
 
         def pieces() -> Iterator[Any]:
-            """One epoch. A gradient step may span several, and so take a piece from each."""
+            """Yields one epoch's pieces. A gradient step may take pieces from several epochs."""
             before, steps = sum(sizes), storage.num_transitions_per_env
             cuts = [0, *range(length - before % length, steps, length), steps]
             for start, stop in itertools.pairwise(cuts):
                 sizes.append(stop - start)
-                # The loop steps the optimiser when this divides its count of batches.
+                # rsl_rl steps the optimizer when `gradient_length` divides its count of batches.
                 self.gradient_length = len(sizes) + 1 if (before + stop) % length else 1
                 yield _piece(storage, slice(start, stop), tell)
 
@@ -72,7 +80,7 @@ class Distillation(_versions.Distillation):
         return result
 
     def _objection(self, memories: list[Memory]) -> str | None:
-        """Why the student would learn other weights from pieces, or None."""
+        """Returns why the student would learn different weights from pieces, or None."""
         if not is_defined_with(super().update, _versions.Distillation):
             return "expected rsl_rl's own update, found another"
         if not is_defined_with(self.storage.generator, _versions.RolloutStorage):
@@ -99,7 +107,10 @@ class Distillation(_versions.Distillation):
 
 
 def _piece(storage: Any, steps: slice, tell: Callable[[Tensor], None]) -> Any:
-    """Several steps in the form of one, with the `dones` of the last. `tell` is given them all."""
+    """Returns several steps as one batch, with only the last step's `dones`.
+
+    The `dones` of all the steps go to `tell`.
+    """
     tell(done := storage.dones[steps])
     merged = map_steps(storage, lambda x: x[steps].flatten(0, 1).unsqueeze(0))
     merged.dones = done[-1:]

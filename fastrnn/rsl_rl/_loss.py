@@ -12,7 +12,7 @@ from fastrnn._rl.adapters import replaced
 
 
 class Settings(NamedTuple):
-    """The algorithm's attributes of these names. An older version lacks the last."""
+    """The attributes of rsl_rl's PPO that the loss reads. Older versions lack the last one."""
 
     clip_param: float
     value_loss_coef: float
@@ -50,7 +50,7 @@ class Minibatch(NamedTuple):
 def ppo_loss(
     log_prob: Tensor, values: Tensor, entropy: Tensor, old: Minibatch, settings: Settings
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Returns the loss, and its terms: the value's, the clipped surrogate and the entropy."""
+    """Returns the total loss, and its three terms: value loss, clipped surrogate and entropy."""
     clip, advantages = settings.clip_param, old.advantages.squeeze(-1)
     if settings.normalize_advantage_per_mini_batch:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
@@ -66,7 +66,10 @@ def ppo_loss(
 
 
 def sampling_on_device(actor: Any) -> contextlib.AbstractContextManager[None]:
-    """Has rsl_rl's Gaussian draw the same numbers without `torch.normal`, which reads `std`."""
+    """Makes rsl_rl's Gaussian draw the same numbers without reading from the device.
+
+    `torch.normal` reads `std` back to check its sign.
+    """
     gaussian = getattr(actor, "distribution", None)
     sample = getattr(getattr(gaussian, "sample", None), "__func__", None)
     if sample is not rsl_rl.modules.GaussianDistribution.sample:

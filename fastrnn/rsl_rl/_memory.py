@@ -22,9 +22,9 @@ def each(state: State, function: Callable[[Tensor], Tensor]) -> State:
 
 
 class Memory(_versions.Memory):
-    """Trains on whole rows of the rollout, whether it is given rows or padded episodes.
+    """rsl_rl's recurrent module, which trains on whole rows even if given padded episodes.
 
-    It takes and returns what rsl_rl's does, so `done` has no argument: `told` sets it.
+    `forward` keeps rsl_rl's signature, which has no `done`. Callers set the mask through `told`.
     """
 
     _done: Tensor | None = None  # [T, B, 1], while the input is whole rows
@@ -48,14 +48,14 @@ class Memory(_versions.Memory):
                 return super().forward(input, masks, state)
             return self._join_episodes(input, masks, state)
         out = self.rnn(input, state, self._done)[0]
-        # Masks mean a model of the user's, whose views and noise depend on rsl_rl's strides.
+        # Only a user's model gets masks. Its views and noise may depend on rsl_rl's strides.
         return out if masks is None else out.transpose(0, 1).contiguous().transpose(0, 1)
 
     def leave_padding(self, reason: str) -> None:
         decline(self, "the padding of episodes", "rsl_rl", reason)
 
     def _advance(self, input: Tensor, done: Tensor) -> Any:
-        """Takes `[T * B, I]` as if it were one step, and carries the state on by T steps."""
+        """Runs T steps that arrive as one batch of `[T * B, I]`, and keeps the final state."""
         steps = input.unflatten(0, done.shape[:2])
         out, state = self.rnn(steps, getattr(self, _versions.STATE), done)
         dtype = next(self.rnn.parameters()).dtype  # since acting has no autocast
@@ -64,7 +64,7 @@ class Memory(_versions.Memory):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _join_episodes(self, input: Tensor, masks: Tensor, state: State) -> Any:
-        """Puts padded episodes, `[T, N, I]`, end to end in the rows that they were cut from."""
+        """Joins padded episodes `[T, N, I]` into the rows that they came from, and runs those."""
         if not serve_layer(self.rnn, "a memory's layer", "rsl_rl"):
             return super().forward(input, masks, state)
         episode, step = masks.T.nonzero().T.unflatten(1, (-1, len(masks))).mT  # each is [T, B]

@@ -9,9 +9,9 @@ from fastrnn.rsl_rl._memory import Memory
 
 
 def models(algorithm: object) -> nn.ModuleDict:
-    """Every module that the algorithm holds, whatever its version or its class."""
+    """Returns every module that the algorithm holds, whatever its version or class."""
     found = nn.ModuleDict()
-    # Not by `add_module`, which refuses names such as "values". Public names come first.
+    # `add_module` would refuse names such as "values". Public names are added first.
     for name, value in sorted(vars(algorithm).items(), key=lambda item: item[0].startswith("_")):
         if isinstance(value, nn.Module):
             _torch_private.children_of(found)[name] = value
@@ -31,10 +31,11 @@ def has_users_code(model: nn.Module) -> bool:
 
 
 class Judge:
-    """Compares rsl_rl's way of calling an algorithm's models with ours, and keeps the verdict.
+    """Checks that a model gives the same results when called in rsl_rl's way and in ours.
 
-    A user's code may change its behaviour as training goes on, so it is compared at every update.
-    rsl_rl's own is compared when its modules change. The first discrepancy is final.
+    A user's model may change its behaviour during training, so it is checked at every update. A
+    stock model is checked only when its modules change. After one discrepancy, the verdict is
+    final.
     """
 
     def __init__(self) -> None:

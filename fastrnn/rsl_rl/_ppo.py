@@ -1,4 +1,4 @@
-"""PPO, whose minibatches are whole rows wherever its models cannot tell the difference."""
+"""PPO whose minibatches are whole rows, for any model that gives the same results on them."""
 
 import functools
 from typing import Any
@@ -16,9 +16,20 @@ from fastrnn.rsl_rl._update import Stock, Update
 class PPO(_versions.PPO):
     """rsl_rl's PPO, with recurrent layers that train on whole rows and no padding.
 
-    From rsl_rl 5 on, each gradient step is a CUDA graph, unless `cuda_graph` is False. Otherwise
-    rsl_rl's own `update` is handed whole rows. A loop of the user's, or a model that computes
-    something else from whole rows, is handed rsl_rl's padded episodes, and the memory joins them.
+    It takes the arguments of rsl_rl's class. A minibatch is `[steps, envs, F]`, with one state of
+    `[layers, envs, H]` for its first step. If your model or your update loop needs rsl_rl's padded
+    episodes, it gets them, and only the recurrent layer skips the padding.
+
+    Args:
+        cuda_graph: whether each gradient step is a CUDA graph, from rsl_rl 5 on. With `"auto"`, a
+            step that cannot be captured runs eagerly. With True, that is an error.
+
+    Example:
+        From rsl_rl 3.3 on, name it in the configuration of rsl_rl's own runner:
+
+        >>> from rsl_rl.runners import OnPolicyRunner
+        >>> train_cfg["algorithm"]["class_name"] = "fastrnn.rsl_rl:PPO"
+        >>> runner = OnPolicyRunner(env, train_cfg)
     """
 
     _cuda_graph: CudaGraph = "auto"
@@ -29,7 +40,10 @@ class PPO(_versions.PPO):
         self._serve()
 
     def init_storage(self, *args: Any, **kwargs: Any) -> None:
-        """Called up to rsl_rl 3.1, which constructs an algorithm without its storage."""
+        """Adapts the storage that rsl_rl 3.1 and earlier create after the algorithm.
+
+        :meta private:
+        """
         super().init_storage(*args, **kwargs)
         self._serve()
 
@@ -41,7 +55,10 @@ class PPO(_versions.PPO):
         self._cuda_graph, self._graphed_update = mode, Update(mode, torch.device(self.device))
 
     def compute_returns(self, *args: Any, **kwargs: Any) -> Any:
-        """Comes before each update, so also before one of the user's that never reaches ours."""
+        """Reports a user's `update` that never calls ours, since this runs before every update.
+
+        :meta private:
+        """
         if _versions.HAS_OUR_STEP and never_calls_its_base(self, "update"):
             self._graphed_update.steps.refuse("expected rsl_rl's own update, found another")
         return super().compute_returns(*args, **kwargs)
@@ -73,7 +90,7 @@ class PPO(_versions.PPO):
         return result
 
     def _objection(self, stock: Stock, memories: list[Memory], takes_rows: bool) -> str | None:
-        """Why rsl_rl must take the gradient steps itself, or None."""
+        """Returns why rsl_rl must take the gradient steps itself, or None."""
         if not _versions.HAS_OUR_STEP:
             return "expected rsl_rl 5 or later, found an older one"
         if not memories:
@@ -83,7 +100,7 @@ class PPO(_versions.PPO):
         return self._graphed_update.objection(self, stock, memories)
 
     def _takes_rows(self, memories: list[Memory], masked: bool) -> bool:
-        """Whether the update learns from whole rows what it would from padded episodes."""
+        """Tells whether the update learns the same from whole rows as from padded episodes."""
         if not is_defined_with(super().update, _versions.PPO):
             return False
         if self.symmetry or (self.rnd and _versions.RND_LEARNS_PADDING):

@@ -1,4 +1,4 @@
-"""The runners, which serve whatever algorithm they are given."""
+"""The runners, which put fastrnn's layers into whatever algorithm they are given."""
 
 from typing import Any
 
@@ -9,7 +9,16 @@ from fastrnn.rsl_rl._ppo import PPO
 
 
 class OnPolicyRunner(_versions.OnPolicyRunner):
-    """rsl_rl's runner, with fastrnn's layers in the algorithm that its configuration names."""
+    """rsl_rl's runner, with fastrnn's layers in the algorithm that its configuration names.
+
+    It takes the arguments of rsl_rl's class, on rsl_rl 2.3 to 6. `train_cfg["algorithm"]` may also
+    have the key `cuda_graph`, which is described under `PPO`.
+
+    Example:
+        >>> from fastrnn.rsl_rl import OnPolicyRunner
+        >>> runner = OnPolicyRunner(env, train_cfg)
+        >>> runner.learn(1)
+    """
 
     def __init__(self, env: Any, train_cfg: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         settings = train_cfg.get("algorithm", {})
@@ -24,14 +33,21 @@ class OnPolicyRunner(_versions.OnPolicyRunner):
             settings.update(self._own_settings)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Sees the algorithm also where a subclass constructs it, or replaces it later."""
+        """Adapts the algorithm when it is assigned, even by a subclass or after construction."""
         if name == "alg" and value is not None:
             _serve(value, **getattr(self, "_own_settings", {}))
         super().__setattr__(name, value)
 
 
 class DistillationRunner(OnPolicyRunner, _versions.DistillationRunner):
-    """rsl_rl's runner for distillation, with fastrnn's layers in its algorithm."""
+    """rsl_rl's runner for distillation, with fastrnn's layers in its algorithm.
+
+    It takes the arguments of rsl_rl's class. As there, load a teacher before you call `learn`.
+
+    Example:
+        >>> from fastrnn.rsl_rl import DistillationRunner
+        >>> runner = DistillationRunner(env, distillation_cfg)
+    """
 
 
 def _serve(algorithm: Any, **settings: Any) -> None:

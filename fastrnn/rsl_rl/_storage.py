@@ -1,4 +1,4 @@
-"""Whole rows from rsl_rl's storage, and a storage that keeps only the states which those need."""
+"""Reads whole rows from rsl_rl's storage, and defines a storage that keeps fewer states."""
 
 import contextlib
 import copy
@@ -18,9 +18,10 @@ from fastrnn.rsl_rl._versions import SAVED_STATES, RolloutStorage
 
 
 class LeanStorage(RolloutStorage):
-    """Saves the states of a rollout's first step alone, since later episodes start from zeros.
+    """Saves only the states of a rollout's first step, since later episodes start from zeros.
 
-    It turns back into rsl_rl's storage if one does not, or if padded episodes are asked for.
+    It turns back into rsl_rl's storage if an episode starts from another state, or if someone asks
+    for padded episodes.
     """
 
     def _save_hidden_states(self, hidden_states: tuple[State | None, ...] | None) -> None:
@@ -49,7 +50,10 @@ class LeanStorage(RolloutStorage):
 
 
 def has_rows(storage: Any) -> bool:
-    """Whether the storage is rsl_rl's, has states, and its later episodes start from zeros."""
+    """Tells whether whole rows can be read from the storage.
+
+    It must be rsl_rl's own or ours, hold states, and have every later episode start from zeros.
+    """
     if type(storage) not in (RolloutStorage, LeanStorage):
         return False
     if "recurrent_mini_batch_generator" in vars(storage):
@@ -68,7 +72,7 @@ def minibatches(
     num_mini_batches: int,
     num_epochs: int = 8,
 ) -> Iterator[Any]:
-    """rsl_rl's minibatches as whole rows. `tell` is given the `done` of each."""
+    """Yields rsl_rl's minibatches as whole rows, and passes each one's `done` to `tell`."""
     for rows in slices(storage.num_envs, num_mini_batches) * num_epochs:
         tell(done := storage.dones[:, rows])
         states = tuple(_first_state(getattr(storage, name), rows) for name in SAVED_STATES)
@@ -77,8 +81,8 @@ def minibatches(
 
 @contextlib.contextmanager
 def giving_rows(storage: Any, memories: list[Memory], masked: bool) -> Iterator[None]:
-    """Has the storage give whole rows to rsl_rl's update."""
-    # As padding does, this keeps a model that writes to its input from the rollout.
+    """Makes the storage give whole rows to rsl_rl's update, within the block."""
+    # A user's model may write to its input. The copy protects the rollout, as padding would.
     source = map_steps(storage, torch.clone) if masked else storage
     with told(memories) as tell:
         rows = functools.partial(minibatches, source, tell, masked)
@@ -87,7 +91,7 @@ def giving_rows(storage: Any, memories: list[Memory], masked: bool) -> Iterator[
 
 
 def slices(total: int, count: int) -> list[slice]:
-    """The rows of each of `count` minibatches."""
+    """Returns the rows of each of `count` minibatches."""
     if not 1 <= count <= total:
         raise ValueError(
             f"expected num_mini_batches from 1 to the {total} environments, found {count}"
@@ -98,12 +102,12 @@ def slices(total: int, count: int) -> list[slice]:
 
 
 def masks(done: Tensor) -> Tensor:
-    """Says that no step is padding. A model that selects by these waits for the device."""
+    """Returns masks that mark no step as padding. Indexing by them waits for the device."""
     return torch.ones_like(done[..., 0], dtype=torch.bool)
 
 
 def rollout(storage: Any) -> Minibatch:
-    """All rows, as views of the storage. Each state is a list of its parts."""
+    """Returns all rows as views of the storage. Each state is a list of its parts."""
     states = tuple([part[0] for part in getattr(storage, name) or ()] for name in SAVED_STATES)
     return Minibatch._make([*(getattr(storage, name) for name in Minibatch._fields[:-1]), states])
 
@@ -114,7 +118,7 @@ def tensors_of(whole: Minibatch) -> list[Tensor]:
 
 
 def select(whole: Minibatch, rows: Tensor) -> Minibatch:
-    """Copies the rows that a tensor names, so that one graph serves every minibatch."""
+    """Copies the rows whose indices are in `rows`. One graph thus serves every minibatch."""
     seen, *steps, distribution, states = whole
 
     def take(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
@@ -135,7 +139,7 @@ def _first_state(saved: list[Tensor] | None, rows: slice) -> State | None:
 
 
 def example(storage: Any) -> Any:
-    """A copy of three rows of PPO's storage, with episode ends made up so that each row differs."""
+    """Copies three rows of PPO's storage, and gives each row different episode ends."""
     few = map_steps(storage, lambda x: x[:, :3].clone())
     _map_states(few, lambda saved: saved[:1, :, :3].clone())
     few.__class__ = LeanStorage
@@ -145,7 +149,7 @@ def example(storage: Any) -> Any:
 
 
 def map_steps(storage: Any, function: Callable[[Any], Any]) -> Any:
-    """A storage that holds `function` of each of this one's `[T, B, ...]` arrays."""
+    """Returns a copy of the storage, with `function` applied to each `[T, B, ...]` array."""
 
     def mapped(value: Any) -> Any:
         if type(value) is tuple:

@@ -24,7 +24,7 @@ Stock = Callable[[], Any]  # rsl_rl's own update
 
 
 class Update:
-    """Takes the steps of an update, and leaves all that follows them to rsl_rl's own."""
+    """Takes an update's gradient steps. rsl_rl's own update still does all that follows them."""
 
     def __init__(self, mode: CudaGraph, device: torch.device) -> None:
         self.steps = updates.Steps("rsl_rl's update", mode, device)
@@ -37,12 +37,16 @@ class Update:
         self._discrepancy: str | None = None
 
     def on_the_last_stream(self) -> contextlib.AbstractContextManager[None]:
-        """For a trial. The actor's last distribution ties each gradient to the graphs' stream."""
+        """Runs a trial on the graphs' stream, if the last update was graphed.
+
+        The actor still holds its last distribution, which ties each weight's gradient to that
+        stream.
+        """
         was_graphed, self._was_graphed = self._was_graphed, False
         return cuda.on_side_stream(self._device) if was_graphed else contextlib.nullcontext()
 
     def objection(self, ppo: Any, stock: Stock, memories: list[Memory]) -> str | None:
-        """Why rsl_rl must take the steps itself, though on whole rows, or None."""
+        """Returns why rsl_rl must take the steps itself even on whole rows, or None."""
         if ppo.rnd:
             return "expected no RND, found an rnd_cfg"
         if min(ppo.storage.num_envs // ppo.num_mini_batches, len(ppo.storage.dones)) < 2:
@@ -57,7 +61,7 @@ class Update:
         return self._discrepancy
 
     def agreed(self, ppo: Any, objection: str | None) -> str | None:
-        """Has all processes take the same kind of steps, from the first one's learning rate."""
+        """Returns an objection if any process has one, and adopts rank 0's learning rate."""
         if not ppo.is_multi_gpu:
             return objection
         own = [bool(objection), ppo.learning_rate * (ppo.gpu_global_rank == 0)]
@@ -66,9 +70,9 @@ class Update:
         return objection or ("another process keeps rsl_rl's steps" if objections else None)
 
     def run(self, ppo: Any, stock: Stock, memories: list[Memory]) -> Any:
-        """Returns what rsl_rl's update does."""
+        """Runs one update, and returns what rsl_rl's update would return."""
         models, self._was_graphed = [ppo.actor, ppo.critic], self.steps.is_graphed
-        if self.steps.is_graphed:  # a graph does what compiling was for, and cannot check its code
+        if self.steps.is_graphed:  # a graph gains as much, and compiled code cannot be checked
             models = list(map(uncompiled, models))
         for part in nn.ModuleList(models).modules():
             if isinstance(part, rsl_rl.modules.EmpiricalNormalization):  # its deviation is rebound
@@ -121,7 +125,7 @@ class Update:
     def _learner(
         self, ppo: Any, models: list[Any], memories: list[Memory], rollout: Minibatch
     ) -> Callable[[Tensor, Settings], None]:
-        """Makes the function that gives the weights their gradients, and adapts the rate."""
+        """Returns a function that computes one minibatch's gradients and adapts the rate."""
         (actor, critic), masked = models, list(map(_models.has_users_code, models))
         optimizer, world_size = ppo.optimizer, ppo.gpu_world_size if ppo.is_multi_gpu else 1
 
@@ -159,7 +163,7 @@ class Update:
         return learn
 
     def _compare(self, ppo: Any, stock: Stock, memories: list[Memory]) -> str | None:
-        """Takes rsl_rl's step and ours on a few rows, and says how they differ."""
+        """Takes rsl_rl's step and ours on a few rows, and returns how they differ, or None."""
         models = [uncompiled(ppo.actor), uncompiled(ppo.critic)]
         masked = any(map(_models.has_users_code, models))
 
@@ -180,7 +184,7 @@ class Update:
 
         def on_examples(update: Stock, optimizer: Any) -> list[float]:
             logged = []
-            # In the first the rate falls and the gradients are clipped. In the second it rises.
+            # The small limits lower the rate and clip the gradients. The large ones raise the rate.
             for extreme in (1e-6, 1e6):
                 limits = {"max_grad_norm": extreme, "desired_kl": ppo.desired_kl and extreme}
                 with _on_an_example(ppo, models), replaced(ppo, optimizer=optimizer, **limits):
@@ -203,7 +207,7 @@ def _set_rate(ppo: Any, rate: float) -> None:
 
 @contextlib.contextmanager
 def _on_an_example(ppo: Any, models: list[Any]) -> Iterator[None]:
-    """Has an update take one step on a few rows, in this process alone."""
+    """Makes an update take one step on a few rows, without the other processes."""
     few = _storage.example(ppo.storage)
     # As if the policy had moved since the rollout, so that some ratios and values are clipped.
     moved = torch.arange(few.values.numel(), device=few.values.device).cos().view_as(few.values)

@@ -55,7 +55,7 @@ DROPS_SPARE_ROWS = _VERSION < (5, 5, 2)  # the environments that do not fill a m
 
 
 def minibatch(storage: Any, rows: slice, states: Any, masks: Tensor | None) -> Any:
-    """Some environments' steps, in the form in which PPO's update takes a minibatch."""
+    """Returns some environments' steps, in the form that this version's update expects."""
     names = "observations", "actions", "values", "advantages", "returns", "actions_log_prob"
     observations, *steps = (getattr(storage, name)[:, rows] for name in names)
     if _VERSION >= (5,):
@@ -69,7 +69,7 @@ def minibatch(storage: Any, rows: slice, states: Any, masks: Tensor | None) -> A
 
 
 def evaluate(ppo: Any, batch: Any) -> list[Tensor]:
-    """What PPO's loss takes from a minibatch: log-probabilities, values, and its stored steps."""
+    """Runs the models on a minibatch. Returns log-probabilities, values and the stored steps."""
     if _VERSION >= (5,):
         fields = dict(vars(batch))
         seen = privileged = fields.pop("observations")
@@ -91,7 +91,7 @@ def evaluate(ppo: Any, batch: Any) -> list[Tensor]:
 
 
 def imitate(distillation: Any, batch: Any) -> Tensor:
-    """The student's actions for one batch of Distillation's update, with the reset that follows."""
+    """Runs the student on one batch and then resets it, as rsl_rl does. Returns its actions."""
     seen, done = (batch.observations, batch.dones) if _VERSION >= (5,) else (batch[0], batch[-1])
     model = student(distillation)
     actions: Tensor = model(seen) if _VERSION >= (4,) else model.act_inference(seen)
@@ -105,5 +105,5 @@ def student(distillation: Any) -> Any:
 
 
 def losses(result: Any) -> Any:
-    """The dict of losses in what an update returns."""
+    """Returns the dict of losses from an update's result."""
     return result[0] if _VERSION >= (6,) else result

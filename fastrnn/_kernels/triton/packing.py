@@ -42,7 +42,7 @@ class Packer:
         return [call.x.new_empty(shape) for shape in self._shapes]
 
     def forward(self, call: Call, weights: list[Tensor], h: Tensor | None, closed: Tensor) -> None:
-        """Fills `weights`, the start of `h`, and `closed`, which is in bytes."""
+        """Packs the weights into `weights` and the first state into `h`, and fills `closed`."""
         h_blocks = 0 if h is None else self._h_blocks
         blocks = self._weight_blocks + h_blocks + self._mask_blocks
         self._launch(blocks, call, weights, weights[1] if h is None else h, h_blocks, closed)

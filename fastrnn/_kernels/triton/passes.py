@@ -1,11 +1,11 @@
-"""Launches a route's time loop and the kernels around it, by shapes alone and never by a mask.
+"""Launches a route's time loop and the kernels around it. Launches depend on shapes alone.
 
-Forward is the packing, the input's product, then the time loop. Backward is the time loop, then
-the products for the input's and the weights' gradients.
+Forward is the packing, the input's product, then the time loop. Backward is the time loop, then the
+products for the input's and the weights' gradients.
 
-An array that a kernel will not touch is stood in for by another of its dtype, so that rollouts and
-training run the same compiled code, and round alike. An unaligned array is copied, since Triton
-would compile other code for it than the first use has checked.
+In place of an array that a kernel will not touch, it gets another array of the same dtype. Rollouts
+and training thus run the same compiled code, and round alike. An unaligned array is copied, because
+Triton would compile new code for it, which the check at first use has not seen.
 """
 
 import torch
@@ -96,7 +96,7 @@ class TritonLauncher:
 
 
 def _as_checked(call: Call) -> Call:
-    """Gives a call the form of its check: all but the masks aligned, and `bias_ih` given."""
+    """Gives a call the form that was checked: aligned, and with `bias_ih` if it has `bias_hh`."""
     if call.bias_ih is None and call.bias_hh is not None:
         call = call._replace(bias_ih=torch.zeros_like(call.bias_hh))
     x, *rest = gpu.aligned((call.x, *call[5:]))

@@ -1,8 +1,8 @@
-"""Describes the card and the arrays, from which the launch settings follow.
+"""Describes the card and the arrays, for choosing launch settings.
 
-They follow rules, since autotuning would break graph capture and results would not repeat. Every
-setting fits the 99 KiB of shared memory that an RTX card gives a block, except where
-`has_large_shared_memory` says otherwise.
+The settings follow fixed rules, because autotuning would break graph capture and results would not
+repeat. Every setting fits the 99 KiB of shared memory that an RTX card gives a block, except where
+`has_large_shared_memory` allows more.
 """
 
 from typing import Any, NamedTuple

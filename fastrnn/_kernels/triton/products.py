@@ -17,7 +17,8 @@ def settings(job: Job) -> dict[str, int]:
     large = tensor_cores and min(job.sizes.inputs, job.sizes.hidden) > 128
     tile = 128 if large else 64
     blocks = {"BLOCK_M": tile, "BLOCK_N": tile, "BLOCK_K": 32 if tensor_cores else 16}
-    # As for the loops. 168 leaves room for three small blocks, but true float32 would spill.
+    # A stated limit stops ptxas from spilling. 168 fits three small blocks on a multiprocessor, but
+    # is too few for true float32.
     registers = 168 if tensor_cores and not large else 255
     return blocks | {"num_warps": 8 if large else 4, "num_stages": 3, "maxnreg": registers}
 
@@ -41,7 +42,7 @@ class Products:
             (positions, gate_rows, inputs, gate_rows, width, 1, width, inputs),
         )
         # The weights' gradient has few tiles and a long sum, so the sum is split to fill the card.
-        # A floor keeps the partial results small, and a ceiling the rounding error of one sum.
+        # A least span limits the partial sums' memory, and a largest span their rounding error.
         tiles = self._tiles(gate_rows, inputs), self._tiles(gate_rows, hidden)
         span = ceil_div(positions * tiles[1], _ENOUGH_PROGRAMS)
         self._span = ceil_div(min(max(span, 128), 1 << 16), 32) * 32

@@ -63,15 +63,16 @@ class Resident(Route):
 
 
 class Streamed(Route):
-    """One launch for all steps, in each of which every program reads all recurrent weights."""
+    """One launch for all steps. At each step, every program reads all recurrent weights."""
 
     name, streams = "streamed", True
 
     def is_preferred(self, job: Job) -> bool:
-        """Holds while a program's step takes less than the 20 µs or so of Python to launch one.
+        """Prefers this route while a step is quicker than a launch, which takes Python about 20 µs.
 
-        Without tensor cores that ends sooner, but splitting the units helps only a card with
-        multiprocessors to spare.
+        Without tensor cores that holds only up to a smaller H. But `stepwise` then helps only if
+        the card has idle multiprocessors. In a CUDA graph launches cost less, so `stepwise` may be
+        faster.
         """
         steps, rows, _, hidden, _ = job.sizes
         is_fast = plan.uses_tensor_cores(job) or hidden <= 128
@@ -109,7 +110,7 @@ class Streamed(Route):
 
 
 class Stepwise(Streamed):
-    """One launch for each step, whose programs share out the units as well as the rows."""
+    """One launch for each step. The programs split the hidden units as well as the rows."""
 
     name = "stepwise"
     _FEW_ROWS = 32  # up to here a step takes the smallest tile

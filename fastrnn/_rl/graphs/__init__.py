@@ -35,14 +35,14 @@ CudaGraph = Literal["auto"] | bool
 Result = TypeVar("Result")
 
 _MOST_VARIANTS = 8  # of a function; an agent needs three at most, for one number of rows
-_DELAY_TO_TELL = 32  # calls; it is reached after five captures in a row that did not pay
+_DELAY_TO_TELL = 32  # calls; the delay reaches this after five wasted captures in a row
 # A function is compared again after this many times what its checks and captures took. An agent
 # has up to four functions, so they take under 1% of a run.
 _TIME_BETWEEN_CHECKS = 500
 
 
 class _Function:
-    """What is known of the calls under one name."""
+    """The variants of one graphed function, and what is known about it."""
 
     def __init__(self) -> None:
         self.variants: dict[tuple[Any, ...], Variant] = {}
@@ -62,12 +62,12 @@ class _Function:
         return variant
 
     def pool(self) -> object:
-        """torch lets a capture join a pool only while a graph in it lives."""
+        """Returns a memory pool for a capture. torch reuses one only while it has a graph."""
         live = (variant.recording for variant in self.variants.values())
         return next((each.pool for each in live if each), None) or torch.cuda.graph_pool_handle()
 
     def release(self) -> None:
-        """Gives back the pool, which takes all of its graphs. Each is captured at its next call."""
+        """Drops all of the function's graphs, to free their pool. Later calls capture again."""
         for variant in self.variants.values():
             variant.recording = None
 
@@ -93,10 +93,11 @@ class Graphs:
         function: Callable[..., Result],
         *arguments: Any,
     ) -> Result:
-        """`function(*arguments)`, which sets its own gradient mode. The result is the caller's.
+        """Returns `function(*arguments)`, from a graph if possible. The caller owns the result.
 
-        Tensors among the arguments reach each replay. A change of any other argument, of the
-        `conditions`, or of a value that users' code reads, leads to a new capture.
+        `function` must set its own gradient mode. Tensors among the arguments are copied in for
+        each replay. A change of any other argument, of the `conditions`, or of a value that users'
+        code reads, leads to a new capture.
         """
         if not self._enabled:
             return function(*arguments)
@@ -111,7 +112,7 @@ class Graphs:
             if cause:
                 self._refuse(name, cause)
             return cast(Result, result)
-        # Outside the handler, whose traceback holds all the memory of the attempt.
+        # Run outside the `except` block, whose traceback holds all the attempt's memory.
         for each in self._functions.values():
             each.release()
         gc.collect()
@@ -126,7 +127,10 @@ class Graphs:
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
     ) -> tuple[Any, str | None]:
-        """The result, and any obstacle met on the way. If it raises one, the call is undone."""
+        """Makes the call. Returns its result, and any reason why it cannot be a graph.
+
+        If this raises `NotCapturable`, the call has been undone.
+        """
         known = self._functions[name]
         if _torch_private.MISSING:
             raise NotCapturable(f"this torch lacks {_torch_private.MISSING[0]}")
@@ -154,7 +158,7 @@ class Graphs:
             result = self._eagerly(known, function, arguments)
             variant.conditions = conditions()
             return result, None
-        # What is made here outlives a caller's inference mode, the generator's state included.
+        # Tensors made here, such as the generator's state, outlive the caller's inference mode.
         with torch.inference_mode(False), torch.no_grad():
             call = variant.bind(function, arguments, tensors)
             outcome = self._advance(known, variant, call, conditions)
@@ -169,7 +173,7 @@ class Graphs:
         call: functools.partial[Any],
         conditions: Callable[[], Conditions],
     ) -> tuple[Any, str | None] | None:
-        """Takes the next step towards a checked graph. None if the call is yet to be made."""
+        """Takes the next step towards a checked graph. Returns None if the call was not made."""
         if variant.recording:
             variant.compare_again(call, known.release, self._device)
             known.variants.clear()
@@ -187,7 +191,10 @@ class Graphs:
     def _eagerly(
         self, known: _Function, function: Callable[..., Result], arguments: tuple[Any, ...]
     ) -> Result:
-        """A function that takes gradients stays on the stream where it has first taken them."""
+        """Calls the function without a graph.
+
+        A function that takes gradients stays on the side stream, where it first took them.
+        """
         if (known.refusal and not known.differentiates) or _torch_private.MISSING:
             return function(*arguments)
         with cuda.on_side_stream(self._device):

@@ -1,6 +1,6 @@
 """Compares a replay with an eager call from the same state, and undoes both.
 
-Nothing runs on the host in between, so each process of a group may do this when it likes.
+Both skip the host's actions, such as an all-reduce, so each rank may compare at any time.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from fastrnn._rl.graphs import cuda, host
 from fastrnn._rl.graphs.recording import Returned
 from fastrnn._rl.graphs.snapshot import Snapshot, to_host
 
-# Of what a call changes in a tensor. Some of torch's kernels sum in no fixed order, and Adam makes
-# much of a small gradient's last bits; a faulty replay is wrong in the first.
+# Relative to how far a call moves a tensor. It is loose because some of torch's kernels sum in no
+# fixed order, and Adam magnifies the last bits of a small gradient. A faulty replay is far off.
 _TOLERANCE = 1e-2
 _ROUNDING = 1e-6
 
@@ -24,7 +24,7 @@ class Comparison:
         self._written, self._before = written, Snapshot(device, written)
 
     def outcome(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Copies to the host what `run` writes and returns, and undoes it."""
+        """Calls `run`, copies what it wrote and returned to the host, and then undoes the call."""
         try:
             returned = run()
             return [to_host(tensor) for tensor in self._written + returned]

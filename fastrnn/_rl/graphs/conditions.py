@@ -1,4 +1,4 @@
-"""What a graph holds fixed without being given it: addresses, and numbers that live in Python."""
+"""Lists the addresses and Python numbers that a graph holds fixed, other than its arguments."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,13 +11,13 @@ _NUMBERS = {bool, int, float}
 
 
 class Conditions(list[tuple[str, Any]]):
-    """Pairs of a name and a value."""
+    """Pairs of a name and a value. A graph stays valid while the values stay the same."""
 
     def add_tensors(self, name: str, tensors: Iterable[Any]) -> None:
         self.append((name, list(map(_identity, tensors))))
 
     def add_modules(self, roots: Iterable[object]) -> None:
-        """With their public numbers, such as a mode, a dropout rate or a scale of noise."""
+        """Adds the modules' weights, buffers and numbers, such as a mode or a dropout rate."""
         modules = modules_in(roots)
         self += [
             (name, value)
@@ -29,13 +29,13 @@ class Conditions(list[tuple[str, Any]]):
         self.add_tensors("a buffer", [b for m in modules for b in buffers_of(m).values()])
 
     def change_from(self, earlier: "Conditions") -> str | None:
-        """The name of a condition that differs."""
+        """Returns the name of a condition that differs from `earlier`, or None."""
         differing = (pair for pair in (*self, *earlier) if (pair in self) != (pair in earlier))
         return None if self == earlier else next(differing, ["a setting"])[0]
 
 
 def modules_in(roots: Iterable[object]) -> list[nn.Module]:
-    """Each once. `modules()` takes several times as long, since it builds their names."""
+    """Lists all modules under `roots`, each once. `modules()` is slower, since it builds names."""
     modules = list(dict.fromkeys(root for root in roots if isinstance(root, nn.Module)))
     found = {None, *modules}
     for module in modules:

@@ -23,13 +23,13 @@ def serves(device: torch.device) -> bool:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    # torch hands out the same 32 streams of each priority in turn. Few programs take this one's.
+    # torch reuses 32 streams of each priority. Few programs use this priority, so few share it.
     return torch.cuda.Stream(device, priority=-1)
 
 
 @contextlib.contextmanager
 def on_side_stream(device: torch.device) -> Iterator[None]:
-    """On the stream that captures, in order with the caller's.
+    """Runs the block on the capturing stream, after the caller's work and before what follows.
 
     Eager calls warm up on it too: cuBLAS keeps a workspace for each stream, and a weight's gradient
     stays with the stream of its first use for as long as a model holds on to any result.
@@ -46,10 +46,11 @@ def on_side_stream(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def forbidding_sync() -> Iterator[None]:
-    """Raises afterwards if this thread has waited for the device, even deep inside an op.
+    """Raises after the block if this thread waited for the device, even deep inside an op.
 
-    A capture would find that too, but one that the driver ends leaves torch in disorder. The mode
-    and the warnings are the whole process's, so "error" could raise in another thread.
+    A capture would find that too, but an aborted capture leaves torch in a bad state. This listens
+    for warnings, because torch's "error" mode applies to the whole process and could raise in
+    another thread.
     """
     mode, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
     thread, places = threading.get_ident(), list[str]()
@@ -82,7 +83,7 @@ class Capture:
 
     def __enter__(self) -> "Capture":
         torch.cuda.synchronize(self._device)
-        torch.cuda.empty_cache()  # of warm-up and of dead graphs: a capture cannot reclaim either
+        torch.cuda.empty_cache()  # a capture cannot reclaim the memory of warm-up or old graphs
         with contextlib.ExitStack() as stack:
             if gc.isenabled():
                 gc.disable()  # freeing an old graph would spoil the capture
@@ -109,7 +110,7 @@ class Capture:
             self._restoring.close()
 
     def _recover(self) -> None:
-        """torch can leave its allocator and its random generator waiting for the capture's end."""
+        """Resets torch's allocator and random generator after a failed capture."""
         device = torch.cuda.current_device()
         with contextlib.suppress(RuntimeError):
             _torch_private.end_allocating_to_pool(device, self._pool)  # raises if there is no need

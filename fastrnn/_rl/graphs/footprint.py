@@ -1,4 +1,4 @@
-"""What a watched call has touched outside its arguments: memory, Python values and hooks."""
+"""Records the memory, Python values and hooks that a watched call used, besides its arguments."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -37,12 +37,15 @@ class Footprint:
         ]
 
     def change(self) -> str | None:
-        """The name of a value that the call has read, and that is now another or freed."""
+        """Returns the name of a value that the call read, and that has changed or been freed."""
         freed = any(map(_torch_private.storage_expired, self._handles))
         return self.values.changed() or ("a tensor that it reads" if freed else None)
 
     def hook(self) -> object | None:
-        """A hook that the call would fire, but for torch's own, which only issue ops."""
+        """Returns a hook that the call would fire, or None.
+
+        torch's own hooks only issue ops, so they do not count.
+        """
         of_weights = itertools.chain(*map(_torch_private.hooks_of_tensor, self._weights))
         for table in filter(None, itertools.chain(self._hook_tables, of_weights)):
             for hook in table.values():
@@ -51,9 +54,10 @@ class Footprint:
         return None
 
     def leaving(self, call: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """Returns the call's result, and a function that puts back what the call has left behind.
+        """Makes the call. Returns its result, and a function that repeats its effects on Python.
 
-        That is the weights' gradients, and attributes such as a model's last distribution.
+        Those effects are setting the weights' `grad`, and attributes such as a model's last
+        distribution.
         """
         attributes = [(table, name, table.get(name)) for table, name in self._outputs]
         gradients = [(weight, weight.grad) for weight in self._weights]
@@ -81,7 +85,7 @@ def _weights_in(modules: list[nn.Module], tensors: list[Tensor]) -> list[Tensor]
 
 
 def _global_optimizer_hooks() -> Iterator[Any]:
-    """The two tables, as the handle of a hook leads to them."""
+    """Yields torch's two tables of global optimizer hooks, found through a hook's handle."""
     for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
         with register(lambda *_: None) as handle:
             table = handle.hooks_dict_ref()

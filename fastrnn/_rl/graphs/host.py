@@ -1,4 +1,4 @@
-"""The way out of a graph, for the few things that only the host can do."""
+"""Lets a graphed function run work on the host, such as an all-reduce, between two graphs."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ _handler: contextvars.ContextVar[Callable[[Action], object]] = contextvars.Conte
 
 
 class NotCapturable(Exception):
-    """Why a function cannot be a graph."""
+    """Raised when a function cannot be a graph. Its message is the cause."""
 
     @classmethod
     def of(cls, work: str, error: Exception) -> "NotCapturable":
@@ -21,7 +21,7 @@ class NotCapturable(Exception):
 
 @contextlib.contextmanager
 def failing_as_not_capturable(work: str) -> Iterator[None]:
-    """Around work that an eager agent does not do."""
+    """Turns any error into `NotCapturable`. Use it around work that an eager agent does not do."""
     try:
         yield
     except NotCapturable:
@@ -36,9 +36,10 @@ def named(name: str) -> str:
 
 
 def on_host(action: Action) -> None:
-    """Ends one graph and starts the next; each replay calls `action` between the two.
+    """Calls `action`. In a capture, it splits the graph, and each replay calls `action` there.
 
-    It may read tensors or change them in place, and raise to leave out the rest.
+    `action` may read tensors or change them in place. It may raise to skip the rest of the
+    function.
     """
     _handler.get()(action)
 

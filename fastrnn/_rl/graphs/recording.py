@@ -11,7 +11,7 @@ from fastrnn._rl.graphs import cuda, host
 
 
 class Returned:
-    """What a function returned, in tensors that its next call overwrites."""
+    """Holds a function's result, whose tensors the next replay overwrites."""
 
     def __init__(self, returned: Any) -> None:
         self._leaves, self._structure = _torch_private.pytree.tree_flatten(returned)
@@ -48,7 +48,10 @@ class Recording(NamedTuple):
 def record(
     call: Callable[[], tuple[Any, Callable[[], None]]], pool: object, device: torch.device
 ) -> Recording:
-    """Runs the call's Python, and none of its work on the device. See `Footprint.leaving`."""
+    """Captures `call`: its Python runs, but its work on the device does not.
+
+    `call` returns what `Footprint.leaving` does.
+    """
     between: list[host.Action] = []
 
     def cut(action: host.Action) -> None:

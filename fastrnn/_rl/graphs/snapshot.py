@@ -1,4 +1,4 @@
-"""Undoes a call. The values wait in the host's memory, since the device may have no room."""
+"""Saves tensors so that a call can be undone. The copies are on the host, to spare the device."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Snapshot:
-    """Of the device's random state, and of tensors as they were when added."""
+    """Holds the device's random state, and each tensor's values from when it was added."""
 
     def __init__(self, device: torch.device, tensors: Iterable[Tensor] = ()) -> None:
         self._device, self._random_state = device, torch.cuda.get_rng_state(device)

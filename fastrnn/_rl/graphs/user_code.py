@@ -1,4 +1,4 @@
-"""Finds the Python values that users' code reads and sets in a call. A replay runs none of it.
+"""Finds the Python values that users' code reads and sets in a call. A replay skips that code.
 
 The search starts from the functions on the stack while the call's ops run. It follows the globals,
 closures and attributes that they name, into containers and further functions.
@@ -35,13 +35,13 @@ class Slot(NamedTuple):
 
 
 class Values:
-    """What some slots hold now."""
+    """Remembers the values in some slots, to detect a later change."""
 
     def __init__(self, slots: list[Slot]) -> None:
         self._held = [(name, read, read()) for name, read in slots]
 
     def changed(self) -> str | None:
-        """The name of a slot that has come to hold something else."""
+        """Returns the name of a slot whose value has changed, or None."""
         for name, read, before in self._held:
             now = read()
             if now is not before and not (type(now) is type(before) in _PLAIN and now == before):
@@ -66,12 +66,12 @@ class Callers:
                 self._owners[id(owner), of_users] = owner
 
     def owners(self, only_users: bool = False) -> list[Any]:
-        """The objects whose methods were called, and that outlive the call."""
+        """Returns the objects whose methods were called, and that outlive the call."""
         return [owner for (_, own), owner in self._owners.items() if own or not only_users]
 
 
 class UserCode:
-    """The slots that a call reads, and the attributes that it may set."""
+    """Lists the slots that a call reads, and the attributes that it may set."""
 
     def __init__(self, callers: Callers, function: object) -> None:
         self._globals = dict(callers.globals)
@@ -103,7 +103,7 @@ class UserCode:
         is_output = name in self._set and isinstance(table, dict)
         if is_output:
             self.outputs.append((table, name))
-        # Whether a tensor that the call sets is also read, its ops tell.
+        # Skip a tensor that the call sets: if it is also read, `Watch` sees that in the ops.
         if name in self._read and not (is_output and type(table.get(name)) not in _PLAIN):
             self._add(name, functools.partial(table.get, name, _ABSENT))
 
@@ -133,7 +133,7 @@ class UserCode:
             table = next((each for each in (*own, *inherited) if name in each), None)
             if table is not None and not _is_library(table.get("__module__")):
                 self._add_entry(table, name)
-                if own and name not in own[0]:  # where it may yet be hidden
+                if own and name not in own[0]:  # the instance may shadow it later
                     self._add_entry(own[0], name)
 
     def _follow_function(self, function: FunctionType) -> None:
@@ -166,7 +166,7 @@ class _Mention(NamedTuple):
 
 
 def _mentions(code: CodeType) -> Iterator[_Mention]:
-    """The globals and attributes that a function names, or the functions defined within it."""
+    """Yields the globals and attributes named in a function or in the functions inside it."""
     uses: dict[tuple[str, bool], list[bool]] = {}
     for step in dis.get_instructions(code):
         if step.opcode in dis.hasname:
@@ -180,7 +180,7 @@ def _mentions(code: CodeType) -> Iterator[_Mention]:
 
 
 def _attribute_tables(owner: object) -> tuple[list[Mapping[str, Any]], list[Mapping[str, Any]]]:
-    """The object's own tables, and those of its classes."""
+    """Returns the object's own attribute tables, and those of its classes."""
     if isinstance(owner, ModuleType):
         return [] if _is_library(owner.__name__) else [vars(owner)], []
     if isinstance(owner, type):

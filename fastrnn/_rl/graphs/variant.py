@@ -1,4 +1,4 @@
-"""A function for one shape of its arguments, on its way to a graph."""
+"""Watches, captures and checks one function for one shape of its arguments."""
 
 import functools
 from collections.abc import Callable
@@ -21,15 +21,15 @@ _CALLS_TO_PAY = 50  # an estimate of what watching, comparing and capturing cost
 class Variant:
     def __init__(self, fixed: object, delay: int) -> None:
         self.fixed, self.conditions = fixed, Conditions()
-        self.calls, self.delay = 0, delay  # the second: calls before it is watched
+        self.calls, self.delay = 0, delay  # `delay` eager calls come before the first watch
         self._watches: list[Watch] = []
         self.footprint: Footprint | None = None
         self.recording: recording.Recording | None = None
         self.compared = False  # whether a capture has equalled an eager call
-        self._inputs: list[Tensor] = []  # its own, in place of the arguments' tensors
+        self._inputs: list[Tensor] = []  # fixed copies of the arguments' tensors
 
     def change(self, fixed: object, conditions: Conditions) -> str | None:
-        """The name of something that its graph would hold fixed, and that has changed."""
+        """Returns the name of something fixed in the graph that has changed, or None."""
         if fixed != self.fixed:
             return "an argument"
         if conditions != self.conditions:
@@ -37,7 +37,11 @@ class Variant:
         return self.footprint.change() if self.footprint else None
 
     def next_delay(self) -> int:
-        """It doubles while captures do not pay, as when a setting is annealed at each update."""
+        """Returns how many eager calls the variant that replaces this one waits for.
+
+        The delay doubles while graphs die too soon to repay their capture, as when a setting is
+        annealed at each update.
+        """
         if self.calls >= self.delay + _CALLS_TO_PAY:
             return 1
         return 2 * self.delay if self.calls > self.delay else self.delay
@@ -46,7 +50,7 @@ class Variant:
         return not self.compared and len(self._watches) < _WATCHED_CALLS
 
     def hook(self) -> object | None:
-        """A hook that a call would fire. Calls watched so far then do not count."""
+        """Returns a hook that a call would fire, or None. If there is one, watching starts over."""
         if hook := self.footprint and self.footprint.hook():
             self._watches.clear()
         return hook
@@ -58,7 +62,7 @@ class Variant:
     def bind(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], tensors: list[Tensor]
     ) -> functools.partial[Any]:
-        """The call, with its tensors at the same addresses each time."""
+        """Returns the call, with its tensors copied to the same addresses each time."""
         with failing_as_not_capturable("copying its arguments"):
             self._inputs = self._inputs or list(map(torch.empty_like, tensors))
             self.take(tensors)
@@ -81,7 +85,7 @@ class Variant:
         return returned, cause
 
     def capture(self, call: Callable[[], Any], pool: object, device: torch.device) -> None:
-        """The first time, also compares a replay with an eager call."""
+        """Captures the call. The first time, it also compares a replay with an eager call."""
         assert self.footprint
         leaving = functools.partial(self.footprint.leaving, call)
         with failing_as_not_capturable("its capture"), cuda.on_side_stream(device):
@@ -102,7 +106,7 @@ class Variant:
     def compare_again(
         self, call: Callable[[], Any], release_pool: Callable[[], None], device: torch.device
     ) -> None:
-        """Gives up the graph on the way: the eager call may need its memory."""
+        """Compares a replay with an eager call, and frees the graph's memory in between."""
         assert self.footprint
         assert self.recording
         with failing_as_not_capturable("comparing it again"), cuda.on_side_stream(device):
@@ -117,7 +121,7 @@ class Variant:
 
 
 def split(arguments: tuple[Any, ...]) -> tuple[object, list[Tensor]]:
-    """The arguments with a number in each tensor's place, and the tensors."""
+    """Returns the arguments with a placeholder for each tensor, and the list of those tensors."""
     tensors: list[Tensor] = []
 
     def number(tensor: Tensor) -> object:
@@ -128,7 +132,10 @@ def split(arguments: tuple[Any, ...]) -> tuple[object, list[Tensor]]:
 
 
 def _replace_tensors(tree: Any, replace: Callable[[Tensor], object]) -> Any:
-    """In the agents' own arguments. It runs before each replay, where torch's pytree is slow."""
+    """Maps `replace` over the tensors in nested dicts, lists and tuples.
+
+    This runs before each replay, where torch's pytree would be too slow.
+    """
     kind = type(tree)
     if kind is dict:
         return {key: _replace_tensors(item, replace) for key, item in tree.items()}

@@ -15,7 +15,8 @@ from fastrnn._rl.graphs.recording import tensors_in
 from fastrnn._rl.graphs.snapshot import Snapshot
 from fastrnn._rl.graphs.user_code import Callers
 
-# During a capture, torch 2.11 and earlier raise at any such draw. Later ones spoil the comparison.
+# During a capture, torch 2.11 and earlier raise at such a draw. In later versions, the draw spoils
+# the comparison.
 FOREIGN_DRAWS = (
     "something else, such as another thread, draws from the GPU's default generator meanwhile: "
     "give it a torch.Generator of its own"
@@ -25,7 +26,7 @@ _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 # Most ops hand a number in a CPU tensor to their kernel. These copy it to the device, and wait.
 _UPLOADING = ("copy_", "where", *_INDEXING)
-# Activation checkpoints go back to a random state, which these copy on the CPU.
+# These modules copy the random state on the CPU for activation checkpoints, which is harmless.
 _RANDOM_STATE_MODULES = ("torch.random", "torch.cuda.random")
 
 
@@ -40,7 +41,7 @@ class Watch(_torch_private.DispatchMode):  # type: ignore[misc]
         self.differentiates = False
         self._ops: list[tuple[str, list[Any], str]] = []
         self._made: set[int] = set()
-        # By address. They are kept, so that no later tensor takes it.
+        # Keyed by address. Holding the tensors stops a later tensor from reusing an address.
         self._given: dict[int, Tensor] = {}
         self._numbers: dict[int, Tensor] = {}  # on the CPU wherever the call runs, as in `x[0] = 1`
         self._device = device
@@ -54,16 +55,16 @@ class Watch(_torch_private.DispatchMode):  # type: ignore[misc]
         return returned
 
     def given(self) -> list[Tensor]:
-        """The tensors that the call uses, and that predate it."""
+        """Returns the tensors that the call uses, and that existed before it."""
         return list(self._given.values())
 
     @contextlib.contextmanager
     def undone_if_failing(self) -> Iterator[None]:
-        """Some calls fail only when watched. They are undone, to be made again eagerly."""
+        """Undoes a call that raises, so it can run again eagerly. Some fail only if watched."""
         try:
             yield
         except Exception as error:
-            if self._on_host or self._communicated:  # an action's own, or other ranks have gone on
+            if self._on_host or self._communicated:  # neither can be undone
                 raise
             self.before.restore()
             raise host.NotCapturable.of("watching it", error) from error
@@ -127,7 +128,7 @@ class Watch(_torch_private.DispatchMode):  # type: ignore[misc]
             return tensor.device.type != self._device.type or _storage(tensor) in self._numbers
 
         hosts = list(filter(on_host, inputs))
-        # The host's part runs during a capture, so the comparison would pass, and then never again.
+        # Work on the host runs during the capture but in no replay, and the comparison misses that.
         if any(_storage(t) in self._given for t in hosts) or (_draws(op) and on_host(results[0])):
             return f"works on a tensor that is not on {self._device}"
         uploads = op.overloadpacket.__name__ in _UPLOADING
@@ -181,7 +182,7 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 
 def _frames() -> Iterator[FrameType]:
-    """Those of the watched call, from the innermost, but for this file's."""
+    """Yields the watched call's frames from the innermost, without those of this file."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not Watch.observe.__code__:
         if frame.f_globals is not globals():
@@ -190,7 +191,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _innermost_line(frames: list[FrameType]) -> str:
-    """The innermost that is not torch's. Autograd's thread has none."""
+    """Returns the innermost file and line outside torch. Autograd's thread has none."""
     for frame in frames:
         if frame.f_globals.get("__name__", "").partition(".")[0] != "torch":
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -17,7 +17,7 @@ _TINY = 512  # bytes; the block of a claim's own tensor, which autograd's thread
 
 def claim(device: torch.device) -> int:
     """Allocates the current stream's missing workspaces in the pool. Returns the GPU's index."""
-    # Each thread has its own: this one, and autograd's. A product with a bias takes cuBLASLt's.
+    # This thread and autograd's each have a workspace. The bias makes cuBLASLt allocate one too.
     with torch.inference_mode(False), torch.enable_grad():
         square = torch.ones(2, 2, device=device, requires_grad=True)
         index = square.device.index

@@ -6,8 +6,8 @@ T and B never are, so a new batch compiles nothing.
 
 Recurrent weights come packed: rounded, and padded with zeros to `WIDTH` columns and by a tile of
 lines. A streamed loop packs h likewise, and the gates' gradients are rounded as they are stored.
-So no product rounds any of them again.
+So no product rounds any of them again. In tf32, the biases' gradients sum rounded terms.
 
-A product's loop has its depth at run time too, or the compiler would unroll it whole, and spill.
+A product's depth is a run-time argument, or the compiler would unroll the whole loop and spill.
 Time loops are `while` loops, which Triton does not pipeline: a step may read what the last stored.
 """

@@ -1,6 +1,6 @@
-"""The products outside the time loop.
+"""The matrix products outside the time loop.
 
-torch's own would follow another precision flag than `nn.LSTM` does, and take no argument for it.
+torch's products cannot be used, because they follow another precision flag than `nn.LSTM` does.
 """
 
 import triton
@@ -18,7 +18,7 @@ from fastrnn._kernels.triton.kernels.numerics import (
 
 @triton.jit
 def tile_indices(N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """This program's tile of the result. All tiles are on the grid's first, and longest, axis."""
+    """Returns this program's tile of the result. Tiles use the grid's first axis, the longest."""
     across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     m = (tl.program_id(0) // across).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     n = (tl.program_id(0) % across).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)

@@ -9,7 +9,7 @@ INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET", "0").lower() in ("
 
 
 def _interpreted_range(start, stop, step):
-    """Triton 3.6's interpreter cannot make an int of a run-time bound under NumPy 2.4."""
+    """Replaces `range`: Triton 3.6's interpreter fails on run-time bounds under NumPy 2.4."""
     return range(start, stop.handle.data.item(), step)
 
 
@@ -18,7 +18,7 @@ run_time_range = _interpreted_range if INTERPRETED else tl.range
 
 @triton.jit
 def round_mantissa(x, BITS: tl.constexpr):
-    """Rounds a float32 to the nearest with so many bits of mantissa. Inf and NaN survive."""
+    """Rounds a float32 to nearest, keeping `BITS` bits of mantissa. Inf and NaN are kept."""
     signed_power = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
     nudged = (x + signed_power * (0.5 / (1 << BITS))).to(tl.int32, bitcast=True)
     return (nudged & -(1 << (23 - BITS))).to(tl.float32, bitcast=True)
@@ -26,7 +26,7 @@ def round_mantissa(x, BITS: tl.constexpr):
 
 @triton.jit
 def narrow(x, like):
-    """A float32 in the dtype that the pointer `like` points to."""
+    """Converts a float32 to the dtype that the pointer `like` points to."""
     if INTERPRETED and like.dtype.element_ty == tl.bfloat16:
         x = round_mantissa(x, 7)  # the interpreter would truncate
     return x.to(like.dtype.element_ty)
@@ -39,7 +39,7 @@ def put(pointer, x, mask):
 
 @triton.jit
 def get(pointer, mask):
-    """Loads as float32. What the mask hides is 0, whatever lies there."""
+    """Loads values as float32, with 0 wherever the mask is false."""
     return tl.load(pointer, mask, other=0.0).to(tl.float32)
 
 
@@ -60,7 +60,7 @@ def get_columns(pointer, mask, k, K: tl.constexpr, BLOCK_K: tl.constexpr):
 
 @triton.jit
 def dot(a, b, total, TF32: tl.constexpr):
-    """Of operands that are already rounded."""
+    """Returns `total + a @ b`, for operands that are already rounded."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)  # it multiplies bfloat16's bits as integers
     if TF32:

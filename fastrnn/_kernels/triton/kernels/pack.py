@@ -1,4 +1,4 @@
-"""What runs before the rest of a pass: it merges the masks, and rounds and pads operands."""
+"""The first kernel of a pass, which merges the masks, and rounds and pads the operands."""
 
 import triton
 import triton.language as tl

@@ -58,7 +58,7 @@ def resident_forward(
     h, carry = get(h_0 + row * H + unit, keep), get(carry_0 + row * H + unit, keep)
     x0, x1, x2, x3 = get_gates(slots + at * (SLOTS * H) + unit, mask, H, GATES)
     while step < steps:
-        # Asked for now, the next step's input and mask arrive while this one computes.
+        # Load the next step's input and mask now, so that they arrive while this step computes.
         step += 1
         ahead = slots + (at + step_stride) * (SLOTS * H) + unit
         next0, next1, next2, next3 = get_gates(ahead, mask & (step < steps), H, GATES)
@@ -98,7 +98,7 @@ def resident_backward(
     row = block_of_rows(BLOCK_ROWS)
     unit, k = tl.arange(0, BLOCK_UNITS)[None, :], tl.arange(0, BLOCK_UNITS)[:, None]
     mask = (row < rows) & (unit < H)
-    # The lines past H meet gradients of zero.
+    # The weights' lines past H are harmless, since they multiply gradients of zero.
     w0, w1, w2, w3 = get_weights(w_hh + k * WIDTH + unit, H, WIDTH, GATES)
 
     step = steps

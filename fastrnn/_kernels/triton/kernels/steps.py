@@ -1,4 +1,4 @@
-"""What the resident and the streamed time loops share: one step's traffic with memory.
+"""One step's loads and stores, which the resident and the streamed time loops share.
 
 `at` is a column of positions and `unit` a row of hidden units, so together they span a tile.
 Triton 3.1 has no tuples, so gates go in fours. Those past a cell's last are never used.
@@ -17,13 +17,13 @@ HAS_GRADS = ["has_grad_out", "has_grad_h", "has_grad_c"]
 
 @triton.jit
 def block_of_rows(BLOCK_ROWS: tl.constexpr):
-    """This program's rows, as a column. In int64, since an array can pass 2^31 elements."""
+    """Returns this program's rows as a column. It is int64, since arrays can pass 2^31 elements."""
     return (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
 
 
 @triton.jit
 def is_open(closed, boundary, row, rows):
-    """Whether state may cross `boundary`. False for rows past the last."""
+    """Tells whether state may cross `boundary`. It is False for rows past the last."""
     return tl.load(closed + boundary.to(tl.int64) * rows + row, row < rows, other=1) == 0
 
 
@@ -49,7 +49,7 @@ def put_gates(pointer, g0, g1, g2, g3, mask, H: tl.constexpr, GATES: tl.constexp
 
 @triton.jit
 def get_weights(pointer, H: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr):
-    """The same tile of each gate's recurrent weights. Its lines past H are the next gate's."""
+    """Loads the same tile of each gate's recurrent weights. Lines past H are the next gate's."""
     gate = tl.full((), H, tl.int64) * WIDTH
     w0 = tl.load(pointer)
     w1 = tl.load(pointer + gate) if GATES > 1 else w0
@@ -72,7 +72,7 @@ def add_products(h, w0, w1, w2, w3, h0, h1, h2, h3, GATES: tl.constexpr, TF32: t
 
 @triton.jit
 def get_biases(b_hh, has_bias, unit, zeros, H: tl.constexpr, GATES: tl.constexpr):
-    """Where each gate's product with the hidden state starts."""
+    """Loads the recurrent biases, from which each gate's product with the hidden state starts."""
     b0, b1, b2, b3 = get_gates(b_hh + unit, (unit < H) & (has_bias != 0), H, GATES)
     return zeros + b0, zeros + b1, zeros + b2, zeros + b3
 

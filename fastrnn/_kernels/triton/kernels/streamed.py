@@ -49,7 +49,7 @@ def streamed_forward(
     step = begin
     while step < end:
         at = row * row_stride + step.to(tl.int64) * step_stride
-        # The reset is the mask of every load of state.
+        # Every load of the state is masked by `keep`, which is how a reset gives zeros.
         keep = is_open(closed, step, row, rows)
         entering = tl.where(step == 0, h_0 + row * H, out + (at - step_stride) * H)
         parity = (step % 2).to(tl.int64)

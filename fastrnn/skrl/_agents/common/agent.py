@@ -30,7 +30,7 @@ _LARGEST_HEAP_BLOCK = 31 << 20  # bytes; glibc learns nothing from one of 32 MiB
 
 
 class RecurrentAgent(api.Adapter):
-    """Comes before skrl's agent among the bases, whose constructor makes the optimizers."""
+    """The base of all agents. It goes before skrl's agent, which makes the optimizers."""
 
     training: bool
     # The on-policy and off-policy bases give these.
@@ -53,15 +53,19 @@ class RecurrentAgent(api.Adapter):
         self._episodes: LiveEpisodes | None = None
         self._paused: LiveEpisodes | None = None  # training's, during an evaluation
         if self.device.type == "cpu":
-            # glibc hands free memory back to the system above twice the largest block yet freed, so
-            # each gradient step would fault its pages in anew. This one is never touched.
+            # glibc returns free memory to the system once it exceeds twice the largest block freed
+            # so far, so each gradient step would fault its pages in again. Freeing one large block,
+            # which is never touched, raises that threshold.
             torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8, device="cpu")
 
     def reset_states(self, done: Tensor | None = None) -> None:
-        """Zeroes the states of the environments where `done` is non-zero, or of all.
+        """Zeroes the recurrent states of some environments, or of all.
 
-        Recording a transition does this where an episode ends. In training, a call of your own
-        makes the update forget at the same step, and ends no return.
+        `record_transition` does this wherever an episode ends. If you call it during training, the
+        update resets at the same step, but the return continues.
+
+        Args:
+            done: `[num_envs]` or `[num_envs, 1]`, non-zero where to reset. None resets all.
         """
         live = self._live()
         shapes = (live.num_envs,), (live.num_envs, 1)
@@ -77,7 +81,7 @@ class RecurrentAgent(api.Adapter):
         """Raises ValueError if the agent cannot train on that many environments."""
         if reason := self._why_untrainable(num_envs):
             raise ValueError(reason)
-        # One that has learnt, as from a checkpoint, may go on as it began.
+        # An agent that has already trained, or loaded a checkpoint, skips the check of its actions.
         if not any(optimizer.state for optimizer in schedules.optimizers(self).values()):
             self._check_actions()
 
@@ -92,9 +96,9 @@ class RecurrentAgent(api.Adapter):
         checkpoints.save(super().save, path)
 
     def load(self, path: File) -> None:
-        """Loads a checkpoint of ours or of skrl's, and runs no code in it.
+        """Loads a checkpoint of fastrnn's or of skrl's, without running any code from the file.
 
-        One that is damaged or does not fit raises ValueError, and changes nothing.
+        A file that is damaged or does not fit the models raises ValueError, and changes nothing.
         """
         self._checkpoints.load(path)
 
@@ -135,7 +139,7 @@ class RecurrentAgent(api.Adapter):
     # Starting, ending and pausing episodes.
 
     def _start(self) -> None:
-        """Serves `init`, which each new trainer calls."""
+        """Starts new episodes. `init` calls this, and each new trainer calls `init`."""
         if earlier := self._paused or self._episodes:
             self._take_up(earlier)
             self._end_episodes()
@@ -175,7 +179,7 @@ class RecurrentAgent(api.Adapter):
 
     @contextlib.contextmanager
     def _playing(self, num_envs: int) -> Iterator[None]:
-        """Lets `evaluate` act from zero states, and then puts back all that it found."""
+        """Lets `evaluate` act from zero states, and restores the states and modes afterwards."""
         episodes, modes = self._episodes, (self.training, self.policy.training)
         if episodes:
             episodes.doubt()  # it may play in training's own environment
@@ -188,7 +192,7 @@ class RecurrentAgent(api.Adapter):
             self._take_up(episodes)
 
     def _end_episodes(self, where: Tensor | None = None) -> None:
-        """Truncates the episodes that the environment has left without saying so."""
+        """Truncates episodes that ended without a `done`, as when the environment is reset."""
         live = self._live()
         if where is None:
             where = torch.ones(live.num_envs, 1, dtype=torch.bool, device=self.device)
@@ -250,7 +254,10 @@ class RecurrentAgent(api.Adapter):
     def _run_models(
         self, observed: Observed, chosen: Inputs, states: States, training: bool
     ) -> tuple[Tensor, Inputs, dict[str, Tensor], States]:
-        """Returns the policy's results, what to store, and the new states. It changes nothing."""
+        """Returns the actions, the policy's outputs, what to store, and the new states.
+
+        It changes nothing in the agent, so that it can be a graph.
+        """
         # Copies too, since an environment may overwrite its observations.
         observed, faults = nonfinite.zeroed(observed)
         inputs, sample = self._inputs(observed), {}
@@ -269,7 +276,10 @@ class RecurrentAgent(api.Adapter):
         return actions, outputs, sample, after
 
     def _also_act(self, inputs: Inputs, states: States, returned: Any) -> dict[str, Tensor]:
-        """Runs any other acting role, adds its outputs to `returned`, and gives more to store."""
+        """Runs the acting models besides the policy, and returns further values to store.
+
+        Their outputs are added to `returned`.
+        """
         return {}
 
     def _explore(self, actions: Tensor, timestep: int, timesteps: int) -> Tensor:

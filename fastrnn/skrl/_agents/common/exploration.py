@@ -22,7 +22,8 @@ _REACH = 3  # how far from its mean an untrained policy explores: three deviatio
 class RandomActions:
     """Draws uniform actions, which follow torch's seed.
 
-    `Model.random_act` repeats itself in skrl 2, and gives all the first action's bounds in 1.4.
+    `Model.random_act` will not do. In skrl 2 it repeats its draws, and in 1.4 it uses the first
+    action's bounds for all actions.
     """
 
     def __init__(self) -> None:
@@ -75,7 +76,8 @@ def _first_action(policy: Any) -> np.ndarray:
 class AddNoise:
     """Adds noise to actions, and clips the sum to a Box.
 
-    `relative` noise is in half ranges of each action, or in the action's units where it has none.
+    `relative` noise is measured in half ranges of each action. An unbounded action keeps its own
+    units.
     """
 
     def __init__(self, space: Any, device: torch.device, relative: bool, noise: Any) -> None:
@@ -103,7 +105,7 @@ class AddNoise:
 
 
 class _UncheckedNormal(Normal):
-    """Samples without reading its deviation back from a GPU, to check its sign."""
+    """A Normal whose `sample` skips the check of its deviation, which would read from the GPU."""
 
     sample = Normal.rsample
 

@@ -1,7 +1,7 @@
 """Keeps a NaN or an infinity from the environment out of the states, scalers and weights.
 
-The models see 0 in its place. In training, the step is stored with a reward of NaN, by which the
-update knows to leave it out. A number that is too large to compute with counts as infinite.
+The models see 0 in its place. In training, the step is stored with a reward of NaN, which tells the
+update to leave it out. A number that is too large to compute with counts as infinite.
 """
 
 import math

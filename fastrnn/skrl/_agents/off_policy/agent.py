@@ -58,8 +58,10 @@ class OffPolicyAgent(RecurrentAgent):
         self._report_tags: dict[bool, tuple[str, ...]] = {}  # as the last eager step left them
 
     def _losses(self, batch: ReplayBatch, settings: Any) -> Losses:
-        """Yields the algorithm's losses: the critics' and then the policy's, each named for its
-        optimizer. It goes on once that has stepped, and at its end the target networks move.
+        """Yields the critics' losses, and then the policy's, each keyed by its optimizer's name.
+
+        The generator resumes after those optimizers have stepped. When it ends, the targets are
+        updated.
         """
         raise NotImplementedError
 
@@ -95,7 +97,11 @@ class OffPolicyAgent(RecurrentAgent):
         return memory.add(sample, finals if self._keeps_finals else None)
 
     def _critics_states(self, replay: Replay) -> States:
-        """Advances the critics by a window: one call for L steps, as hand-written ones need."""
+        """Advances the critics' states over the last window.
+
+        It makes one call for the whole window, since hand-written critics take only whole
+        sequences.
+        """
         if (sample := replay.since_last_start()) is None:
             return {}
         states = {role: sample.states[role] for role in self._CRITICS if sample.states[role]}
@@ -114,7 +120,7 @@ class OffPolicyAgent(RecurrentAgent):
         return after
 
     def _sequences(self, stored: Sequences, learn: bool) -> Sequences:
-        """Makes a critic's inputs of stored windows. With `learn`, the scalers first see them."""
+        """Turns stored windows into a critic's inputs. `learn` first updates the scalers."""
         observed = {name: stored[name].flatten(0, 1) for name in api.OBSERVED if name in stored}
         for name, x in observed.items() if learn else ():
             scalers.learn_observations(self._scalers()[name], x)
@@ -159,7 +165,7 @@ class OffPolicyAgent(RecurrentAgent):
         whole: bool,
         drawn: Tensor,
     ) -> Tensor | None:
-        """Steps the critics; and if it is `whole`, the policy and the target networks too."""
+        """Updates the critics. With `whole`, it also updates the policy and the target networks."""
         sample = replay.sample(drawn)
         critics, policy = weights_of(self.critic_optimizer), set(weights_of(self.policy_optimizer))
         unshared = [weight for weight in critics if weight not in policy]
@@ -189,7 +195,10 @@ class OffPolicyAgent(RecurrentAgent):
 
     @torch.no_grad()
     def _move_targets(self, polyak: float) -> None:
-        """Moves each target towards its network: in one launch, unless it overrides skrl's way."""
+        """Moves each target network's weights towards those of the network that it follows.
+
+        That takes one fused call, unless the target overrides skrl's `update_parameters`.
+        """
         for role in self._WITH_TARGETS:
             target, model = self.models[TARGET + role], self.models[role]
             if type(target).update_parameters is Model.update_parameters:

@@ -25,9 +25,9 @@ class Networks(NamedTuple):
 class ReplayBatch:
     """Runs the networks over a batch of windows, and weighs their losses.
 
-    Tensors are `[windows, steps, ...]`, with one step more where they have the lookahead. Every
-    network starts from its own stored state, and a target from that of the network it follows. It
-    has been through the burn-in by the time that anything here runs it.
+    Tensors are `[windows, steps, ...]`. The lookahead is one further step, which gives the last
+    step its successor. Each network starts from its own stored state, and a target from the state
+    of the network that it follows. Every method runs a network's burn-in first.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class ReplayBatch:
         bootstrap: bool,
         reporting: bool,
     ) -> None:
-        """`stored` comes from `ReplayMemory.windows`, and `inputs` are a critic's of the same."""
+        """Takes the result of `ReplayMemory.windows`, and a critic's `inputs` for those windows."""
         self.networks, self.report = networks, dict[str, Tensor]()
         self._length, self._bootstrap, self._reporting = window.train, bootstrap, reporting
         start, stop = window.burn_in, stored["rewards"].shape[1]
@@ -69,13 +69,16 @@ class ReplayBatch:
         return [self._forward(role, self._trained).result for role in self.networks.critics]
 
     def values_of(self, actions: Tensor, critics: int | None = None) -> list[Tensor]:
-        """Values `actions` by the first `critics`, or all. Their own weights get no gradient."""
+        """Returns the values of `actions` from the first `critics` critics, or from all of them.
+
+        Gradients reach `actions`, but not the critics' weights.
+        """
         inputs = self._trained | {"taken_actions": actions}
         with optimizers.frozen(self.networks.critic_weights):
             return [self._forward(role, inputs).result for role in self.networks.critics[:critics]]
 
     def target_values_of(self, actions: Tensor) -> list[Tensor]:
-        """Values `actions`, which have the lookahead, by each target critic."""
+        """Returns each target critic's values of `actions`, which include the lookahead."""
         inputs = self._ahead | {"taken_actions": actions}
         return [self._forward(TARGET + role, inputs).result for role in self.networks.critics]
 
@@ -107,7 +110,8 @@ class ReplayBatch:
     def _forward(self, role: str, inputs: Sequences) -> sequences.Output:
         model, owner = self.networks.models[role], role.removeprefix(TARGET)
         states = self._states.get(role, self._stored_states[owner])
-        # After skrl's examples a target reads a second slot of states, which one step lacks.
+        # A target written like skrl's examples reads the state of a sequence's second step. A
+        # sequence of one step has none, so the target is called under its owner's role.
         name = owner if self._length == 1 and states else role
         if self._burn_in and role not in self._states:
             past = {key: self._burn_in[key] for key in inputs}

@@ -20,7 +20,7 @@ _SEQUENCES = 2
 
 
 def check_demonstration(memory: Any, newest: Tensor) -> None:
-    """Refuses a demonstration, at the memory's steps `newest`, that lacks a value or a row."""
+    """Refuses a demonstration that lacks a value or a row. `newest` indexes its steps."""
     names = [n for n in (*api.OBSERVED, "actions", "rewards") if n in memory.tensors]
     if memory.env_index:
         found = f"a step of only {memory.env_index}"
@@ -66,7 +66,10 @@ def check_agent(agent: Any, critics: Sequence[str], window: Window) -> None:
 
 
 def _check_critic(critic: Any, role: str, length: int) -> None:
-    """Checks what a critic depends on, by autograd's graph, since a head may start at zero."""
+    """Checks that a critic's value depends on the action, and that its state does not.
+
+    It looks at autograd's graph and not at values, because a head may start with zero weights.
+    """
     shape = _SEQUENCES, length
     inputs = calls.zero_inputs(critic, *shape)
     never = torch.zeros(*shape, 1, dtype=torch.bool, device=critic.device)

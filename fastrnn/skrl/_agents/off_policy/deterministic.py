@@ -1,4 +1,4 @@
-"""What TD3 and DDPG share: a policy that draws nothing, and explores by added noise."""
+"""The base of TD3 and DDPG, whose policies are deterministic and explore by added noise."""
 
 from typing import Any
 

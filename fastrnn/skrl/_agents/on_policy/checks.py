@@ -1,4 +1,4 @@
-"""Warns of settings and models with which an on-policy agent would not do what it seems to."""
+"""Warns of settings and models that make an on-policy agent waste work or learn wrongly."""
 
 import warnings
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def check_sequences(rollouts: int, num_envs: int, length: int, mini_batches: int
 
 
 class RatioCheck:
-    """Warns once of a policy that acts otherwise than it trains, so that no ratio starts at 1."""
+    """Warns once if the policy computes differently in training, so no ratio starts at 1."""
 
     def __init__(self, policy: nn.Module, device: torch.device) -> None:
         self._policy, self._diverged, self._warned = policy, Flags((), device), False
@@ -35,7 +35,7 @@ class RatioCheck:
             self._warn(f"remove {layers}, or set the dropout to 0; LayerNorm is safe")
 
     def add(self, divergence: Tensor) -> None:
-        """Checks the divergence of an update's first minibatch, for layers that are not torch's."""
+        """Warns if an update's first minibatch already diverges. This catches users' own layers."""
         self._diverged.set(divergence > _ROUNDING_DIVERGENCE)
         if not self._warned and self._diverged.peek():
             own = self._named(lambda m: not type(m).__module__.startswith(("torch.", "fastrnn.")))
