@@ -15,7 +15,7 @@ import torch
 import yaml
 from gymnasium import spaces
 
-from fastrnn._cli import CELLS, overrides, tasks
+from fastrnn._cli import CELLS, fitting, observations, overrides, tasks
 from fastrnn.skrl import Runner
 from fastrnn.skrl._runner import agents, configuration, models, networks, values
 
@@ -27,6 +27,8 @@ _DEFAULTS: dict[str, Any] = {
     "vectorization": "sync",
     "eval_every": None,
     "eval_episodes": "auto",
+    "observations": "auto",
+    "action_mask": "auto",
     "previous_action": False,
     "previous_reward": False,
     "decay_learning_rate": False,
@@ -41,6 +43,11 @@ _FIXED = {
     "stochastic_evaluation": (False, "evaluates the mean or likeliest action"),
 }
 _SECTIONS = (SECTION, "seed", "models", "memory", "agent", "trainer")
+_CHOICES = {
+    "vectorization": tuple(tasks.VECTORS),
+    "observations": observations.FORMS,
+    "action_mask": observations.MASK_SOURCES,
+}
 _RANGES = {
     "num_envs": values.Range(1, 65_536, whole=True),
     "eval_every": values.Range(1, whole=True),
@@ -145,8 +152,9 @@ class Settings:
     def cell(self) -> str:
         return next((word for word in models.words(self.cfg["models"]) if word in CELLS), "none")
 
-    def fit_to(self, actions: Any) -> None:
-        """Gives the policy the class that the action space needs."""
+    def fit_to(self, task: Any) -> None:
+        """Fits the networks to a bare environment's observations, and the policy to its actions."""
+        tasks.check_actions(actions := task.action_space)
         policy = self.cfg["models"].get("policy")
         if isinstance(actions, (spaces.Discrete, spaces.MultiDiscrete)):
             if self.agent != "PPO":
@@ -157,11 +165,13 @@ class Settings:
                 kind = "MultiCategoricalMixin" if actions.shape else "CategoricalMixin"
                 kept = {key: policy.get(key) for key in ("network", "output")}
                 self.cfg["models"]["policy"] = {"class": kind, **kept}
+        for note in fitting.fit(self.cfg["models"], self.own, task) if self.own["env"] else ():
+            print(note)
 
     def environments(self, count: int, device: torch.device, seed: int, **changes: Any) -> Any:
         """Makes the run's environments. `changes` replace arguments of `tasks.make`."""
         keys = "previous_action", "previous_reward", "env_kwargs", "vectorization"
-        arguments = {key: self.own[key] for key in keys} | changes
+        arguments = {key: self.own[key] for key in (*keys, "observations", "action_mask")} | changes
         return tasks.make(self.own["env"], count, device, seed, **arguments)
 
     def agent_for(self, env: Any, timesteps: int = 0, **agent: Any) -> Any:
@@ -199,9 +209,8 @@ def _own_section(given: Any) -> dict[str, Any]:
     own = _DEFAULTS | values.section(SECTION, values.parsed(given), _DEFAULTS, **_RANGES)
     if not isinstance(own["env"], (str, type(None))):
         raise values.invalid(f"{SECTION}.env", "a gymnasium id, or null", own["env"])
-    own["vectorization"] = values.choice(
-        f"{SECTION}.vectorization", own["vectorization"], tasks.VECTORS
-    )
+    for key, allowed in _CHOICES.items():
+        own[key] = values.choice(f"{SECTION}.{key}", own[key], allowed)
     arguments = values.mapping(f"{SECTION}.env_kwargs", given.get("env_kwargs") or {})
     own["env_kwargs"] = _with_exponents_read(arguments)
     for key in ("env_kwargs", "vectorization") if own["env"] is None else ():

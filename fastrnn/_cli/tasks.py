@@ -13,6 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from fastrnn._cli.observations import in_form
 from fastrnn._cli.pendulum import Pendulum
 from fastrnn._cli.processes import Processes
 from fastrnn.skrl import wrap_env
@@ -28,18 +29,14 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def action_space(name: str | None, env_kwargs: dict[str, Any] | None = None) -> Any:
-    """The task's action space. Raises ValueError if the command's policies cannot act in it."""
-    env = make(name, 1, torch.device("cpu"), seed=0, env_kwargs=env_kwargs)
-    space = env.action_space
-    env.close()
+def check_actions(space: Any) -> None:
+    """Raises ValueError if the command's policies cannot act in the space."""
     discrete = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) and len(space.shape) < 2
     if not (isinstance(space, spaces.Box) or (discrete and not space.start.any())):
         raise ValueError(
             "expected actions that are a Box, or a Discrete or flat MultiDiscrete that starts at "
             f"0, found {space}: register the task with gymnasium's TransformAction around it"
         )
-    return space
 
 
 def make(
@@ -52,6 +49,8 @@ def make(
     env_kwargs: dict[str, Any] | None = None,
     vectorization: str = "sync",
     outer: Wrap | None = None,
+    observations: str = "flat",
+    action_mask: str = "ignore",
 ) -> Any:
     """Makes environments of a gymnasium id, or with no name the built-in pendulum.
 
@@ -59,7 +58,8 @@ def make(
     """
     if name is None:
         return _Task(Pendulum(count, device, seed), previous_action, previous_reward)
-    makers = [functools.partial(_one, name, env_kwargs or {}, outer)] * count
+    inner = functools.partial(in_form, form=observations, mask_source=action_mask)
+    makers = [functools.partial(_one, name, env_kwargs or {}, inner, outer)] * count
     vector = VECTORS[vectorization](makers, autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP)
     try:
         vector.device = device  # where skrl puts its tensors
@@ -98,7 +98,15 @@ class _Task(PreviousStep):
         return super().step(self._clip(actions) if self._clip else actions)
 
 
-def _one(name: str, env_kwargs: dict[str, Any], outer: Wrap | None) -> Any:
+def _one(name: str, env_kwargs: dict[str, Any], inner: Wrap, outer: Wrap | None) -> Any:
+    env = _WithoutInfo(inner(bare(name, env_kwargs)))
+    return outer(env) if outer else env
+
+
+def bare(name: str | None, env_kwargs: dict[str, Any]) -> Any:
+    """Makes one environment of the task, with none of the command's wrappers."""
+    if name is None:
+        return Pendulum(1, torch.device("cpu"), seed=0)
     if ":" in name and "" not in sys.path:
         sys.path.append("")  # `python -m fastrnn` finds a module in the working directory too
     # A task may refuse an argument with any error. Otherwise its own errors keep their traceback.
@@ -108,7 +116,7 @@ def _one(name: str, env_kwargs: dict[str, Any], outer: Wrap | None) -> Any:
             raise ImportError("a module's name cannot begin with a dot")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # any error says the same
-            env = _plain(gymnasium.make(name, **copy.deepcopy(env_kwargs)))
+            return gymnasium.make(name, **copy.deepcopy(env_kwargs))
     except refusals as error:
         advice = "Give --env a gymnasium id, or module:Id if importing that module registers it"
         if env_kwargs and not isinstance(error, (gymnasium.error.Error, ImportError)):
@@ -116,19 +124,6 @@ def _one(name: str, env_kwargs: dict[str, Any], outer: Wrap | None) -> Any:
         raise ValueError(
             f"cannot make the environment {name!r}: {str(error).rstrip('.')}. {advice}"
         ) from error
-    return outer(env) if outer else env
-
-
-def _plain(env: Any) -> Any:
-    space = env.observation_space
-    if not space.is_np_flattenable:
-        raise ValueError(f"expected observations of a fixed size, found {space}")
-    # `PreviousStep` takes these as they are, and makes a whole batch one-hot at once.
-    ready = isinstance(space, (spaces.Box, spaces.MultiDiscrete)) and len(space.shape) == 1
-    if not (ready or isinstance(space, spaces.Discrete)):
-        env = gymnasium.wrappers.FlattenObservation(env)
-        env.observation_space.parts = [("", space)]  # for the layout of an export
-    return _WithoutInfo(env)
 
 
 class _WithoutInfo(gymnasium.Wrapper):

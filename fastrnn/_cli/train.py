@@ -72,7 +72,8 @@ def _new_settings(
     if cell and cell != settings.cell:
         settings.set_cell(cell)
     settings.set_budget(transitions, timesteps)
-    settings.fit_to(tasks.action_space(settings.own["env"], settings.own["env_kwargs"]))
+    with contextlib.closing(tasks.bare(settings.own["env"], settings.own["env_kwargs"])) as task:
+        settings.fit_to(task)
     return settings
 
 

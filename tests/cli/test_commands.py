@@ -400,7 +400,7 @@ def test_a_module_in_the_working_directory_can_register_the_task(fastrnn, monkey
         "import gymnasium\n"
         "gymnasium.register('Mine-v0', 'tests.cli.conftest:Brief', kwargs={'kind': 'Discrete'})"
     )
-    assert tasks.action_space("my_tasks:Mine-v0") == spaces.Discrete(4)
+    assert tasks.bare("my_tasks:Mine-v0", {}).action_space == spaces.Discrete(4)
 
 
 def test_the_seed_reaches_the_environment():

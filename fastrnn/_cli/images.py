@@ -1,0 +1,82 @@
+"""Recognises an image by its space, and writes the convolutions that encode it."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+_SMALLEST_SIDE = 4
+_SMALLEST_GREY_SIDE = 16  # of floats: a smaller matrix is more often a table of features
+_LARGE_SIDE = 32  # from here on, the first convolution takes blocks of 4 x 4 pixels
+_LAST_SIDE = 4  # the convolutions halve an image until neither side is longer
+_FEATURES = 64
+
+
+def is_image(space: Any) -> bool:
+    """Tells a grey image, one with channels first or last, or a stack of frames of the latter."""
+    if not isinstance(space, (spaces.Box, spaces.MultiBinary)) or len(space.shape) not in (2, 3, 4):
+        return False
+    shortest = min(_sides(space.shape))
+    if len(space.shape) > 2 or space.dtype.itemsize == 1:
+        return shortest >= _SMALLEST_SIDE
+    one_range = all((bound == bound.flat[0]).all() for bound in (space.low, space.high))
+    return bool(shortest >= _SMALLEST_GREY_SIDE and one_range and space.bounded_below.all())
+
+
+def encoder(name: str, source: str, space: Any, example: np.ndarray) -> dict[str, Any]:
+    """Writes the container that turns the image at the expression `source` into features.
+
+    It is small, since a CPU spends most of a run's time in it.
+    """
+    side = max(_sides(space.shape))
+    if side >= _LARGE_SIDE:
+        # Padding keeps the last pixels of a side that is no multiple of 4.
+        padding = 2 * any(each % 4 for each in _sides(space.shape))
+        layers, side = [_convolution(16, 4, 4, padding)], side // 4 + padding // 2
+    else:
+        layers = [_convolution(16, 3, 1, 1)]
+    while side > _LAST_SIDE:
+        layers.append(_convolution(32, 3, 2, 1))
+        side = -(-side // 2)
+    return {
+        "name": name,
+        "input": f"{source}{_to_channels_first(space.shape)} / {_brightest(space, example):g}",
+        "layers": [*layers, "flatten", _FEATURES, "layer_norm"],
+        "activations": ["relu"] * len(layers) + [None, None, None],
+    }
+
+
+def _convolution(channels: int, kernel: int, stride: int, padding: int) -> dict[str, Any]:
+    sizes = {"out_channels": channels, "kernel_size": kernel, "stride": stride, "padding": padding}
+    return {"conv2d": sizes}
+
+
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
+    """A square shows where the sides are. Without one, the channels are the shorter end."""
+    first, middle, last = shape[-3:]
+    return first == middle or (middle != last and last <= first)
+
+
+def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[-3:-1] if len(shape) > 2 and _has_channels_last(shape) else shape[-2:]
+
+
+def _to_channels_first(shape: tuple[int, ...]) -> str:
+    """Writes the calls that give `[rows, channels, height, width]`. Frames become channels."""
+    if len(shape) == 2:
+        return ".unsqueeze(1)"
+    if len(shape) == 3:
+        return ".permute(0, 3, 1, 2)" * _has_channels_last(shape)
+    return ".permute(0, 1, 4, 2, 3)" * _has_channels_last(shape) + ".flatten(1, 2)"
+
+
+def _brightest(space: Any, example: np.ndarray) -> float:
+    """Returns the space's bound, or the example's largest value where the bound says little.
+
+    MiniGrid declares bytes up to 255, and shows codes up to 10.
+    """
+    bound = float(np.abs(np.float64([space.low, space.high])).max())
+    seen = float(np.abs(np.nan_to_num(np.float64(example), posinf=0, neginf=0)).max())
+    if 0 < seen < bound / 16 and (space.dtype.kind != "f" or not space.is_bounded()):
+        return seen
+    return bound if space.is_bounded() and bound else 1
