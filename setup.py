@@ -98,7 +98,8 @@ class WithCudaSources(build_py):
         target = Path(self.build_lib, "fastrnn", "_kernels", "cuda", "csrc")
         shutil.rmtree(target, ignore_errors=True)  # an earlier build's
         shutil.copytree(CSRC / "cuda" / "kernels", target / "cuda" / "kernels")
-        shutil.copy(CSRC / "cells.h", target)
+        for name in ("cells.h", "scans.h"):
+            shutil.copy(CSRC / name, target)
 
 
 OPTIONAL = "build_ext" not in sys.argv  # an install goes on without it, and a build of it fails

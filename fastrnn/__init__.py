@@ -10,9 +10,11 @@ from fastrnn import _extension, _torch_private, functional
 from fastrnn._convert import convert
 from fastrnn._layers.recurrent import Recurrent
 from fastrnn._version import __version__ as __version__
+from fastrnn.lru import LRU
+from fastrnn.mingru import MinGRU
 from fastrnn.modules import GRU, LSTM, RNN
 
-__all__ = ["GRU", "LSTM", "RNN", "Recurrent", "convert", "functional"]
+__all__ = ["GRU", "LRU", "LSTM", "RNN", "MinGRU", "Recurrent", "convert", "functional"]
 
 if _reason := _extension.why_stale():
     warnings.warn(_reason, stacklevel=2)

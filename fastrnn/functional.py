@@ -6,8 +6,9 @@ from fastrnn import _ops
 from fastrnn._cells import CELLS
 from fastrnn._kernels.contract import Call
 from fastrnn._layers.arguments import as_mask, check_tensor, unpack_state
+from fastrnn._layers.scan_function import scan
 
-__all__ = ["gru", "lstm", "rnn"]
+__all__ = ["gru", "lstm", "rnn", "scan"]
 
 
 def lstm(

@@ -14,7 +14,7 @@ PACKAGE = [
     "_rl",
     "__init__",
     "_convert",
-    "modules",
+    "modules mingru lru",
     "functional",
     "_layers",
     "_ops",

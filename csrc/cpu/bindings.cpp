@@ -7,16 +7,13 @@
 namespace fastrnn {
 namespace {
 
-// Reads the arguments that both passes share, then `rest`, and runs the pass.
-template <class Problem, class... Rest>
+// Reads an instruction set, a number of threads and then the problem's `fields`, and runs the pass.
+template <class Problem, class... Fields>
 PyObject* call_kernel(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject* tuple, Problem& p,
-                      Rest&... rest) {
+                      Fields&... fields) {
   std::size_t set = 0;
   int threads = 1;
-  if (!Arguments(tuple).read(set, threads, p.cell, p.format, p.steps, p.rows, p.inputs, p.hidden,
-                             p.batch_first, p.x, p.w_ih, p.w_hh, p.saved, p.closed, rest...)) {
-    return nullptr;
-  }
+  if (!Arguments(tuple).read(set, threads, fields...)) return nullptr;
   if (set >= cpu::instruction_sets().size()) {
     return PyErr_Format(PyExc_ValueError, "this processor has no instruction set %zu", set);
   }
@@ -26,16 +23,40 @@ PyObject* call_kernel(bool (*cpu::Kernels::*pass)(const Problem&, int), PyObject
   });
 }
 
+// These two read the fields that both passes share, and then `rest`.
+template <class Pass, class Problem, class... Rest>
+PyObject* call_layer(Pass pass, PyObject* tuple, Problem& p, Rest&... rest) {
+  return call_kernel(pass, tuple, p, p.cell, p.format, p.steps, p.rows, p.inputs, p.hidden,
+                     p.batch_first, p.x, p.w_ih, p.w_hh, p.saved, p.closed, rest...);
+}
+
+template <class Pass, class Problem, class... Rest>
+PyObject* call_scan(Pass pass, PyObject* tuple, Problem& p, Rest&... rest) {
+  return call_kernel(pass, tuple, p, p.kind, p.format, p.steps, p.rows, p.width, p.batch_first, p.a,
+                     p.b, p.h0, p.states, p.closed, rest...);
+}
+
 PyObject* forward(PyObject*, PyObject* tuple) {
   cpu::Forward p{};
-  return call_kernel(&cpu::Kernels::forward, tuple, p, p.done, p.reset, p.b_ih, p.b_hh, p.h0, p.c0,
-                     p.out, p.h_n, p.c_n);
+  return call_layer(&cpu::Kernels::forward, tuple, p, p.done, p.reset, p.b_ih, p.b_hh, p.h0, p.c0,
+                    p.out, p.h_n, p.c_n);
 }
 
 PyObject* backward(PyObject*, PyObject* tuple) {
   cpu::Backward p{};
-  return call_kernel(&cpu::Kernels::backward, tuple, p, p.grad_out, p.grad_h_n, p.grad_c_n,
-                     p.grad_x, p.grad_h0, p.grad_c0, p.grad_weights);
+  return call_layer(&cpu::Kernels::backward, tuple, p, p.grad_out, p.grad_h_n, p.grad_c_n, p.grad_x,
+                    p.grad_h0, p.grad_c0, p.grad_weights);
+}
+
+PyObject* scan_forward(PyObject*, PyObject* tuple) {
+  cpu::ScanForward p{};
+  return call_scan(&cpu::Kernels::scan_forward, tuple, p, p.done, p.reset, p.out, p.h_n);
+}
+
+PyObject* scan_backward(PyObject*, PyObject* tuple) {
+  cpu::ScanBackward p{};
+  return call_scan(&cpu::Kernels::scan_backward, tuple, p, p.grad_out, p.grad_h_n, p.grad_a,
+                   p.grad_b, p.grad_h0);
 }
 
 PyObject* use_openmp(PyObject*, PyObject* tuple) {
@@ -62,6 +83,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 PyMethodDef cpu_methods[] = {
     {"cpu_forward", forward, METH_VARARGS, "See csrc/cpu/problem.h."},
     {"cpu_backward", backward, METH_VARARGS, "See csrc/cpu/problem.h."},
+    {"cpu_scan_forward", scan_forward, METH_VARARGS, "See csrc/cpu/scan_problem.h."},
+    {"cpu_scan_backward", scan_backward, METH_VARARGS, "See csrc/cpu/scan_problem.h."},
     {"use_openmp", use_openmp, METH_VARARGS, "Lends the kernels a pool: see csrc/cpu/runtime.h."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those that run here, fastest first."},
     {},

@@ -3,8 +3,10 @@
 // The headers below keep everything in an unnamed namespace and use no template of the standard
 // library: the linker merges shared inline functions, and could hand AVX-512 code to an older core.
 #include "cpu/backward.h"
+#include "cpu/dispatch.h"
 #include "cpu/forward.h"
 #include "cpu/halves.h"
+#include "cpu/scan.h"
 
 namespace fastrnn::cpu {
 namespace {
@@ -48,6 +50,6 @@ bool forward(const Forward& p, int threads) {
 
 }  // namespace
 
-extern const Kernels FASTRNN_ISA{forward, solve<BackwardPass>};
+extern const Kernels FASTRNN_ISA{forward, solve<BackwardPass>, solve_scan, solve_scan};
 
 }  // namespace fastrnn::cpu

@@ -46,13 +46,6 @@ struct Backward : Layer {
   float* grad_weights;               // w_ih, w_hh, b_ih and b_hh, end to end
 };
 
-// One build of the kernels. A kernel returns false, having written nothing, if it cannot start
-// as many threads as it planned for; with one thread it always runs. It may throw bad_alloc.
-struct Kernels {
-  bool (*forward)(const Forward&, int threads);
-  bool (*backward)(const Backward&, int threads);
-};
-
 [[noreturn]] void throw_unknown_cell(const char* name);
 
 }  // namespace fastrnn::cpu

@@ -13,7 +13,7 @@ from fastrnn._kernels import contract, forks
 from fastrnn._kernels.contract import Call, Gradients, Job, Layout, Results, Route, addresses
 
 # As in csrc/cpu/problem.h.
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 INSTRUCTION_SETS = _native.instruction_sets()
 
@@ -33,6 +33,11 @@ def _borrow_torch_threads() -> bool:
 
 
 THREADED = _borrow_torch_threads()
+
+
+def threads() -> int:
+    """Returns the number of threads that a kernel may use."""
+    return torch.get_num_threads() if THREADED and not forks.in_child else 1
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -67,7 +72,7 @@ class _Route(NamedTuple):
 class _CpuLauncher:
     def __init__(self, job: Job, index: int) -> None:
         self._instruction_set = index
-        self._problem = (job.cell.encode(), _FORMATS[job.dtype], *job.sizes[:4], job.batch_first)
+        self._problem = (job.cell.encode(), FORMATS[job.dtype], *job.sizes[:4], job.batch_first)
 
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
         layer = call.x, call.weight_ih, call.weight_hh, *(saved or (None, None))
@@ -81,5 +86,4 @@ class _CpuLauncher:
         _native.cpu_backward(*self._settings(), *addresses(*layer, *incoming, *grads))
 
     def _settings(self) -> tuple[Any, ...]:
-        threads = torch.get_num_threads() if THREADED and not forks.in_child else 1
-        return self._instruction_set, threads, *self._problem
+        return self._instruction_set, threads(), *self._problem

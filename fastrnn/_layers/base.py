@@ -53,11 +53,24 @@ class Layer(nn.Module):
         """Computes the outputs and the final state, from arguments that are checked and batched."""
         raise NotImplementedError
 
+    def _serving(self, steps: int, rows: int) -> str:
+        """Names the backend that trains the layer on such sequences."""
+        return self.backend
+
     def _zeros(self, like: Tensor, rows: int) -> list[Tensor]:
         count, sizes = self.state_layers, self.state_sizes
         if min(sizes) == max(sizes):
             return [like.new_zeros([count, rows, sizes[0]])] * len(sizes)  # one launch for h and c
         return [like.new_zeros([count, rows, size]) for size in sizes]
+
+    def __prepare_scriptable__(self) -> "Layer":
+        """Refuses `torch.jit.script`, unless the layer has a `forward` of its own."""
+        if type(self).forward is not Layer.forward:
+            return self
+        raise TypeError(
+            f"torch.jit.script cannot compile a {type(self).__name__}: use torch.jit.trace, "
+            "torch.export or fastrnn.skrl.export_policy"
+        )
 
     def _as_node(self, x: Any, *rest: Any) -> Any:
         """Records the call as one node of `torch.fx`, which does so unasked only for torch's."""

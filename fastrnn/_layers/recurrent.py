@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,12 +63,6 @@ class Recurrent(Layer):
         raise ValueError(
             f"expected {type(self).__name__}.step to return an output of {x.shape[0]} rows and a "
             f"list of states of shapes {expected}, as in `return h, [h]`, found {found}"
-        )
-
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise TypeError(
-            f"torch.jit.script cannot compile {type(self).__name__}, a fastrnn.Recurrent: use "
-            "torch.jit.trace, torch.export or fastrnn.skrl.export_policy"
         )
 
 

@@ -190,7 +190,7 @@ class TorchLayer(Layer, nn.RNNBase):
 def serving(layer: Layer, steps: int, rows: int) -> str:
     """Names the backend that trains a layer on such sequences, or "segments" for torch's layer."""
     if not isinstance(layer, TorchLayer):
-        return layer.backend
+        return layer._serving(steps, rows)
     shape = (rows, steps) if layer.batch_first else (steps, rows)
     x = next(layer.parameters()).new_zeros(*shape, layer.input_size)
     return _ops.serving(layer.backend, layer._call_of(0, x, None, None, layer._zeros(x, rows)))

@@ -6,15 +6,17 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from fastrnn import _extension
 from fastrnn._kernels import gpu
-from fastrnn._kernels.contract import Backend, Call, Job, KernelFailure
+from fastrnn._kernels.contract import Backend, Call, Job, KernelFailure, Launcher
+from fastrnn._kernels.scan.contract import SCANS
 from fastrnn._ops import preferences, shapes, verify
 from fastrnn._ops.launch import Candidate, Plan
+from fastrnn._ops.scan_launch import ScanPlan
 
 WITH_KERNELS = ("cuda", "triton", "cpu")
 NAMES = ("auto", *WITH_KERNELS, "reference")
@@ -93,9 +95,8 @@ def candidates(job: Job, *names: str) -> Iterator[Candidate]:
     for name in names or WITH_KERNELS:
         backend, _, only = name.partition("/")
         if not refusal(backend, job.device, job.dtype):
-            for route in loaded(backend).routes_for(job):
-                if only in ("", route.name):
-                    yield Candidate(backend, route, job, loaded(backend).saved_layout)
+            offered = _offered(backend, job)
+            yield from (each for each in offered if only in ("", each.route.name))
 
 
 def backends_for(device: torch.device) -> tuple[str, ...]:
@@ -136,6 +137,19 @@ def disable(candidate: Candidate, failure: KernelFailure) -> bool:
     _check_results[candidate.name, small] = str(failure)
     forget()
     return True
+
+
+def _offered(backend: str, job: Job) -> list[Candidate]:
+    """Lists a backend's routes for a job. Its scans are in a module of their own."""
+    if job.cell in SCANS:
+        scans = importlib.import_module(f"fastrnn._kernels.scan.{backend}")
+        return [Candidate(backend, route, job, ScanPlan) for route in scans.routes_for(job)]
+    kernels = loaded(backend)
+
+    def plan(job: Job, launcher: Launcher | None) -> Plan:
+        return Plan(job, kernels.saved_layout(job), launcher)
+
+    return [Candidate(backend, route, job, plan) for route in kernels.routes_for(job)]
 
 
 def _choose(name: str, job: Job) -> Choice | None:
@@ -186,11 +200,10 @@ def _in_order(name: str, job: Job) -> Iterator[Candidate]:
             _warn_once(reason, f"fastrnn is taking a slower path: {reason}")
 
 
-def _prepare(candidate: Candidate, job: Job) -> Plan:
+def _prepare(candidate: Candidate, job: Job) -> Any:
     if job.sizes.rows:
         return candidate.prepare()
-    empty = candidate.job._replace(sizes=job.sizes)
-    return Plan(empty, candidate.saved_layout(empty), None)
+    return candidate.plan(candidate.job._replace(sizes=job.sizes), None)
 
 
 def _check_result(candidate: Candidate) -> str | None:

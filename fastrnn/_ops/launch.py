@@ -33,19 +33,19 @@ class Candidate(NamedTuple):
     backend: str
     route: Route
     job: Job
-    saved_layout: Callable[[Job], Layout]  # the backend's
+    plan: Callable[[Job, Any], Any]  # makes a `Plan` or a `ScanPlan`, of a job and its launcher
 
     @property
     def name(self) -> str:
         """The route's full name, such as "cuda/row", which as a `backend` forces the route."""
         return f"{self.backend}/{self.route.name}"
 
-    def prepare(self) -> "Plan":
+    def prepare(self) -> Any:
         try:
             launcher = self.route.prepare(self.job)
         except Exception as error:
-            _fail(error)
-        return Plan(self.job, self.saved_layout(self.job), launcher)
+            fail(error)
+        return self.plan(self.job, launcher)
 
 
 class Plan:
@@ -73,7 +73,7 @@ class Plan:
     def forward(self, call: Call) -> tuple[Results, list[Tensor]]:
         """Returns the results, and the arrays that backward needs."""
         if not shapes.check(call[2:], self._inputs[call.h.dim() == 3], self.job.device):
-            call = Call(*call[:2], *_contiguous(call[2:]))
+            call = Call(*call[:2], *contiguous(call[2:]))
         x, c = call.x, call.c
         # torch reads sizes faster one by one than as a tuple.
         out, h_n = x.new_empty(*self._out), torch.empty_like(call.h)
@@ -85,7 +85,7 @@ class Plan:
             try:
                 self._launcher.forward(call, results, saved)
             except Exception as error:
-                _fail(error)
+                fail(error)
         return results, saved
 
     def backward(
@@ -94,9 +94,9 @@ class Plan:
         """Returns the gradients that `needs` asks for: of x, of the state, and of the weights."""
         job, layer_axis = self.job, call.h.dim() == 3
         if not shapes.check(call[2:], self._inputs[layer_axis], job.device):
-            call = Call(*call[:2], *_contiguous(call[2:]))
+            call = Call(*call[:2], *contiguous(call[2:]))
         if not shapes.check((*incoming, *saved), self._incoming[layer_axis], job.device):
-            incoming, saved = Results(*_contiguous(incoming)), _contiguous(saved)
+            incoming, saved = Results(*contiguous(incoming)), contiguous(saved)
         need_x, need_state, need_weights = needs
         x, c = call.x, call.c
         grads = Gradients(
@@ -109,17 +109,17 @@ class Plan:
             try:
                 self._launcher.backward(call, saved, incoming, grads)
             except Exception as error:
-                _fail(error)
+                fail(error)
         elif grads.weights is not None:
             grads.weights.zero_()  # the sum over no rows
         return grads
 
 
-def _contiguous(tensors: Iterable[Tensor | None]) -> list[Any]:
+def contiguous(tensors: Iterable[Tensor | None]) -> list[Any]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _fail(error: Exception) -> NoReturn:
+def fail(error: Exception) -> NoReturn:
     """Tells a lack of memory, which is no kernel's fault, from a compiler's or a driver's error."""
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         raise error

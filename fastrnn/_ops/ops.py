@@ -4,14 +4,14 @@
 plan without its launcher. Results that are None are left out of the returned list.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrnn._kernels.contract import Call, Results
+from fastrnn._kernels.contract import Call, Job, Results
 from fastrnn._ops import choice, shapes
 from fastrnn._ops.launch import Plan
 
@@ -47,6 +47,11 @@ def _plan(launch: bool, name: str, precision: str, gradients: bool, call: Call) 
     if not launch:
         shapes.check_limits(shapes.measure(call))
         return Plan(job, choice.loaded(name).saved_layout(job), None)
+    return plan_for(name, job, call)
+
+
+def plan_for(name: str, job: Job, call: Call | None = None) -> Plan:
+    """Returns the plan of the backend that an op names."""
     chosen = choice.choose(name, job, call)
     if chosen is None:
         raise ValueError(f"expected a backend with kernels for this call, found {name!r}")
@@ -57,11 +62,13 @@ def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-_library = torch.library.Library("fastrnn", "DEF")
-for _schema, _function in ((_FORWARD, _forward), (_BACKWARD, _backward)):
-    _name = _library.define(_schema)
-    _library.impl(_name, partial(_function, True), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fastrnn::{_name}", partial(_function, False), lib=_library)
+def register(schema: str, function: Callable[..., list[Tensor]]) -> Any:
+    """Defines an op. `function` takes whether to launch, and then the op's arguments."""
+    name = _library.define(schema)
+    _library.impl(name, partial(function, True), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastrnn::{name}", partial(function, False), lib=_library)
+    return getattr(torch.ops.fastrnn, name).default
 
-forward = torch.ops.fastrnn.forward.default
-backward = torch.ops.fastrnn.backward.default
+
+_library = torch.library.Library("fastrnn", "DEF")
+forward, backward = register(_FORWARD, _forward), register(_BACKWARD, _backward)

@@ -179,7 +179,7 @@ def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> in
             return x
         layer = networks.RECURRENT_LAYERS[kind](x[0].numel(), **keywords, batch_first=True)
         model.add_module(name, layer.to(model.device))
-        return torch.zeros(1, layer.proj_size or layer.hidden_size, device=model.device)
+        return torch.zeros(1, keywords.get("proj_size") or layer.hidden_size, device=model.device)
 
     if double_head:  # the means, and then the deviations
         [*model.modules()][-1].out_features *= 2

@@ -12,6 +12,7 @@ from fastrnn.skrl._runner.values import invalid
 Network = list[dict[str, Any]]
 
 RECURRENT_LAYERS = {cell.module.lower(): getattr(fastrnn, cell.module) for cell in CELLS.values()}
+RECURRENT_LAYERS |= {"mingru": fastrnn.MinGRU, "lru": fastrnn.LRU}
 LAYER_NORM = "layer_norm"
 SKRL_LAYERS = ("linear", "conv2d", "flatten")
 # skrl silently leaves out any other.
@@ -23,16 +24,17 @@ _LAYERS = (*SKRL_LAYERS, LAYER_NORM, *RECURRENT_LAYERS)
 _ACTIVATIONS = (*SKRL_ACTIVATIONS, "silu")
 
 _CONTAINER_KEYS = ("name", "input", "layers", "activations", "type", "num_layers")
-_RECURRENT_KEYS: dict[str, Any] = {
-    "hidden_size": values.REQUIRED,
-    "num_layers": 1,
-    "bias": True,
-    "dropout": 0.0,
-    "bidirectional": False,
-    "backend": "auto",
+_COMMON_KEYS = {"hidden_size": values.REQUIRED, "num_layers": 1, "backend": "auto"}
+_TORCH_KEYS = _COMMON_KEYS | {"bias": True, "dropout": 0.0, "bidirectional": False}
+# The keys of each recurrent layer, with their defaults.
+RECURRENT_KEYS: dict[str, dict[str, Any]] = {
+    "lstm": _TORCH_KEYS | {"proj_size": 0},
+    "gru": _TORCH_KEYS,
+    "rnn": _TORCH_KEYS | {"nonlinearity": "tanh"},
+    "mingru": _COMMON_KEYS,
+    "lru": _COMMON_KEYS,
 }
 _RECURRENT_RANGES = {"hidden_size": values.HIDDEN_SIZE, "num_layers": values.NUM_LAYERS}
-_CELL_KEYS: dict[str, dict[str, Any]] = {"lstm": {"proj_size": 0}, "rnn": {"nonlinearity": "tanh"}}
 _LAYER_NORM_KEYS = {"eps": 1e-5, "elementwise_affine": True, "bias": True}
 _WIDTH_KEYS = ("out_features", "out_channels", "features")
 # skrl's, and the variables that it turns them into.
@@ -138,9 +140,9 @@ def _recurrent_keywords(where: str, kind: str, arguments: Any) -> dict[str, Any]
         arguments = dict(zip(("hidden_size", "num_layers"), arguments, strict=False))
     if not isinstance(arguments, dict):
         arguments = {"hidden_size": values.number(where, arguments, values.HIDDEN_SIZE)}
-    defaults = _RECURRENT_KEYS | _CELL_KEYS.get(kind, {})
+    defaults = RECURRENT_KEYS[kind]
     keywords = defaults | values.section(where, arguments, defaults, **_RECURRENT_RANGES)
-    if keywords["bidirectional"]:
+    if keywords.get("bidirectional"):
         reason = "an agent acts one step at a time, and cannot see the steps to come"
         raise invalid(f"{where}.bidirectional", "False", True, reason)
     if "nonlinearity" in keywords:
