@@ -6,16 +6,26 @@ from typing import Any
 
 import torch
 
-from fastrnn._cli import EPISODES, folder, refusing, tasks
+from fastrnn._cli import folder, refusing, tasks
 from fastrnn._cli.evaluation import Evaluation
 from fastrnn._cli.settings import Settings
+from fastrnn._cli.video import record
 
 
-def run(path: Path, episodes: int | None, device: torch.device | None) -> int:
+def run(
+    path: Path,
+    checkpoint: str,
+    episodes: int,
+    seed: int | None,
+    video: Path | None,
+    device: torch.device | None,
+) -> int:
     with refusing():
         settings = folder.settings(path)
-        agent, _ = folder.load(path, settings, device or tasks.default_device())
-    report(settings, agent, episodes or EPISODES)
+        agent = folder.load(path, settings, device or tasks.default_device(), checkpoint)
+        if video:
+            record(settings, agent, seed, video)
+    report(settings, agent, episodes, seed)
     return 0
 
 

@@ -26,7 +26,7 @@ class Evaluation:
 
     def __init__(self, settings: Settings, episodes: int, seed: int | None = None) -> None:
         self._settings, self._episodes = settings, episodes
-        self._seed = settings.cfg["seed"] + 1 if seed is None else seed
+        self._seed = settings.evaluation_seed if seed is None else seed
         self._env: Any = None  # gymnasium's, from the first call until `close`
         self._longest, self._has_measured_length = LONGEST_EPISODE, False
         self.cut_at: int | None = None  # the steps, if the last call has cut an episode

@@ -1,4 +1,4 @@
-"""`fastrnn export`: writes a run's latest policy to a file that runs without fastrnn."""
+"""`fastrnn export`: writes a run's policy to a file that runs without fastrnn."""
 
 from pathlib import Path
 
@@ -9,12 +9,12 @@ from fastrnn.skrl import export_policy
 from fastrnn.skrl._runner.layout import layout
 
 
-def run(path: Path, file: Path) -> int:
+def run(path: Path, checkpoint: str, file: Path, rows: int | None) -> int:
     with refusing():
         if file.exists():
             raise ValueError(f"{file} exists: remove it, or give another name")
-        agent, _ = folder.load(path, folder.settings(path), torch.device("cpu"))
-        export_policy(agent, file)
+        agent = folder.load(path, folder.settings(path), torch.device("cpu"), checkpoint)
+        export_policy(agent, file, rows)
     print(f"saved {file}, whose first input has this layout:\noffset  size  part")
     for part in layout(agent.policy.observation_space):
         encoding = f" (one-hot of {part['one_hot']} values)" if "one_hot" in part else ""

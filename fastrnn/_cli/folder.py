@@ -11,23 +11,11 @@ import torch
 
 from fastrnn._cli.settings import Settings
 
-CONFIGURATION, EPISODES, CURVE = "config.yaml", "episodes.csv", "learning-curve.png"
-LATEST, CHECKPOINTS = "agent.pt", "checkpoints"
+CONFIGURATION, CURVE = "config.yaml", "learning-curve.png"
+EPISODES, EVALUATIONS = "episodes.csv", "evaluations.csv"
+LATEST, CHECKPOINTS, REPLAY = "agent.pt", "checkpoints", "replay.npz"
 BEST = f"{CHECKPOINTS}/best_agent.pt"
-
-
-class Progress:
-    """How far a run has come. It is saved in each checkpoint, so it agrees with the weights."""
-
-    def __init__(self, agent: Any) -> None:
-        self.transitions, self.best_return = 0, -float("inf")
-        agent.checkpoint_modules["run"] = self
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def load_state_dict(self, stored: dict[str, Any]) -> None:
-        vars(self).update(stored)
+SEED_PREFIX = "seed-"  # of each run's folder, where `train` has several seeds
 
 
 def numbered(name: str) -> Path:
@@ -39,33 +27,59 @@ def numbered(name: str) -> Path:
     return path
 
 
-def check_unused(path: Path) -> None:
+def check_unused(path: Path, configuration: bytes | None, root: Path) -> None:
+    """Raises ValueError if a new run would overwrite a file in the folder.
+
+    A run with this very `configuration` that died before its first checkpoint may begin again.
+    """
     if path.exists() and not path.is_dir():
         raise ValueError(f"expected a folder for --out, found the file {path}: give another")
-    for name in (LATEST, CONFIGURATION, EPISODES, CURVE, CHECKPOINTS):
+    own = path / CONFIGURATION
+    again = own.is_file() and own.read_bytes() == configuration
+    names = [LATEST, CHECKPOINTS, REPLAY, CURVE]
+    for name in names if again else [*names, CONFIGURATION, EPISODES, EVALUATIONS]:
         if (path / name).exists():
-            is_a_run = (path / LATEST).exists() and (path / CONFIGURATION).exists()
-            advice = ", or --resume in its place to go on with that run" if is_a_run else ""
+            is_a_run = own.exists() and any((path / n).exists() for n in (LATEST, EPISODES))
+            advice = f", or --resume {root} in its place to go on with that run" * is_a_run
             raise ValueError(f"{path / name} exists: give another --out{advice}")
 
 
+def runs_in(path: Path) -> list[Path]:
+    """Returns the folder if it is a run's, and otherwise the runs that lie directly in it."""
+    inside = (file.parent for file in path.glob(f"*/{CONFIGURATION}"))
+    by_number = sorted(inside, key=lambda run: (len(run.name), run.name))
+    return [path] if (path / CONFIGURATION).exists() or not by_number else by_number
+
+
 def settings(path: Path) -> Settings:
-    for name in (CONFIGURATION, LATEST):
-        if not (path / name).is_file():
-            raise ValueError(
-                f"expected a run's folder, found no {path / name}: give the folder that "
-                "`fastrnn train` saved to"
-            )
+    if not (path / CONFIGURATION).is_file():
+        run = runs_in(path)[0]
+        advice = (
+            "the folder that `fastrnn train` saved to" if run == path else f"one, such as {run}"
+        )
+        raise ValueError(f"expected a run's folder, found no {path / CONFIGURATION}: give {advice}")
     return Settings(path / CONFIGURATION)
 
 
-def load(path: Path, settings: Settings, device: torch.device) -> tuple[Any, Progress]:
-    """The run's latest agent, for playing."""
-    with contextlib.closing(settings.environments(1, device, seed=0)) as env:
+def load(path: Path, settings: Settings, device: torch.device, checkpoint: str = "latest") -> Any:
+    """Builds the run's agent for playing. `checkpoint` is "latest", "best" or a file."""
+    file = _checkpoint_file(path, checkpoint)
+    with contextlib.closing(settings.environments(1, device, 0, vectorization="sync")) as env:
         agent = settings.agent_for(env)
-    progress = Progress(agent)
-    agent.load(path / LATEST)
-    return agent, progress
+    agent.load(file)
+    return agent
+
+
+def _checkpoint_file(path: Path, name: str) -> Path:
+    known = {"latest": [path / LATEST], "best": [path / BEST]}
+    places = known.get(name, [Path(name), path / name, path / CHECKPOINTS / name])
+    if file := next(filter(Path.is_file, places), None):
+        return file
+    advice = {
+        "latest": "the run has saved nothing yet",
+        "best": "the run has saved none after an episode's end, so give --checkpoint latest",
+    }.get(name, f"give --checkpoint best, latest, or a file such as those in {path / CHECKPOINTS}")
+    raise ValueError(f"expected a checkpoint, found no {places[0]}: {advice}")
 
 
 @contextlib.contextmanager

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import yaml
-
 from fastrnn.skrl._runner import values, yaml_file
 
 
@@ -12,23 +10,7 @@ def read(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (equals and value and all(key.split("."))):
         raise values.invalid("--set", "KEY=VALUE, such as agent.discount_factor=0.99", text)
-    return key, _value(f"--set {key}", value)
-
-
-def _value(where: str, text: str) -> Any:
-    """Reads a list, a mapping or quoted text as YAML. In other text, `#` and `:` are letters."""
-    try:
-        loader = yaml_file._Loader(text)
-        if text[0] in "[{'\"":
-            values.check_size(where, root := loader.get_single_node(), yaml_file._members)
-            return loader.construct_document(root)
-        tag = loader.resolve(yaml.ScalarNode, text, (True, False))
-        known = tag in loader.yaml_constructors
-        return loader.construct_object(yaml.ScalarNode(tag, text)) if known else text
-    except RecursionError:
-        raise values.too_deep(where) from None
-    except yaml.YAMLError as error:
-        raise values.invalid(where, "YAML", text, getattr(error, "problem", "")) from None
+    return key, yaml_file.load_value(f"--set {key}", value)
 
 
 def set_key(cfg: dict[str, Any], key: str, value: Any) -> None:

@@ -4,6 +4,7 @@ One observation does not show which way the pendulum swings, so a policy needs m
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,8 @@ from torch import Tensor
 
 EPISODE_STEPS = 200
 _GRAVITY, _TIME_STEP, _MAX_SPEED, _MAX_TORQUE = 10.0, 0.05, 8.0, 2.0  # mass and length are 1
+STEPS_A_SECOND = 1 / _TIME_STEP
+_PIXELS, _ROD_RADIUS = 256, 0.07  # of a frame's side; in lengths of the rod
 
 
 class Pendulum(Wrapper):
@@ -23,6 +26,8 @@ class Pendulum(Wrapper):
     state_space = None
     num_envs = 1
     device = torch.device("cpu")
+    unwrapped = property(lambda self: self)
+    on_frame: Callable[[Any], None] | None = None  # is given a frame after each step
 
     def __init__(self, num_envs: int, device: torch.device, seed: int) -> None:
         super().__init__(None)
@@ -44,6 +49,9 @@ class Pendulum(Wrapper):
         self.speed = (self.speed + acceleration * _TIME_STEP).clamp(-_MAX_SPEED, _MAX_SPEED)
         self.angle = self.angle + self.speed * _TIME_STEP
 
+        if self.on_frame:
+            self.on_frame(self.render())
+
         self._steps += 1
         terminated = torch.zeros_like(reward, dtype=torch.bool)
         truncated = torch.full_like(terminated, self._steps == EPISODE_STEPS)
@@ -59,8 +67,14 @@ class Pendulum(Wrapper):
     def state(self) -> None:
         """There is no privileged state."""
 
-    def render(self, *args: Any, **kwargs: Any) -> None:
-        """There is nothing to draw."""
+    def render(self, *args: Any, **kwargs: Any) -> Any:
+        """Draws the first pendulum, as a NumPy array of `[height, width, 3]` bytes."""
+        angle, line = self.angle[0].item(), torch.linspace(1.2, -1.2, _PIXELS)
+        up, left = torch.meshgrid(line, line, indexing="ij")
+        along = (up * math.cos(angle) + left * math.sin(angle)).clamp(0, 1)
+        distance = torch.hypot(up - along * math.cos(angle), left - along * math.sin(angle))
+        rod, paper = torch.tensor([[31, 119, 180], [255, 255, 255]], dtype=torch.uint8)
+        return torch.where(distance[..., None] < _ROD_RADIUS, rod, paper).numpy()
 
     def close(self) -> None:
         """There is nothing to release."""

@@ -102,8 +102,6 @@ class Settings:
                 f"agent.learning_rate_scheduler would have no effect, since {SECTION}."
                 "decay_learning_rate sets the rates: remove one of them"
             )
-        if self.own["eval_every"] and not self.own["eval_episodes"]:
-            raise values.idle("--eval-every", "an evaluation has 0 episodes")
         if self.own.pop("relative_noise", False):
             raise values.idle(f"{SECTION}.relative_noise", f"{self.agent} adds no noise")
         for where, section in (("agent.experiment", self.experiment), ("trainer", cfg["trainer"])):
@@ -114,6 +112,23 @@ class Settings:
     @property
     def transitions(self) -> int:
         return int(self.cfg["trainer"]["timesteps"] * self.own["num_envs"])
+
+    @property
+    def evaluation_seed(self) -> int:
+        return int(self.cfg["seed"] + 1)
+
+    @property
+    def task(self) -> str:
+        return self.own["env"] or "a pendulum that hides its velocity"
+
+    @property
+    def title(self) -> str:
+        layers = "no recurrent" if self.cell == "none" else self.cell.upper()
+        return f"{self.agent} with {layers} layers, on {self.task}"
+
+    def timesteps_after(self, transitions: int) -> int:
+        """Returns the timesteps that the budget leaves after that many transitions."""
+        return int((self.transitions - transitions) // self.own["num_envs"])
 
     def set_budget(self, transitions: int | None, timesteps: int | None) -> None:
         """Sets the timesteps from a flag or the configuration. A part of a timestep is left out."""
@@ -174,11 +189,11 @@ class Settings:
         arguments = {key: self.own[key] for key in (*keys, "observations", "action_mask")} | changes
         return tasks.make(self.own["env"], count, device, seed, **arguments)
 
-    def agent_for(self, env: Any, timesteps: int = 0, **agent: Any) -> Any:
+    def agent_for(self, env: Any, timesteps: int = 0) -> Any:
         """Builds an agent that writes no files. With no timesteps, it is for playing."""
         cfg = copy.deepcopy(self.cfg)
         silent = {"write_interval": 0, "checkpoint_interval": 0, "wandb": False}
-        cfg["agent"] |= agent | {"experiment": self.experiment | silent}
+        cfg["agent"]["experiment"] = self.experiment | silent
         cfg["trainer"] |= {"timesteps": timesteps, "close_environment_at_exit": False}
         policy, memory = cfg["models"].get("policy"), cfg.get("memory")
         if not timesteps and _is_gaussian(policy) and tasks.has_bounds(env.action_space):

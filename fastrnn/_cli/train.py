@@ -1,14 +1,19 @@
-"""`fastrnn train`: trains, saves, and evaluates an agent."""
+"""`fastrnn train`: trains, saves and evaluates an agent, once for each seed."""
 
 import contextlib
+import copy
+import os
 import shlex
+import statistics
+import subprocess
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from fastrnn._cli import EPISODES, RECIPES, episodes, folder, overrides, refusing, tasks
+from fastrnn._cli import EPISODES, RECIPES, checkpoints, folder, overrides, plot, refusing, tasks
+from fastrnn._cli.dashboards import wandb_module
 from fastrnn._cli.eval import report
 from fastrnn._cli.settings import SECTION, Settings
 from fastrnn._cli.training import Training
@@ -17,40 +22,112 @@ from fastrnn._layers import Layer
 from fastrnn._layers.torch_layer import serving
 from fastrnn.skrl._agents.common.schedules import optimizers
 
+_FREE_ON_RESUMING = ("transitions", "timesteps", "eval_every", "eval_episodes")
 
-def run(
-    resume: Path | None,
-    transitions: int | None,
-    timesteps: int | None,
-    device: torch.device | None,
-    **flags: Any,
-) -> int:
+
+class _Plan(NamedTuple):
+    """The runs of one command, whose folders are locked."""
+
+    root: Path  # the one run's folder, or the folder of several
+    runs: dict[Path, Settings]
+    unfinished: list[Path]
+    first: Training  # of the first unfinished run. Building it has checked the settings
+
+
+def run(resume: Path | None, device: torch.device | None, **flags: Any) -> int:
     device = device or tasks.default_device()
     with contextlib.ExitStack() as stack:
         with refusing():
-            if resume:
-                if given := [name for name, value in flags.items() if value is not None]:
-                    flag = f"--{given[0].replace('_', '-')}"
-                    raise ValueError(
-                        f"--resume keeps a run's settings and folder: leave out {flag}"
-                    )
-                settings = folder.settings(resume)
-                settings.set_budget(transitions, timesteps)
-                stack.enter_context(folder.locked(path := resume))
-                training = Training(settings, device, resume)
+            plan = (
+                _resumed(stack, device, resume, flags) if resume else _new(stack, device, **flags)
+            )
+        for path in plan.unfinished:
+            write_whole(path / folder.CONFIGURATION, plan.runs[path].as_yaml())
+        means = []
+        for path, settings in plan.runs.items():
+            if len(plan.runs) > 1:
+                print(f"seed {settings.cfg['seed']}, in {path}")
+            if path in plan.unfinished:
+                with refusing():
+                    is_first = path == plan.unfinished[0]
+                    training = plan.first if is_first else Training(settings, device, path)
+                _train(training, settings, path, plan.root)
+                agent, signal = training.agent, training.stop.signal
             else:
-                if out := flags.pop("out"):
-                    folder.check_unused(out)
-                settings = _new_settings(transitions, timesteps, **flags)
-                training = Training(settings, device, None)
-                settings.refuse_idle_keys()
-                name = f"{settings.agent.lower()}-{settings.cell}-seed{settings.cfg['seed']}"
-                stack.enter_context(folder.locked(path := out or folder.numbered(name)))
-                folder.check_unused(path)  # again, now that no other run can begin there
-        write_whole(path / folder.CONFIGURATION, settings.as_yaml())
-        _train(training, settings, path)
-    report(settings, training.agent, EPISODES)
-    return training.stopped_by and 128 + training.stopped_by
+                with refusing():
+                    agent, signal = folder.load(path, settings, device), 0
+            if episodes := settings.own["eval_episodes"]:
+                means.append(report(settings, agent, EPISODES if episodes == "auto" else episodes))
+            if signal:
+                return 128 + signal
+    if len(means) > 1:
+        print("the median of", ", ".join(f"{mean:.5g}" for mean in means))
+        print(f"return: {statistics.median(means):.1f}")
+    return 0
+
+
+def _new(
+    stack: contextlib.ExitStack,
+    device: torch.device,
+    out: Path | None,
+    seed: list[int] | None,
+    **flags: Any,
+) -> _Plan:
+    """Checks all the settings before it makes any folder."""
+    if seed and len({*seed}) < len(seed):
+        raise ValueError(f"expected each --seed once, found {seed}: a seed always gives one run")
+    settings = _new_settings(seed=seed[0] if seed else None, **flags)
+    each = {Path(): settings}  # by their folders within the root
+    if seed and len(seed) > 1:
+        each = {Path(f"{folder.SEED_PREFIX}{n}"): copy.deepcopy(settings) for n in seed}
+        for number, own in zip(seed, each.values(), strict=True):
+            own.cfg["seed"] = number
+    for own in each.values():
+        own.refuse_idle_keys()
+
+    def check_unused(root: Path) -> None:
+        for name, own in ({Path(): None} | each).items():
+            folder.check_unused(root / name, own and own.as_yaml(), root)
+
+    if out:
+        check_unused(out)
+    wandb_module(settings)
+    training = Training(next(iter(each.values())), device)
+    stack.callback(training.env.close)
+    seeds = "seeds" if len(each) > 1 else f"seed{settings.cfg['seed']}"
+    root = out or folder.numbered(f"{settings.agent.lower()}-{settings.cell}-{seeds}")
+    for name in each:
+        stack.enter_context(folder.locked(root / name))
+    check_unused(root)  # again, now that no other run can begin there
+    runs = {root / name: own for name, own in each.items()}
+    return _Plan(root, runs, list(runs), training)
+
+
+def _resumed(
+    stack: contextlib.ExitStack, device: torch.device, root: Path, flags: dict[str, Any]
+) -> _Plan:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if fixed := [name.replace("_", "-") for name in given if name not in _FREE_ON_RESUMING]:
+        raise ValueError(f"--resume keeps a run's settings and folder: leave out --{fixed[0]}")
+    runs, unfinished = {path: folder.settings(path) for path in folder.runs_in(root)}, []
+    for path, settings in runs.items():
+        settings.own |= {name: value for name, value in given.items() if name in settings.own}
+        settings.set_budget(flags["transitions"], flags["timesteps"])
+        wandb_module(settings)
+        stack.enter_context(folder.locked(path))
+        progress = checkpoints.latest_progress(path)
+        if settings.timesteps_after(progress.transitions) > 0:
+            unfinished.append(path)
+        elif not checkpoints.later_than(path, progress):
+            checkpoints.rewind(path, progress)  # a kill may have cut its last save short
+    if not unfinished:
+        raise ValueError(
+            f"the run has trained on {progress.transitions:,} transitions already: give "
+            f"--transitions {progress.transitions + settings.own['num_envs']} or more"
+        )
+    training = Training(runs[unfinished[0]], device, unfinished[0])
+    stack.callback(training.env.close)
+    return _Plan(root, runs, unfinished, training)
 
 
 def _new_settings(
@@ -58,13 +135,13 @@ def _new_settings(
     timesteps: int | None,
     agent: str | None,
     cell: str | None,
-    env: str | None,
     seed: int | None,
     config: Path | None,
-    num_envs: int | None,
     set: list[str] | None,
+    **own: Any,
 ) -> Settings:
-    flags = {f"{SECTION}.env": env, f"{SECTION}.num_envs": num_envs, "seed": seed}
+    """`own` holds the flags that set a key of the command's own section."""
+    flags = {f"{SECTION}.{key}": value for key, value in own.items()} | {"seed": seed}
     changes = [*map(overrides.read, set or ()), *(x for x in flags.items() if x[1] is not None)]
     settings = Settings(config or RECIPES / f"{agent or 'ppo'}.yaml", changes)
     if agent and agent.upper() != settings.agent:
@@ -77,28 +154,37 @@ def _new_settings(
     return settings
 
 
-def _train(training: Training, settings: Settings, path: Path) -> None:
+def _train(training: Training, settings: Settings, path: Path, root: Path) -> None:
     """Runs the training, and tells the user what it does."""
     agent, env, progress = training.agent, training.env, training.progress
-    layers = "no recurrent" if settings.cell == "none" else settings.cell.upper()
-    task = settings.own["env"] or "a pendulum that hides its velocity"
-    print(title := f"{settings.agent} with {layers} layers, on {task}")
+    print(settings.title)
     steps = agent.policy.sequence_length
     backends = (
         serving(m, steps, env.num_envs) for m in agent.policy.modules() if isinstance(m, Layer)
     )
     print(f"device: {env.device}, backend: {next(backends, 'none')}")
-
     if unused := [key for key in ("directory", "experiment_name") if settings.experiment.get(key)]:
         print(f"saving to {path}: --out takes the place of agent.experiment.{unused[0]}")
 
-    before, start = progress.transitions, time.perf_counter()
-    training.run(path)
+    quoted = subprocess.list2cmdline([root]) if os.name == "nt" else shlex.quote(str(root))
+    advice = f"go on with `fastrnn train --resume {quoted}`"
+    before, updates, start = progress.transitions, _updates(agent), time.perf_counter()
+    try:
+        training.run(path)
+    except OSError as error:
+        raise OSError(f"{error}. No checkpoint in {path} is damaged: {advice}") from error
     seconds = time.perf_counter() - start
+    with refusing():
+        plot.draw([plot.Group(settings, [path])], path / folder.CURVE)
     print(f"trained on {progress.transitions - before:,} transitions in {seconds:.0f} s")
-    if training.stopped_by:
-        print(f"interrupted: go on with `fastrnn train --resume {shlex.quote(str(path))}`")
-    elif not any(optimizer.state for optimizer in optimizers(agent).values()):
+    if training.stop.signal:
+        print(f"interrupted: {advice}")
+    elif _updates(agent) == updates:
         print("nothing was learnt: the first update needs more --transitions")
-    episodes.plot(path / folder.EPISODES, title, path / folder.CURVE)
-    print(f"saved {path / folder.LATEST} and {path / folder.CURVE}")
+    if progress.transitions:
+        print(f"saved {path / folder.LATEST} and {path / folder.CURVE}")
+
+
+def _updates(agent: Any) -> float:
+    states = (state for each in optimizers(agent).values() for state in each.state.values())
+    return sum(float(state["step"]) for state in states)

@@ -92,6 +92,27 @@ class Replay:
             self._complete += 1
         self._advance_ring(1)
 
+    def oldest_windows(self) -> tuple[int, States]:
+        """Returns the ring's oldest step that starts a window, and the start states from there on.
+
+        Each is `[windows, num_envs, layers, H]`. The ring must hold no demonstration.
+        """
+        first, stop = (
+            -(-n // self.window.train) for n in (max(self._own - self._size, 0), self._own)
+        )
+        slots = torch.arange(first, stop, device=self._positions.device) % self._slots
+        states = {role: [table[slots] for table in own] for role, own in self._states.items()}
+        return first * self.window.train, states
+
+    def add_steps(self, count: int, states: States) -> None:
+        """Gives an empty replay the ring's first steps, and states from `oldest_windows`."""
+        for role, own in states.items():
+            for table, starts in zip(self._states[role], own, strict=True):
+                windows = -(-count // self.window.train)
+                table[:windows] = starts[:windows]
+        for _ in range(count):
+            self.add_step()
+
     def add_demonstration(self, steps: int, final_states: Callable[[Sample], States]) -> None:
         """Makes windows of the ring's newest `steps`, whose last ends every episode.
 

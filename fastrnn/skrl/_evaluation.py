@@ -24,12 +24,25 @@ def evaluate(agent: Any, env: Any, episodes: int) -> Tensor:
 
     Args:
         agent: one of fastrnn's agents.
-        env: anything that `wrap_env` takes. It is reset, and must end its episodes by itself.
+        env: anything that `wrap_env` takes. It is reset, and must end its episodes by itself. To
+            choose the episodes of a gymnasium environment, call its `reset(seed=...)` first, and
+            pass it unwrapped.
         episodes: shared evenly among the environments, since the first to end are the short ones.
 
     Returns:
         `[episodes]` in float64, in the order that they ended. A reward that is not finite counts
         as 0, with a warning.
+
+    Example:
+        >>> import gymnasium
+        >>> from fastrnn.skrl import Runner, evaluate, wrap_env
+        >>> network = [{"name": "net", "input": "OBSERVATIONS", "layers": [{"gru": 8}]}]
+        >>> policy = {"class": "CategoricalMixin", "network": network, "output": "ACTIONS"}
+        >>> trainer = {"close_environment_at_exit": False}
+        >>> cfg = {"models": {"policy": policy}, "agent": {"class": "PPO"}, "trainer": trainer}
+        >>> agent = Runner(wrap_env(gymnasium.make("CartPole-v1"), verbose=False), cfg).agent
+        >>> evaluate(agent, gymnasium.make_vec("CartPole-v1", 2, "sync"), episodes=3).shape
+        torch.Size([3])
     """
     if not hasattr(agent, "_playing"):
         raise TypeError(f"expected one of fastrnn's agents, found {type(agent)}")

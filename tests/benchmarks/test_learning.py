@@ -9,7 +9,7 @@ from tests.processes import ROOT
 @pytest.fixture
 def brief(monkeypatch):
     monkeypatch.setitem(learning.ROWS, "cartpole-ppo", learning.Row("CartPole P", "ppo", 1024, 475))
-    for module in ("", ".train", ".eval"):
+    for module in ("", ".train"):
         monkeypatch.setattr(f"fastrnn._cli{module}.EPISODES", 2)
 
 

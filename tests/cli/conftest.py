@@ -1,4 +1,5 @@
 import contextlib
+import random
 from unittest import mock
 
 import gymnasium
@@ -87,22 +88,58 @@ gymnasium.register("Limited-v0", Counting, max_episode_steps=15)
 gymnasium.register("LimitedInside-v0", lambda: gymnasium.make("Limited-v0"))
 
 
+class Old(gymnasium.Env):
+    """Draws on `RandomState` and the global generators, and counts how many of it are open."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,))
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    opened = most_opened = 0
+
+    def __init__(self, length=3, pay=0.0, label=None, render_mode=None):
+        assert length > 0
+        self.length, self.pay, self.render_mode, Old.label = length, pay, render_mode, label
+        Old.opened += 1
+        Old.most_opened = max(Old.most_opened, Old.opened)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.generator = np.random.RandomState(seed)
+        self.steps = 0
+        return np.float32([self.generator.rand() + np.random.rand() + random.random()]), {}
+
+    def step(self, action):
+        self.steps += 1
+        seen = np.float32([self.generator.rand()])
+        return seen, self.pay + float(action[0] * seen[0]), False, self.steps == self.length, {}
+
+    def render(self):
+        return np.full((15, 17, 3), 50 * self.steps, np.uint8)
+
+    def close(self):
+        Old.opened -= 1
+
+
+gymnasium.register("Old-v0", Old, disable_env_checker=True)
+
+
 @pytest.fixture
 def fastrnn(tmp_path, monkeypatch, capsys):
     """Runs a command line in an empty folder, with short evaluations. Gives what it printed."""
     monkeypatch.chdir(tmp_path)
-    for module in ("", ".train", ".eval"):
+    for module in ("", ".train"):
         monkeypatch.setattr(f"fastrnn._cli{module}.EPISODES", 4)
 
     def run(line, status=0, renders=False):
         """Rendering the curve's image would take as long as all the rest."""
         try:
             with contextlib.nullcontext() if renders else mock.patch(SAVE_FIGURE):
-                found = main(line.split())
+                found = main(line.split() if isinstance(line, str) else line)
         except SystemExit as exit:
             found = exit.code
         printed = capsys.readouterr()
         assert found == status, printed.err
+        run.errors = printed.err
         return printed.err if status in (1, 2) else printed.out
 
     return run

@@ -1,4 +1,3 @@
-import csv
 import os
 import re
 import shlex
@@ -14,47 +13,22 @@ import yaml
 from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastrnn._cli import RECIPES, _parser, folder, pendulum, tasks
-from fastrnn._rl import returns
+from fastrnn._cli import _parser, pendulum, tasks
+from fastrnn._rl import returns, sigterm
 from fastrnn.skrl import Runner, wrap_env
 from tests.cli.conftest import Brief
+from tests.cli.runs import (
+    CPU,
+    RUN,
+    after_steps,
+    contents,
+    episodes,
+    final_return,
+    latest_agent,
+    shortened,
+    stored,
+)
 from tests.processes import ROOT, python
-
-CPU = torch.device("cpu")
-RUN = Path("run")
-
-
-def final_return(output):
-    return float(re.fullmatch(r"return: (-?\d+\.\d)", output.splitlines()[-1])[1])
-
-
-def shortened(recipe, own=None, **agent):
-    """A user's copy of a recipe, which updates within eight steps of two environments."""
-    cfg = yaml.safe_load((RECIPES / f"{recipe}.yaml").read_text())
-    cfg["x-fastrnn"] |= {"num_envs": 2} | (own or {})
-    on_policy = {"rollouts": 4, "learning_epochs": 1, "mini_batches": 1}
-    off_policy = {"learning_starts": 6, "random_timesteps": 2, "batch_size": 2}
-    cfg["agent"] |= {"sequence_length": 2} | (on_policy if recipe == "ppo" else off_policy)
-    cfg["agent"] |= {"experiment": {"checkpoint_interval": 4, "write_interval": 4}} | agent
-    Path("mine.yaml").write_text(yaml.safe_dump(cfg))
-    return "--config mine.yaml --device cpu --out run"
-
-
-def stored(name="agent.pt"):
-    return torch.load(RUN / name, weights_only=True)
-
-
-def latest_agent():
-    return folder.load(RUN, folder.settings(RUN), CPU)[0]
-
-
-def contents():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
-
-
-def episodes():
-    with (RUN / "episodes.csv").open() as file:
-        return [{key: float(value) for key, value in row.items()} for row in csv.DictReader(file)]
 
 
 class Robot:
@@ -236,19 +210,7 @@ def test_relative_noise_in_the_commands_section_reaches_the_agent(fastrnn):
     assert yaml.safe_load((RUN / "config.yaml").read_text())["agent"]["relative_noise"]
 
 
-def after_steps(monkeypatch, count, action):
-    """Calls `action` within the environment's step that follows `count` others."""
-    step, steps = tasks._Task.step, iter(range(10**6))
-
-    def acting(self, actions):
-        if next(steps) == count:
-            action()
-        return step(self, actions)
-
-    monkeypatch.setattr(tasks._Task, "step", acting)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, *sigterm.ENDING])
 def test_a_signal_keeps_what_was_learnt_and_the_run_can_go_on(fastrnn, monkeypatch, number):
     before = signal.getsignal(number)
     after_steps(monkeypatch, 4, lambda: signal.raise_signal(number))
@@ -313,6 +275,24 @@ def test_train_keeps_a_file_of_the_users(fastrnn, name):
         ("train --transitions 3", 1, "a step of each environment"),
         ("train --env Absent-v0", 1, "cannot make the environment 'Absent-v0'"),
         ("train --env absent:Task-v0", 1, "No module named 'absent'"),
+        ("train --env .mod:Id", 1, "cannot begin with a dot"),
+        ("train --env :Id", 1, "cannot make the environment"),
+        ("train --seed 1 2 1", 1, "each --seed once"),
+        ("train --num-envs 0", 2, "expected 1 to"),
+        ("train --set agent.rollouts", 1, "KEY=VALUE"),
+        ("train --set rollouts=4", 1, "a key that begins with"),
+        ("train --set agent.rolouts=4", 1, "did you mean 'rollouts'"),
+        ("train --set agent.discount_factor=0,99", 1, "found '0,99'"),
+        ("train --set agent.learning_rate=open('x','w')", 1, "expected a number"),
+        ("train --set agent.rollouts.x=4", 1, "agent.rollouts is the value"),
+        ("train --set models.policy.network.9.layers=[4]", 1, "from 0 to 0"),
+        ("train --set agent.learning_rate=[1", 1, "--set agent.learning_rate, line 1"),
+        ("train --set x-fastrnn.vectorization=async", 1, "without --env"),
+        ("train --env Old-v0 --set x-fastrnn.vectorization=threads", 1, "['sync', 'async']"),
+        ("train --env Old-v0 --set x-fastrnn.env_kwargs.lenght=4", 1, "'lenght'"),
+        ("train --env Old-v0 --set x-fastrnn.env_kwargs.length=0", 1, "AssertionError"),
+        ("plot . --out a.png", 1, "expected a run's folder"),
+        ("plot . --out a.doc", 1, "expected --out to end in"),
         ("train --env CartPole-v1 --agent sac", 1, "Box actions for SAC, found Discrete(2)"),
         ("train --env BriefMultiBinary-v0", 1, "TransformAction"),
         ("train --env BriefOffset-v0", 1, "starts at 0"),
@@ -430,7 +410,7 @@ def test_evaluation_cuts_only_an_episode_that_would_never_end(fastrnn, monkeypat
 def test_the_pages_commands_parse():
     lines = re.findall(r"^fastrnn (.*)", (ROOT / "docs/command.md").read_text(), re.M)
     found = {_parser().parse_args(shlex.split(line, comments=True)).command for line in lines}
-    assert found == {"train", "eval", "export"}
+    assert found >= {"train", "eval", "export"}
 
 
 def test_train_without_skrl_names_the_extra(fastrnn, monkeypatch):

@@ -39,23 +39,40 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         data = file.read(values.MOST_CHARACTERS + 1)
     if len(data) > values.MOST_CHARACTERS:
         raise ValueError(f"{path}: expected at most {values.MOST_CHARACTERS:,} bytes, found more")
-    try:
-        root = (loader := _Loader(data)).get_single_node()
-        values.check_size(str(path), root, _members)  # before merge keys copy what they refer to
-        cfg = root and loader.construct_document(root)
-    except RecursionError:
-        raise values.too_deep(str(path)) from None
-    except yaml.MarkedYAMLError as error:
-        raise ValueError(f"{path}, {_describe(error)}") from None
-    except yaml.reader.ReaderError as error:
-        raise ValueError(
-            f"{path}: expected text in UTF-8, found otherwise at position {error.position} "
-            f"({error.reason}): save the file as UTF-8"
-        ) from None
+    cfg = _parse(str(path), data)
     if not isinstance(cfg, dict):
         found = "an empty file" if cfg is None else f"a {type(cfg).__name__}"
         raise ValueError(f"{path}: expected keys such as models, agent and trainer, found {found}")
     return cfg
+
+
+def load_value(where: str, text: str) -> Any:
+    """Reads one value from a command line.
+
+    A list, a mapping or quoted text is YAML. In any other text, such signs as `#` and `:` are text.
+    """
+    if text.startswith(("[", "{", "'", '"')):
+        return _parse(where, text.encode(errors="surrogateescape"))
+    loader = _Loader("")
+    tag = loader.resolve(yaml.ScalarNode, text, (True, False))
+    is_known = tag in loader.yaml_constructors
+    return loader.construct_object(yaml.ScalarNode(tag, text)) if is_known else text
+
+
+def _parse(where: str, data: bytes) -> Any:
+    try:
+        root = (loader := _Loader(data)).get_single_node()
+        values.check_size(where, root, _members)  # before merge keys copy what they refer to
+        return root and loader.construct_document(root)
+    except RecursionError:
+        raise values.too_deep(where) from None
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"{where}, {_describe(error)}") from None
+    except yaml.reader.ReaderError as error:
+        raise ValueError(
+            f"{where}: expected text in UTF-8, found otherwise at position {error.position} "
+            f"({error.reason}): save the file as UTF-8"
+        ) from None
 
 
 def _members(node: Any) -> Any:

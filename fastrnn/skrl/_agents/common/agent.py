@@ -24,8 +24,8 @@ from fastrnn.skrl._models import calls
 from fastrnn.skrl._models.actions import ScaledActions
 from fastrnn.skrl._models.sequences import new_states
 
-_STEP_TAGS = spread_tags("Reward / Instantaneous reward")
-_EPISODE_TAGS = spread_tags("Reward / Total reward", "Episode / Total timesteps")
+STEP_TAGS = spread_tags("Reward / Instantaneous reward")
+EPISODE_TAGS = spread_tags("Reward / Total reward", "Episode / Total timesteps")
 _LARGEST_HEAP_BLOCK = 31 << 20  # bytes; glibc learns nothing from one of 32 MiB or more
 
 
@@ -33,6 +33,7 @@ class RecurrentAgent(api.Adapter):
     """The base of all agents. It goes before skrl's agent, which makes the optimizers."""
 
     training: bool
+    tracks_episodes = True  # a loop that adds up the rewards itself turns this off
     # The on-policy and off-policy bases give these.
     _ACTING: tuple[str, ...]  # the roles whose states advance at each step of training
     _why_untrainable: Callable[..., str | None]
@@ -288,13 +289,13 @@ class RecurrentAgent(api.Adapter):
     def _record(self, step: Transition) -> None:
         environments.check_timely(step.infos)
         live, done = self._live(), step.terminated.logical_or(step.truncated)
-        if self.write_interval > 0:
+        if self.write_interval > 0 and self.tracks_episodes:
             if live.statistics is None or live.statistics.num_envs != len(done):
                 live.statistics = EpisodeStatistics(len(done), step.rewards.device)
             arguments = EpisodeStatistics.step, live.statistics, step.rewards, done
             rewards, episodes = self._graphs.call("keeping statistics", Conditions, *arguments)
-            self._track(_STEP_TAGS, rewards)
-            self._track(_EPISODE_TAGS, episodes)
+            self._track(STEP_TAGS, rewards)
+            self._track(EPISODE_TAGS, episodes)
         if self.training:
             if live.acted is None:
                 cause = self._why_untrainable(len(done))

@@ -46,9 +46,14 @@ def read(file: File, device: torch.device) -> Any:
 
 
 def set_aside(file: Path) -> None:
-    """Moves another run's file to a folder beside its own."""
-    folders = (file.parent.with_name(f"{file.parent.name}-earlier-{n}") for n in itertools.count(1))
-    place = next(folder / file.name for folder in folders if not (folder / file.name).exists())
-    place.parent.mkdir(exist_ok=True)
-    file.rename(place)
+    """Moves another run's file to a folder beside its own, with a warning."""
+    place = file.rename(folder_beside(file.parent, [file]) / file.name)
     warnings.warn(f"another run wrote {file}, which is now {place}", stacklevel=2)
+
+
+def folder_beside(folder: Path, files: list[Path]) -> Path:
+    """Returns the first `<folder>-earlier-N` that has none of the files' names, and makes it."""
+    folders = (folder.with_name(f"{folder.name}-earlier-{n}") for n in itertools.count(1))
+    free = next(each for each in folders if not any((each / f.name).exists() for f in files))
+    free.mkdir(exist_ok=True)
+    return free

@@ -10,7 +10,6 @@ Under `scale_actions`, that also has `"scale_actions": True`.
 import contextlib
 import copy
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -34,10 +33,8 @@ def save(write: Callable[[Any], None], path: File) -> None:
     """Has `write` make a draft, which then takes the file's place."""
     if not isinstance(path, (str, os.PathLike)):
         return write(path)
-    target = Path(path).resolve()
-    with sigterm.postponed(), tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        write(str(Path(folder, target.name)))
-        _files.publish(Path(folder, target.name), target)
+    with sigterm.postponed(), _files.drafting(Path(path).resolve()) as draft:
+        write(str(draft))
 
 
 class Checkpoints:
@@ -55,7 +52,7 @@ class Checkpoints:
         """Sends skrl's periodic checkpoints to a temporary folder, and then moves them in place."""
         own = self._agent.experiment_dir
         (checkpoints := Path(own, "checkpoints")).mkdir(parents=True, exist_ok=True)
-        with sigterm.postponed(), tempfile.TemporaryDirectory(dir=checkpoints) as folder:
+        with sigterm.postponed(), _files.drafts_in(checkpoints) as folder:
             Path(folder, "checkpoints").mkdir()
             self._agent.experiment_dir = folder
             try:
