@@ -33,12 +33,12 @@ A_GPU = $(shell $(BIN)/python -c 'import torch; torch.cuda.init()' 2>/dev/null \
     || echo $(BIN)/python -m tests.mock_gpu)
 
 .PHONY: demo test test-full suite slow compiles oldest isaac middle \
-    lint format benchmark wheels
+    lint format docs benchmark wheels
 
 demo: $(VENV)/skrl.installed
 	$(BIN)/fastrnn train $(ARGS)
 
-test: lint suite
+test: lint docs suite
 
 test-full: test slow compiles frameworks oldest isaac middle
 
@@ -81,6 +81,9 @@ format: $(VENV)/dev.installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
+
+docs: $(VENV)/dev.installed
+	$(BIN)/sphinx-build -q -W --keep-going -E -d build/doctrees docs site
 
 benchmark: $(VENV)/dev.installed
 	$(BIN)/python -m benchmarks.run --stages benchmarks $(ARGS)

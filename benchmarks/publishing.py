@@ -1,60 +1,32 @@
-"""Keeps results in benchmarks/results, and writes the docs' figures and plots from those kept."""
+"""Keeps results in benchmarks/results, and writes the manual's figures and plots from them."""
 
 import json
 import re
 import textwrap
 from pathlib import Path
 
-from benchmarks import tables
-from benchmarks.frameworks import workloads as frameworks
+from benchmarks import manual
 from benchmarks.jobs import ROOT
 from benchmarks.saved import dumps, summary
 from benchmarks.tables import Results, eager
-from benchmarks.training import tables as training
-from benchmarks.workloads import ODD, TINY
-from fastrnn._bench.arms import RESETTING
 
 KEPT = Path("benchmarks", "results")
-PAGES = ("README.md", "docs/benchmarks.md", "docs/frameworks.md", "docs/training.md")
-_NO_GPU = "**There are no GPU figures: nothing has been measured on one.**"
-
-
-def blocks(cpu: Results, gpu: Results | None) -> dict[str, str]:
-    """The parts of the docs that come from results."""
-    found = {
-        "cpu machine": _machine(cpu),
-        "cpu headline": _headline(cpu),
-        "cpu workloads": tables.times(cpu, eager(cpu)),
-        "cpu odd": tables.times(cpu, eager(cpu, ODD + TINY)),
-        "cpu memory": tables.memory(eager(cpu, [row["workload"] for row in cpu["timings"]])),
-        "cpu scaling": tables.scaling(cpu),
-        "gpu all": _NO_GPU,
-    }
-    if gpu:
-        plots = [f"![{name}](../{KEPT.as_posix()}/gpu-{name}.png)" for name in _plots(gpu)]
-        found["gpu all"] = "\n\n".join([_machine(gpu), summary(gpu), *plots])
-    return found
+PAGES = ("README.md", "docs/results.md")
+_BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.S)
 
 
 def pages(root: Path = ROOT) -> dict[Path, str]:
-    """What each page should say, by the kept results."""
-    found = blocks(_kept(root, "cpu") or {}, _kept(root, "gpu"))
-    if kept := _kept(root, "cpu-training"):
-        found |= {f"cpu {kind}": table for kind, table in training.of(kept).items()}
-        found["cpu trainer"] = _machine(kept)
-    if kept := _kept(root, "cpu-frameworks"):
-        found["cpu frameworks"] = f"{_machine(kept)}\n\n{frameworks.table(kept)}"
-    kept = _kept(root, "gpu-training")
-    found["gpu training"] = f"{_machine(kept)}\n\n{summary(kept)}" if kept else _NO_GPU
-    marked = re.compile(r"<!-- ([cg]pu \w+) -->\n.*?<!-- end -->", re.S)
+    """Returns the text of each page, with its marked blocks filled in from the kept results."""
+    found = _blocks(root)
 
     def fill(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n\n{found[match[1]]}\n\n<!-- end -->"
+        return "\n\n".join(filter(None, [f"<!-- {match[1]} -->", found[match[1]], "<!-- end -->"]))
 
-    return {root / page: marked.sub(fill, (root / page).read_text("utf-8")) for page in PAGES}
+    return {root / page: _BLOCK.sub(fill, (root / page).read_text("utf-8")) for page in PAGES}
 
 
 def publish(results: Results | None, root: Path = ROOT) -> None:
+    """Keeps `results`, if given, in place of the earlier ones of their kind. Rewrites the pages."""
     from benchmarks import plots  # measuring needs no matplotlib
 
     if results:
@@ -64,24 +36,57 @@ def publish(results: Results | None, root: Path = ROOT) -> None:
             kind = "-frameworks"
         if not (kind or eager(results)):
             raise SystemExit("expected the results of a whole run of benchmarks, found only a part")
-        if kind == "-training" and device == "cpu" and not {"counts", "soaks"} <= results.keys():
-            raise SystemExit("expected a training run with --soak 10000, found one without")
         (root / KEPT / f"{device}{kind}.json").write_text(dumps(results))
     for page, text in pages(root).items():
         page.write_text(text, "utf-8")
     for device in ("cpu", "gpu"):
-        if kept := _kept(root, device):
-            for name in _plots(kept):
-                getattr(plots, name)(kept, root / KEPT / f"{device}-{name}.png")
+        if (kept := _kept(root, device)).get("sweeps"):
+            plots.sweeps(kept, root / KEPT / f"{device}-sweeps.png")
 
 
-def _kept(root: Path, name: str) -> Results | None:
+def _blocks(root: Path) -> dict[str, str]:
+    layers, agents, adapters = (
+        _kept(root, name) for name in ("cpu", "cpu-training", "cpu-frameworks")
+    )
+    blocks = {
+        "headline": manual.headline(layers, agents, adapters),
+        "layers": f"{manual.layers(layers)}\n\n{_machine(layers)}",
+        "agents": f"{manual.agents(agents)}\n\n{_machine(agents)}",
+        "adapters": f"{manual.adapters(adapters)}\n\n{_machine(adapters)}",
+        "learning": _learning(_kept(root, "learning")),
+        "gpu": _gpu(root),
+    }
+    if layers.get("sweeps"):
+        blocks["layers"] += f"\n\n{_sweeps('cpu')}"
+    return blocks
+
+
+def _learning(results: Results) -> str:
+    from benchmarks import learning  # which imports skrl
+
+    runs = results["runs"]
+    table = learning.table(
+        runs, [row for row in learning.ROWS if any(r["row"] == row for r in runs)]
+    )
+    seeds = ", ".join(map(str, sorted({run["seed"] for run in runs})))
+    return f"{table}\n\nThe seeds are {seeds}. {_machine(results)}"
+
+
+def _gpu(root: Path) -> str:
+    """Returns every table of a GPU's results, or nothing if none are kept."""
+    parts = []
+    for kept in filter(None, (_kept(root, "gpu"), _kept(root, "gpu-training"))):
+        parts += [_machine(kept), summary(kept), *[_sweeps("gpu")] * bool(kept.get("sweeps"))]
+    return "\n\n".join(["## On a GPU", *parts]) if parts else ""
+
+
+def _sweeps(device: str) -> str:
+    return f"![Time against the done rate, B, T and H](../{KEPT.as_posix()}/{device}-sweeps.png)"
+
+
+def _kept(root: Path, name: str) -> Results:
     path = root / KEPT / f"{name}.json"
-    return json.loads(path.read_text()) if path.exists() else None
-
-
-def _plots(results: Results) -> list[str]:
-    return ["headline", "sweeps"] if results.get("sweeps") else ["headline"]
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def _machine(results: Results) -> str:
@@ -91,15 +96,3 @@ def _machine(results: Results) -> str:
     if failed := [name for name, outcome in results.get("jobs", {}).items() if outcome != "ok"]:
         text += f" These jobs did not finish: {'; '.join(failed)}."
     return textwrap.fill(text, 100)
-
-
-def _headline(results: Results) -> str:
-    def span(arms: tuple[str, ...]) -> str:
-        found = tables.ratios(eager(results), arms).values()
-        return f"{min(found):.1f} to {max(found):.1f} times" if found else "an unmeasured multiple"
-
-    return textwrap.fill(
-        f"On the CPU, fastrnn runs {span(RESETTING)} as fast as the best way to reset "
-        f"torch's layer, and {span(('plain',))} as fast as that layer with no resets at all.",
-        100,
-    )

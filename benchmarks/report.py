@@ -1,8 +1,8 @@
-"""Turns saved results into tables: `python -m benchmarks.report RESULTS.json`.
+"""Prints the tables of saved results: `python -m benchmarks.report RESULTS.json`.
 
-With --publish it keeps them in benchmarks/results, and rewrites the plots there and whatever stands
-between `<!-- cpu NAME -->` and `<!-- end -->` in the docs. With no file, it uses those kept. It
-takes the training benchmark's results too, and joins the files of several calls on one machine.
+Several files from one machine are joined. With --publish, the results replace those of their kind
+in benchmarks/results, and the figures in the README and in docs/results.md are rewritten. With no
+file, the figures are rewritten from the results that are already there.
 """
 
 import argparse

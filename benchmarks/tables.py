@@ -11,8 +11,9 @@ from fastrnn._bench.timing import Row
 Results = dict[str, Any]
 
 
-def markdown(header: list[str], lines: list[list[str]]) -> str:
-    rule = ["---", *["--:"] * (len(header) - 1)]
+def markdown(header: list[str], lines: list[list[str]], text_columns: int = 1) -> str:
+    """Formats a table, with the columns after the first `text_columns` aligned on the right."""
+    rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines)) if lines else ""
 
 

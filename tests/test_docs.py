@@ -1,18 +1,23 @@
 """The code in the README, the docs and the examples runs."""
 
 import atexit
+import doctest
 import itertools
 import re
 import runpy
+import shlex
 import sys
 from unittest import mock
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
-from skrl.models.torch import GaussianMixin, Model
+from skrl.models.torch import Model
 
 import fastrnn
+import fastrnn.skrl
+from fastrnn._cli import _parser
 from fastrnn.skrl import RecurrentMixin, Runner, evaluate
 from tests.processes import ROOT
 from tests.skrl import lab
@@ -22,7 +27,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
     assert found
     return found
 
@@ -30,6 +35,31 @@ def blocks(page, language):
 def run(page, **names):
     exec("\n".join(blocks(page, "python")), names)
     return names
+
+
+def public_names(*modules):
+    named = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    return [pytest.param(value, id=name) for name, value in named.items() if callable(value)]
+
+
+class _Checker(doctest.OutputChecker):
+    def check_output(self, want, got, optionflags):
+        """The frameworks print as they train, which an example need not show."""
+        return not want or super().check_output(want, got, optionflags)
+
+
+def run_docstring(value, **given):
+    runner = doctest.DocTestRunner(_Checker(), verbose=False, optionflags=doctest.ELLIPSIS)
+    for test in doctest.DocTestFinder().find(value, globs=given):
+        runner.run(test)
+    assert not runner.failures
+
+
+@pytest.mark.parametrize("value", public_names(fastrnn, fastrnn.functional, fastrnn.skrl))
+def test_a_public_name_has_an_example_that_runs(value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(atexit, "register", lambda function: function)  # skrl logs after pytest
+    run_docstring(value)
 
 
 @pytest.mark.parametrize("page", ["docs/layers.md", "docs/migration.md"])
@@ -82,19 +112,49 @@ def test_the_control_loop_acts_as_the_agent_does(tmp_path, monkeypatch):
     torch.testing.assert_close(applied, actions)
 
 
+def test_the_tutorial_learns_its_task(tmp_path, monkeypatch):
+    task, *program = blocks("docs/tutorial.md", "python")
+    (tmp_path / "recall.py").write_text(task)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(atexit, "register", lambda function: function)
+    torch.manual_seed(0)
+    try:
+        exec("\n".join(program), names := {})
+    finally:
+        sys.modules.pop("recall", None)
+        gymnasium.registry.pop("Recall-v0", None)
+    assert evaluate(names["agent"], names["env"], 100).mean() > 0.6  # guessing earns 0.25
+    assert (tmp_path / "policy.pt").exists()
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_the_readmes_model_is_the_same_before_and_after(training):
-    imports = {kind.__name__: kind for kind in (RecurrentMixin, GaussianMixin, Model, itertools)}
-    names = run("README.md", **imports, torch=torch, nn=torch.nn, fastrnn=fastrnn)
-    spaces = {"observation_space": Noise.observation_space, "action_space": Noise.action_space}
-    policy = names["Policy"](Noise, **spaces).train(training)
+    class Policy(RecurrentMixin, Model):
+        act = compute = None
+
+        def __init__(self):
+            Model.__init__(self, observation_space=Noise.observation_space, device="cpu")
+            RecurrentMixin.__init__(self, num_envs=64, sequence_length=16)
+            self.gru, self.head, self.log_std = fastrnn.GRU(3, 128), torch.nn.Linear(128, 2), 0.0
+
     inputs = {"observations": torch.randn(64, 3), "rnn": [torch.randn(1, 64, 128)]}
     if training:
         inputs["terminated"] = torch.rand(64, 1) < 0.1
-    torch.testing.assert_close(names["compute"](policy, inputs), policy.compute(inputs))
+    policy, names, results = Policy().train(training), {"itertools": itertools}, []
+    for block in blocks("README.md", "python"):
+        exec(block, names)
+        if compute := names.pop("compute", None):
+            results.append(compute(policy, inputs))
+    before, after = results
+    torch.testing.assert_close(before, after)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([\w./]+\.\w+)[)#]", page.read_text()):
+def test_the_commands_parse_and_the_links_lead_somewhere(page):
+    text = page.read_text("utf-8")
+    for shell in re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S):
+        for line in re.findall(r"^(?:python -m )?fastrnn (.*)", shell, re.M):
+            _parser().parse_args(shlex.split(line, comments=True))
+    for target in re.findall(r"\]\(([\w./-]+\.\w+)[)#]", text):
         assert (page.parent / target).exists(), target

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from benchmarks import headline, publishing, report, tables
+from benchmarks import headline, manual, publishing, report, tables
 
 
 def timing(arm, ms, **fields):
@@ -62,15 +62,26 @@ def test_the_files_of_several_calls_are_joined(results, tmp_path, capsys):
     assert "| 94 | 1.50x | 12.00x | 2.00x |" in capsys.readouterr().out
 
 
-def test_publishing_a_gpu_replaces_the_notice_and_keeps_the_cpu(results, tmp_path):
+def test_publishing_a_gpu_adds_a_section_and_keeps_the_cpu(results, tmp_path):
     shutil.copytree(publishing.ROOT / publishing.KEPT, tmp_path / publishing.KEPT)
     shutil.copytree(publishing.ROOT / "docs", tmp_path / "docs")
     shutil.copy(publishing.ROOT / "README.md", tmp_path)
-    page = tmp_path / "docs" / "benchmarks.md"
-    before, _ = page.read_text("utf-8").split("### On a GPU")
+    page = tmp_path / "docs" / "results.md"
+    before, _ = page.read_text("utf-8").split("<!-- gpu -->")
     publishing.publish(results, tmp_path)
-    cpu, gpu = page.read_text("utf-8").split("### On a GPU")
+    cpu, gpu = page.read_text("utf-8").split("<!-- gpu -->")
     assert cpu == before
-    assert "no GPU figures" not in gpu
-    assert all(text in gpu for text in ("Some GPU", "Device time", "| 2.00 |", "gpu-headline.png"))
-    assert (tmp_path / publishing.KEPT / "gpu-headline.png").stat().st_size
+    assert all(text in gpu for text in ("## On a GPU", "Some GPU", "Device time", "| 2.00 |"))
+
+
+def test_a_layers_speed_is_over_the_fastest_loop_and_has_both_spreads():
+    timings = [timing("fastrnn", 10, iqr_ms=0.6), timing("plain", 15, iqr_ms=0)]
+    timings += [timing("step_loop", 50, iqr_ms=0), timing("segment_loop", 20, iqr_ms=1.6)]
+    row = manual.layers({"timings": timings}).splitlines()[-1]
+    assert row.endswith("| 10.0 | 1.50±0.04 | 2.00±0.10 | 1.50 |")
+
+
+def test_an_agents_speed_pairs_the_rounds_that_ran_together():
+    rounds = {"fastrnn": [2, 4, 8], "stock": [1, 2, 4]}  # on a machine that speeds up
+    rows = [timing(arm, 1, rounds=each, iterations_a_second=4) for arm, each in rounds.items()]
+    assert "| 2.00±0.00 |" in manual.agents({"training": rows})
