@@ -9,9 +9,9 @@ GPU_ARMS = ("torchrl", "fastrnn_triton")  # in Triton, which takes seconds to co
 
 
 def _torchrl(layer: nn.RNNBase, done: Tensor) -> Forward:
-    """The kernels behind TorchRL's `recurrent_backend="triton"`, without its TensorDict's cost.
+    """Runs the kernels behind TorchRL's `recurrent_backend="triton"`, without a TensorDict.
 
-    They get tf32, as cuDNN and ours do, though their default is slower.
+    They use tf32, as cuDNN and ours do. TorchRL's default precision is slower.
     """
     from torchrl.modules.tensordict_module._rnn_triton import gru_triton, lstm_triton
 
@@ -39,7 +39,7 @@ def _torchrl(layer: nn.RNNBase, done: Tensor) -> Forward:
 
 
 def arms(device: str) -> dict[str, Arm]:
-    """Our backends are named, so that none can fall back on another."""
+    """Returns the arms for a device. Ours name their backend, so none can fall back on another."""
     return {
         "fastrnn": ours(device),
         **BASELINES,

@@ -22,7 +22,7 @@ def of(results: Results, training: Results, names: list[str]) -> str:
 
 
 def _layers(results: Results, names: list[str]) -> str:
-    """In the first precision, on the most threads."""
+    """Tabulates the layers' speeds in the first precision, on the most threads."""
     rows = tables.eager(results, names)
     rows = [row for row in rows if row["precision"] == rows[0]["precision"]]
     found = {(r["workload"], r["arm"]): r for r in sorted(rows, key=lambda row: row["threads"])}

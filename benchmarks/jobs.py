@@ -66,7 +66,7 @@ def _install(options: Options) -> Iterator[Job]:
 
 
 def _parity(options: Options) -> Iterator[Job]:
-    """Nothing is timed, so these run side by side, and compile the kernels for the later stages."""
+    """Yields the checks against float64. They time nothing, so they can run side by side."""
     for arm, name in itertools.product(_ours(options), options.main):
         precisions = options.precisions[:1] if arm in GPU_ARMS else options.precisions
         limit = 2 * options.shape_limit
@@ -76,7 +76,7 @@ def _parity(options: Options) -> Iterator[Job]:
 
 
 def _headline(options: Options) -> Iterator[Job]:
-    """A fault on a GPU ruins its process, so each workload has its own."""
+    """Yields one timing job for each workload, since a fault on a GPU ruins its process."""
     names, ours = options.main, _ours(options)
     arms = [arm for arm in options.arms if arm in ours or arm not in GPU_ARMS]
     apart = {(arm, name) for arm in ours for name in names if _is_risky(options, arm, name)}
@@ -87,7 +87,7 @@ def _headline(options: Options) -> Iterator[Job]:
 
 
 def _is_risky(options: Options, arm: str, name: str) -> bool:
-    """Whether an arm might take the others down with it, or their time by compiling."""
+    """Tells whether an arm might crash the others' process, or use up their time compiling."""
     wanted = {"arm": arm, "workload": name, "precision": options.precisions[0]}
     for row in options.results.get("parity", []):
         if wanted.items() <= row.items():
@@ -194,7 +194,7 @@ def _measure(
     threads: int = 0,
     limit: float = 0,
 ) -> Iterator[Job]:
-    """By default in the first precision, on the most threads."""
+    """Yields a job of `benchmarks.layers`: by default, in the first precision and most threads."""
     if not (names and arms and part in ("parity", *options.parts)):
         return
     precisions, threads = precisions or options.precisions[:1], threads or options.threads[-1]
@@ -213,7 +213,7 @@ STAGES = {
     "headline": Stage(_headline, 140),
     "training": Stage(_training, 120),
     "frameworks": Stage(_frameworks, 80),
-    # These two live on what the headlines leave.
+    # These two mostly use time that the earlier stages leave.
     "kernels": Stage(_kernels, 10),
     "repeats": Stage(_repeats, 10),
     "tests": Stage(_tests, 420),

@@ -31,7 +31,7 @@ class Suite:
         self.arms = {arm: arms(options.device)[arm] for arm in options.arms}
 
     def parity(self, name: str) -> Rows:
-        """The worst error against float64, of the output and every gradient."""
+        """Yields the worst error against float64, over the output and every gradient."""
         case = self._case(name)
         for arm in self.arms:
             call = ArmCall(case, self.arms[arm])
@@ -44,7 +44,7 @@ class Suite:
         return timing.compare(self._case(name), self.arms, self.seconds, graphs=graphs)
 
     def kernels(self, name: str) -> Rows:
-        """Those that take longest. It needs its own process: the profiler slows later calls."""
+        """Yields the longest kernels. Run it in its own process: profiling slows later calls."""
         case = self._case(name)
         for arm in self.arms:
             call = ArmCall(case, self.arms[arm])
@@ -69,7 +69,7 @@ class Suite:
                     yield {"workload": point, **row, "of": name, "axis": axis, "value": value}
 
     def scaling(self, name: str) -> Rows:
-        """Ours alone, and unchecked: float64 at ten times the size takes tens of gigabytes."""
+        """Times larger variants of ours, unchecked: their float64 would take tens of gigabytes."""
         base, done, *large = variants(name).items()
         # A large call runs back to back, as in training. A virtual machine's host takes back what
         # lies free for seconds, and the call would pay to get it again.
@@ -81,7 +81,7 @@ class Suite:
                 yield row | {"of": name, "axis": axis}
 
     def first_calls(self, name: str) -> Rows:
-        """How much longer the first call takes than the second. It needs a process of its own."""
+        """Yields how much longer the first call takes than the second, in a new process."""
         # What torch sets up for any model: a context, cuBLAS, threads, and autograd's imports.
         square = torch.ones(256, 256, device=self.device, requires_grad=True)
         torch.autograd.grad(square @ square, square, torch.ones_like(square))
@@ -101,7 +101,7 @@ class Suite:
 
 
 def _measure(options: argparse.Namespace, precision: str) -> Rows:
-    """A workload that raises gives a failure, and the others go on."""
+    """Yields each workload's results, or a failure if it raises."""
     suite = Suite(options, precision)
     for name in options.workloads:
         try:

@@ -10,7 +10,7 @@ from fastrnn._cli import machine
 
 
 def describe(device: str, package_paths: list[str]) -> dict[str, object]:
-    """Only a result from a GPU has the key "gpu"."""
+    """Describes the machine, the commit and the packages. Only a GPU's has the key "gpu"."""
     found: dict[str, object] = {name.lower(): value for name, value in machine.describe().items()}
     if device != "cuda":
         del found["gpu"]
@@ -27,7 +27,7 @@ def describe(device: str, package_paths: list[str]) -> dict[str, object]:
 
 
 def packages(paths: list[str]) -> dict[str, str | None]:
-    """Their versions, read without importing them."""
+    """Returns the frameworks' versions, without importing them."""
     found = {}
     for package in ("torch", "torchrl", "skrl", "rsl_rl_lib", "rl_games", "sb3_contrib"):
         installed = importlib.metadata.distributions(name=package, path=paths)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchmarks.jobs import ROOT, Job
 
 _POLL_SECONDS = 0.05
-_SECONDS_TO_DIE = 2  # a process that is stuck in the GPU's driver may never
+_SECONDS_TO_DIE = 2  # a process that is stuck in the GPU's driver may never die
 
 
 class Outcome(NamedTuple):
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 def execute(
     jobs: Iterable[Job], deadline: float, environment: dict[str, str], at_once: int = 1
 ) -> Iterator[Outcome]:
-    """Nothing runs past `deadline`, on `time.monotonic`, nor after the iterator is closed."""
+    """Runs the jobs, and stops them at `deadline` (on `time.monotonic`) or when it is closed."""
     waiting, running = collections.deque(jobs), list[_Process]()
     try:
         while waiting or running:

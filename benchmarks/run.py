@@ -1,8 +1,26 @@
 """Checks and measures on a machine that may have no network: `python -m benchmarks.run`.
 
-Every job is a process of its own under a time limit, and results are written after each, so one
-failure costs nothing else. Writes results.json, training.json, table.md and log.txt, and ends by
-printing the headlines.
+Every job is a process with its own time limit, so one failure costs nothing else. After each job,
+it rewrites results.json, training.json, table.md and log.txt. It ends by printing the headlines and
+any problems. A failed job, a route that was passed over, or a refused graph gives exit status 1.
+
+The default stages:
+  install     unpacks .wheels/ into build/site/, and builds the extension
+  parity      compares each backend with float64, which also compiles its kernels
+  headline    times each workload in tf32, by wall time and by device time
+  training    times PPO and SAC: graphed, eager, and skrl's own
+  frameworks  times the adapters beside their frameworks
+  kernels     lists the longest kernels of cuDNN's and of ours
+  repeats     checks bitwise repeats, a graph with another mask, and a side stream
+
+Each of these takes a call of its own, as in `--stages install tests`:
+  tests       runs `fastrnn check`, and every test that uses the GPU
+  benchmarks  adds odd shapes, first calls, other precisions, TorchRL, growth and sweeps
+  soaks       follows the agents' memory for 10,000 iterations, and learns the pendulum
+  sanitizer   runs compute-sanitizer's memcheck and racecheck
+
+A baseline is timed only if it agrees with float64 too. Calls reuse their inputs, so small ones stay
+in the cache. Beside our bfloat16 the baselines run in float16, for which cuDNN has fast kernels.
 """
 
 import argparse
@@ -38,7 +56,7 @@ class Run:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.folder = options, options.out
-        # Now, since a GPU that a job has left hanging may not answer.
+        # Describe the machine first, since a GPU that a job has left hanging may not answer.
         described = machine.describe(options.device, sys.path)
         self.results: Results = {"machine": described, "jobs": {}, "timings": []}
         self.results["warnings"] = []
@@ -56,7 +74,7 @@ class Run:
             self.environment["CUDA_VISIBLE_DEVICES"] = ""
 
     def stages(self, start: float) -> None:
-        """A job that its stage had no time for gets what is left at the end."""
+        """Runs the stages in order. Jobs that missed their stage's deadline run at the end."""
         options, postponed = self.options, []
         for stage, deadline in deadlines(options.stages, options.limit).items():
             new = [job for job in jobs(stage, options) if job.name not in self.results["jobs"]]
@@ -107,7 +125,9 @@ def workload(name: str) -> str:
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses without a GPU")
     add("--stages", nargs="+", choices=STAGES, default=FIRST_CALL, help="default: the first seven")
@@ -145,7 +165,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 
 def deadlines(stages: list[str], limit: float) -> dict[str, float]:
-    """When each stage must have ended, so that a slow one leaves the later ones their share."""
+    """Returns each stage's deadline, so that a slow stage leaves the later ones their share."""
     shares = {name: stage.share for name, stage in STAGES.items() if name in stages}
     ends = itertools.accumulate(shares.values())
     found = {s: limit * end / sum(shares.values()) for s, end in zip(shares, ends, strict=True)}

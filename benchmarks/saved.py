@@ -10,7 +10,7 @@ from benchmarks.training import tables as training
 
 
 def summary(results: Results) -> str:
-    """Everything that was measured."""
+    """Returns a table of everything that was measured."""
     if "training" in results:
         return "\n\n".join(training.of(results).values())
     rows = results["timings"]
@@ -28,7 +28,7 @@ def summary(results: Results) -> str:
 
 
 def dumps(results: Results) -> str:
-    """JSON with a line for each result, so that two runs can be compared by eye."""
+    """Writes JSON with one line for each result, so that two runs can be compared by eye."""
 
     def dump(value: object) -> str:
         if isinstance(value, list) and value:
@@ -39,7 +39,7 @@ def dumps(results: Results) -> str:
 
 
 def read_rows(path: Path) -> Results:
-    """By part, every result that a job finished writing, even if it hung later."""
+    """Reads every result that a job finished writing, by part, even if the job hung later."""
     parts: dict[str, list[Row]] = {}
     for line in path.read_text().split("\n")[:-1] if path.exists() else []:
         row = json.loads(line)
@@ -48,7 +48,7 @@ def read_rows(path: Path) -> Results:
 
 
 def merged(runs: list[Results]) -> Results:
-    """Several runs as one. A later timing of the same call updates the earlier one."""
+    """Joins several runs into one. A later timing of the same call updates the earlier one."""
     results: Results = {}
     for run in runs:
         for key, value in run.items():

@@ -22,7 +22,7 @@ def number(value: float) -> str:
 
 
 def ratio(theirs: float | None, ours: float | None) -> str:
-    """Their time or memory over ours. A loss is in bold."""
+    """Formats a baseline's time or memory divided by ours. A loss is in bold."""
     if not (theirs and ours):
         return "-"
     return f"**{theirs / ours:.2f}x**" if theirs < ours else f"{theirs / ours:.2f}x"
@@ -33,7 +33,7 @@ def label(arm: str) -> str:
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], dict[str, Row]]:
-    """Each group's rows by arm. Groups without fastrnn's have nothing to compare with."""
+    """Groups rows by `keys`, and then by arm. Groups without fastrnn's arm are dropped."""
     groups: dict[tuple[Any, ...], dict[str, Row]] = {}
     for row in rows:
         groups.setdefault(tuple(row.get(key) for key in keys), {})[row["arm"]] = row
@@ -41,7 +41,7 @@ def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], dict[str, 
 
 
 def ratios(rows: list[Row], arms: Iterable[str]) -> dict[str, float]:
-    """The best wall time of `arms` over fastrnn's, by workload and, if they vary, threads."""
+    """Returns our speed over the fastest of `arms`, by workload and, if they vary, threads."""
     found, several = {}, len({row["threads"] for row in rows}) > 1
     for (name, threads), group in grouped(rows, "workload", "threads").items():
         if theirs := [group[arm]["median_ms"] for arm in arms if arm in group]:
@@ -51,13 +51,13 @@ def ratios(rows: list[Row], arms: Iterable[str]) -> dict[str, float]:
 
 
 def served(row: Row) -> str:
-    """An arm of ours, with its route. The CPU has only one."""
+    """Names one of our arms, with its route if it ran on a GPU."""
     route = row.get("route", "")
     return label(row["arm"]) + (f" ({route})" if route and not route.startswith("cpu") else "")
 
 
 def times(results: Results, rows: list[Row], key: str = "median_ms") -> str:
-    """Our time, and each baseline's over it. Where fastrnn is slower, that is in bold."""
+    """Tabulates our time, and each baseline's time divided by it."""
     rows = [row for row in rows if row.get(key)]
     gpu = "gpu" in results["machine"]
     setting, baselines = "precision" if gpu else "threads", _baselines(rows)
@@ -72,7 +72,7 @@ def times(results: Results, rows: list[Row], key: str = "median_ms") -> str:
 
 
 def memory(rows: list[Row]) -> str:
-    """As `times`, on the most threads. Below a megabyte, pages are too coarse to compare."""
+    """Tabulates peak memory on the most threads. Below a megabyte, it is too coarse to compare."""
     rows = [row for row in rows if row.get("peak_mib") and row["precision"] == rows[0]["precision"]]
     rows, baselines = sorted(rows, key=lambda row: row["threads"]), _baselines(rows)
     lines = [
@@ -85,7 +85,7 @@ def memory(rows: list[Row]) -> str:
 
 
 def growth(results: Results) -> dict[str, dict[str, float]]:
-    """By workload, its variants' time and memory over its own, for the same amount of work."""
+    """Returns each variant's time and memory over its workload's, for the same amount of work."""
     rows = {(row["of"], row["axis"]): row for row in results.get("scaling", [])}
     found: dict[str, dict[str, float]] = {}
     for (name, axis), row in rows.items():
@@ -110,7 +110,7 @@ def scaling(results: Results) -> str:
 
 
 def errors(results: Results) -> str:
-    """For each of our backends and each precision, the workload that is furthest from float64."""
+    """Tabulates the workload furthest from float64, for each of our backends and precisions."""
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in results.get("parity", []) + results["timings"]:
         if row["arm"].startswith("fastrnn") and "error" in row:

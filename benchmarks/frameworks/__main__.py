@@ -26,7 +26,7 @@ _FEW = {"environments": 8, "steps": 8, "hidden": 8, "epochs": 16, "minibatches":
 
 
 def measure(workload: Workload, device: str, rounds: int, folder: str) -> Row:
-    """The first iteration gives the memory and the weights, and the later ones the times."""
+    """Runs each arm. The first iteration gives memory and weights, and later ones the times."""
     setup = importlib.import_module(f"benchmarks.frameworks.with_{workload.framework}")
     sizes = workload.sizes._replace(**workload.on_gpu if device == "cuda" else {})
     sessions, learnt, row = {}, {}, {}
@@ -57,9 +57,9 @@ def measure(workload: Workload, device: str, rounds: int, folder: str) -> Row:
 
 
 def python_ms(workload: Workload, rounds: int, folder: str) -> float:
-    """What a graphed minibatch costs the host, with replays that do nothing. Always on the CPU.
+    """Measures the Python around a graphed minibatch, on the CPU with replays that do nothing.
 
-    The ops outside the graphs do run, so the sizes are small, which Python does not notice.
+    Ops outside the graphs do run, so it uses small sizes. Python's time does not depend on them.
     """
     setup = importlib.import_module(f"benchmarks.frameworks.with_{workload.framework}")
     sizes, times = workload.sizes._replace(**_FEW), []
@@ -77,7 +77,7 @@ def _seed(seed: int) -> None:
 
 
 def _seconds(function: Callable[[], object], device: str) -> float:
-    """On the CPU, the one thread's own time, which other processes do not add to."""
+    """Times a function. On the CPU it counts this thread's time, so other processes add none."""
     if device == "cuda":
         return meters.wall_seconds(function, device)
     start = time.thread_time()

@@ -50,13 +50,13 @@ class Task:
 
 
 def parameters(**models: torch.nn.Module) -> Weights:
-    """Copies, by name."""
+    """Returns copies of the models' weights, by name."""
     found = torch.nn.ModuleDict(models).named_parameters()
     return {name: weight.detach().clone() for name, weight in found}
 
 
 def difference(ours: Weights, stock: Weights, start: Weights) -> float:
-    """How far our weights are from stock's, over how far stock's have moved from the start."""
+    """Returns the distance from our weights to stock's, divided by how far stock's moved."""
 
     def distance(other: Weights) -> Tensor:
         return torch.cat([(stock[name] - other[name]).flatten() for name in stock]).norm()

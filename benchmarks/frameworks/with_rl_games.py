@@ -48,7 +48,7 @@ def network(sizes: Sizes) -> dict[str, Any]:
 
 
 def configuration(sizes: Sizes, device: str, folder: str) -> dict[str, Any]:
-    """What stands under `params`."""
+    """Returns the `params` section of an rl_games configuration."""
     gaussian = {
         "mu_activation": "None",
         "sigma_activation": "None",
@@ -97,7 +97,7 @@ def configuration(sizes: Sizes, device: str, folder: str) -> dict[str, Any]:
 
 
 def central_value(params: dict[str, Any], sizes: Sizes) -> dict[str, Any]:
-    """A `central_value_config`, with the agent's settings."""
+    """Returns a `central_value_config` with the agent's settings."""
     shared = "minibatch_size", "mini_epochs", "learning_rate", "clip_value", "normalize_input"
     own = {"network": network(sizes) | {"central_value": True}}
     return {key: params["config"][key] for key in shared} | own

@@ -79,7 +79,7 @@ def _policy(sizes: Sizes, roles: tuple[str, str]) -> dict[str, Any]:
 
 
 def runner(env: Environment, cfg: dict[str, Any], ours: bool, log_dir: str | None = None) -> Any:
-    """With no `log_dir` it writes nothing, and distils from an untrained teacher."""
+    """Builds a runner. With no `log_dir` it writes nothing. Its teacher is untrained."""
     runners = fastrnn.rsl_rl if ours else rsl_rl.runners
     distils = "gradient_length" in cfg["algorithm"]
     kind = runners.DistillationRunner if distils and MAJOR >= 3 else runners.OnPolicyRunner

@@ -103,7 +103,10 @@ def race(name: str, options: argparse.Namespace, folder: str, record: Record) ->
 
 
 def count(workload: Workload, arm: str, folder: str) -> dict[str, float]:
-    """For each gradient step, with its share of acting and recording. Always on the CPU."""
+    """Counts ops, reads and layer calls for each gradient step, on the CPU.
+
+    A step's share of acting and recording is included.
+    """
     session, calls = Session(workload, arm, torch.device("cpu"), folder), []
     session.iterate(workload.period)
     for model in set(session.agent.models.values()):
@@ -116,9 +119,9 @@ def count(workload: Workload, arm: str, folder: str) -> dict[str, float]:
 
 
 def python_time(name: str, options: argparse.Namespace, folder: str) -> dict[str, Any]:
-    """What a graphed iteration costs the host, with replays that do nothing. Always on the CPU.
+    """Measures the Python of a graphed iteration, on the CPU with replays that do nothing.
 
-    The ops outside the graphs do run, so there are few rows, which Python does not notice.
+    Ops outside the graphs do run, so it uses few rows. Python's time does not depend on them.
     """
     torch.set_num_threads(1)
     workload, times = WORKLOADS[name], []
@@ -136,7 +139,7 @@ def python_time(name: str, options: argparse.Namespace, folder: str) -> dict[str
 
 
 def soak(name: str, options: argparse.Namespace, folder: str) -> dict[str, Any]:
-    """The memory in use after each tenth of a long run: the GPU's, or all that is resident."""
+    """Measures the memory in use after each tenth of a long run: the GPU's, or the resident set."""
     session, used = Session(_SOAKED[name], "fastrnn", options.device, folder), []
     for _ in range(10):
         session.iterate(options.soak // 10)

@@ -16,7 +16,7 @@ _READING_METHODS = ("tolist", "numpy", "cpu", "__array__")  # on the CPU, these 
 
 
 class Counts:
-    """By name."""
+    """How often each op ran, and each kind of read, by name."""
 
     def __init__(self) -> None:
         self.ops, self.reads = collections.Counter[str](), collections.Counter[str]()
@@ -24,7 +24,7 @@ class Counts:
 
 @contextlib.contextmanager
 def counted() -> Iterator[Counts]:
-    """Views and allocations are not counted."""
+    """Counts the block's ops and reads, without views and allocations."""
     counts = Counts()
 
     class Ops(TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""An agent of one arm, living on an environment that costs nothing."""
+"""Runs one arm's agent on an environment that costs nothing."""
 
 import collections
 import time
@@ -46,7 +46,7 @@ class Workload(NamedTuple):
 
     @property
     def gradient_steps(self) -> int:
-        """In an update."""
+        """The gradient steps in one update."""
         cfg = self.cfg
         return cfg.get("gradient_steps") or cfg["learning_epochs"] * cfg["mini_batches"]
 
@@ -61,7 +61,7 @@ WORKLOADS = {
 
 
 class Session:
-    """Ready to train: a replay memory is full."""
+    """An agent that is ready to train, with any replay memory already full."""
 
     def __init__(self, workload: Workload, arm: str, device: torch.device, folder: str) -> None:
         torch.manual_seed(0)
@@ -76,13 +76,13 @@ class Session:
             self._fill()
 
     def warm_up(self) -> None:
-        """Ends with an update. SAC's critics advance once a sequence, and are the last graph."""
+        """Iterates until every graph is captured, and ends with an update."""
         graphed = self.arm == "fastrnn" and cuda.serves(self.device)
         self.iterate(_CALLS_TO_CAPTURE * models.LENGTH if graphed else self.workload.period)
         self.iterate(-self.timestep % self.workload.period)
 
     def iterate(self, count: int, after: Callable[[str], None] = lambda phase: None) -> None:
-        """As skrl's sequential trainer does."""
+        """Acts, records and updates `count` times, as skrl's sequential trainer does."""
         for _ in range(count):
             self._interact(after)
             self.agent.post_interaction(timestep=self.timestep, timesteps=2**31)
@@ -95,7 +95,7 @@ class Session:
         return self._now() - began
 
     def seconds_by_phase(self, count: int) -> dict[str, float]:
-        """It waits for the device after each phase, so on a GPU they add up to more."""
+        """Times each phase. It waits after each, so on a GPU they sum to more than the whole."""
         seconds, began = collections.Counter[str](), self._now()
 
         def after(phase: str) -> None:
@@ -132,7 +132,7 @@ class Session:
         after("recording")
 
     def _fill(self) -> None:
-        """With copies of a few steps, as if the agent had lived through them all."""
+        """Fills the replay memory with copies of a few steps."""
         memory, lived = self.agent.memory, 40
         for self.timestep in range(lived):
             self._interact(lambda phase: None)

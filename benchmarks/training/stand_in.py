@@ -10,7 +10,7 @@ from fastrnn._rl.graphs import cuda, workspaces
 
 
 class IdleGraph:
-    """What it captures runs once, there and then. A replay does nothing, so nothing is learnt."""
+    """A graph whose capture runs the work once, and whose replays do nothing."""
 
     def capture_begin(self, pool: object, capture_error_mode: str) -> None: ...
 
