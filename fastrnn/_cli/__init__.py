@@ -15,7 +15,7 @@ import torch
 import fastrnn
 from fastrnn._ops.choice import NAMES
 
-CELLS = ("lstm", "gru", "rnn", "none")
+CELLS = ("lstm", "gru", "rnn", "mingru", "lru", "none")
 EPISODES, EPISODES_DURING_A_RUN = 200, 20  # of an evaluation, by default
 RECIPES = Path(__file__).with_name("recipes")
 

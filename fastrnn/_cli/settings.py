@@ -257,5 +257,5 @@ def _replace_cells(container: dict[str, Any], cell: str) -> None:
             container["layers"][i] = keywords["hidden_size"]
             container["activations"][i] = container["activations"][i] or "tanh"
         elif kind in networks.RECURRENT_LAYERS and cell != kind:
-            common = {k: keywords[k] for k in keywords if k not in ("proj_size", "nonlinearity")}
+            common = {k: keywords[k] for k in keywords if k in networks.RECURRENT_KEYS[cell]}
             container["layers"][i] = {cell: common}
