@@ -22,7 +22,7 @@ class ScanPlan:
         wide = torch.float32 if dtype in HALVES else dtype
         sequence, state, self._boundaries = (*leading, width), (rows, width), (steps + 1, rows)
         each_step = (*leading, self._kind.coefficients * width), dtype
-        self._inputs = [
+        self.inputs = [
             Expected("a", *(((width,), wide) if self._kind.fixed else each_step), required=True),
             Expected("b", sequence, dtype, required=True),
             Expected("the state", state, wide, required=True),
@@ -39,7 +39,7 @@ class ScanPlan:
     def checked(self, call: ScanCall) -> ScanCall:
         """Raises unless the call agrees with the job. Returns it with contiguous tensors."""
         tensors: Any = tuple(call)[2:]
-        if shapes.check(tensors, self._inputs, self.job.device):
+        if shapes.check(tensors, self.inputs, self.job.device):
             return call
         return ScanCall(call.kind, call.batch_first, *contiguous(tensors))
 

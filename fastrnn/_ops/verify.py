@@ -15,7 +15,9 @@ from torch import Tensor
 from fastrnn._cells import CELLS
 from fastrnn._kernels import reference
 from fastrnn._kernels.contract import Call, Job, KernelFailure, Results
-from fastrnn._ops import shapes
+from fastrnn._kernels.scan import reference as scan_reference
+from fastrnn._kernels.scan.contract import SCANS, ScanCall
+from fastrnn._ops import scan_check, shapes
 from fastrnn._ops.launch import Candidate
 
 # Relative to the reference in float64. Below float32, eight times an operand's rounding step.
@@ -82,19 +84,23 @@ def _on_a_new_thread(work: Callable[[], float]) -> float:
 
 
 def _compare(job: Job, candidate: Candidate | None) -> float:
-    call, incoming = _draw(job)
-    exact_call, exact_incoming = Call(*_moved(call, torch.float64)), _moved(incoming, torch.float64)
+    is_scan = job.cell in SCANS
+    draw: Any = scan_check.draw if is_scan else _draw
+    by_kernels: Any = scan_check.by_kernels if is_scan else _by_kernels
+    call, incoming = draw(job)
+    exact_call = call._make(_moved(call, torch.float64))
+    exact_incoming = _moved(incoming, torch.float64)
     # These copies wait for the device, so an earlier kernel's fault shows here and is not ours.
-    call, incoming = Call(*_moved(call, job.device)), _moved(incoming, job.device)
+    call, incoming = call._make(_moved(call, job.device)), _moved(incoming, job.device)
     if candidate is None:
         found = _moved(_by_reference(job, call, incoming), "cpu")
     else:
         try:
-            found = _moved(_by_kernels(candidate, call, Results(*incoming)), "cpu")
+            found = _moved(by_kernels(candidate, call, incoming), "cpu")
         except Exception:
             _raise_if_the_device_is_lost(candidate)
             raise
-    cell = None if CELLS[job.cell].smooth else _with_the_slopes_of(found[0], job)
+    cell = None if is_scan or CELLS[job.cell].smooth else _with_the_slopes_of(found[0], job)
     return worst_error(found, _by_reference(job, exact_call, exact_incoming, cell))
 
 
@@ -151,26 +157,29 @@ def _moved(fields: Any, where: torch.dtype | torch.device | str) -> list[Any]:
 
 
 def _by_reference(
-    job: Job, call: Call, incoming: list[Any], cell: reference.Step | None = None
+    job: Job, call: Call | ScanCall, incoming: list[Any], cell: reference.Step | None = None
 ) -> list[Tensor]:
     leaves = [f for f in call if isinstance(f, Tensor) and f.is_floating_point()]
     with torch.set_grad_enabled(job.gradients):
         for leaf in leaves:
             leaf.requires_grad_()
-        out, state = reference.unroll(call, cell)
+        if isinstance(call, ScanCall):
+            out, *state = scan_reference.unroll(call)
+        else:
+            out, state = reference.unroll(call, cell)
     results = [out, *state]
     if job.gradients:
         results += torch.autograd.grad(results, leaves, incoming[: len(results)])
     return [result.detach() for result in results]
 
 
-def _by_kernels(candidate: Candidate, call: Call, incoming: Results) -> list[Tensor]:
+def _by_kernels(candidate: Candidate, call: Call, incoming: list[Any]) -> list[Tensor]:
     plan = candidate.prepare()
     results, saved = plan.forward(call)
     call = call._replace(done=None, reset=None)
     found = list(results)
     if candidate.job.gradients:
-        *grads, weights = plan.backward(call, saved, incoming, (True, True, True))
+        *grads, weights = plan.backward(call, saved, Results(*incoming), (True, True, True))
         assert weights is not None
         w_ih, w_hh, *biases = weights.split_with_sizes(candidate.job.sizes.weights)
         found += [*grads, w_ih.view_as(call.weight_ih), w_hh.view_as(call.weight_hh)]

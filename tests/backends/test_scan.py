@@ -20,7 +20,7 @@ from tests.scans import (
 )
 
 pytestmark = pytest.mark.device
-KERNELS = ["cpu"]
+KERNELS = ["cpu", "cuda", "triton"]
 on_kernels = pytest.mark.parametrize("backend", KERNELS)
 on_all = pytest.mark.parametrize("backend", ["reference", *KERNELS])
 each_layer = pytest.mark.parametrize("kind", SCAN_LAYERS)
@@ -152,3 +152,15 @@ def test_each_instruction_set_shares_rows_or_columns_among_threads(route, steps,
         assert_close(*scan_both_ways(backend, draw_scan(steps, rows, width, dtype, fixed), masks))
     layer = fastrnn.MinGRU(width, width, batch_first=True, backend=backend)
     assert_close(*layer_both_ways(layer, *draw_call(layer, steps // 3, rows)))
+
+
+@pytest.mark.parametrize("backend", ["cuda"])
+@pytest.mark.parametrize(("steps", "rows", "width"), [(70, 2, 9), (20, 3, 40), (9, 2, 70)])
+def test_the_runners_of_a_relay_hand_the_state_on(backend, steps, rows, width):
+    """Eight, four and two runners. The first case has a second lap."""
+    inputs = draw_scan(steps, rows, width, torch.complex64, fixed=True)
+    assert_close(*scan_both_ways(backend, inputs, draw_masks(steps, rows, rate=0.03)))
+    layer = fastrnn.MinGRU(
+        width, width, batch_first=True, backend=backend, device=device_of(backend)
+    )
+    assert_close(*layer_both_ways(layer, *draw_call(layer, steps, rows, rate=0.03)))

@@ -1,4 +1,4 @@
-// Dtypes, products and activations. FASTRNN_PRECISION and FASTRNN_CELL choose among them.
+// Dtypes, products and activations. FASTRNN_PRECISION chooses among them.
 #pragma once
 
 #include "cells.h"
@@ -98,11 +98,6 @@ struct Math {
 
 using Precision = FASTRNN_PRECISION;
 using Stored = Precision::Stored;
-using Cell = FASTRNN_CELL<Math>;
-constexpr int kGates = Cell::kGates, kSlots = Cell::kSlots;
-constexpr bool kHasC = Cell::kStates == 2, kCarries = Cell::kCarries;
-// Some gate keeps its product with h apart from its product with x.
-constexpr bool kSplitsProducts = kSlots > kGates;
 
 // One `mma` multiplies 16 lines of one operand by 8 of the other.
 constexpr int kWarp = 32, kMmaWide = 16, kMmaNarrow = 8;

@@ -13,6 +13,12 @@
 
 namespace fastrnn::cuda {
 
+using Cell = FASTRNN_CELL<Math>;
+constexpr int kGates = Cell::kGates, kSlots = Cell::kSlots;
+constexpr bool kHasC = Cell::kStates == 2, kCarries = Cell::kCarries;
+// Some gate keeps its product with h apart from its product with x.
+constexpr bool kSplitsProducts = kSlots > kGates;
+
 // A unit's sums on their way to the cell, and then what backward needs of it: see cells.h.
 struct alignas(kSlots == 4 ? 16 : 4) Slots {
   float values[kSlots];

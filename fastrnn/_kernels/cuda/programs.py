@@ -68,5 +68,5 @@ def sources() -> dict[str, str]:
     root = here / "csrc"  # where setup.py copies them
     if not root.is_dir():
         root = here.parents[2] / "csrc"  # a checkout, or an editable install
-    paths = [root / "cells.h", *sorted((root / "cuda" / "kernels").iterdir())]
+    paths = [root / "cells.h", root / "scans.h", *sorted((root / "cuda" / "kernels").iterdir())]
     return {path.relative_to(root).as_posix(): path.read_text("utf-8") for path in paths}

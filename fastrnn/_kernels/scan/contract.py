@@ -81,3 +81,12 @@ def scan_job(
 ) -> Job:
     sizes, precision = Sizes(steps, rows, width, width, 0), str(dtype).removeprefix("torch.")
     return Job(kind, batch_first, sizes, device, dtype, precision, gradients, False)
+
+
+def resized(job: Job, steps: int, rows: int, width: int) -> Job:
+    return scan_job(job.cell, steps, rows, width, job.device, job.dtype, job.gradients)
+
+
+def strides(job: Job) -> tuple[int, int]:
+    """Returns the strides between steps and between rows, in positions."""
+    return (1, job.sizes.steps) if job.batch_first else (job.sizes.rows, 1)
