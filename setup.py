@@ -6,6 +6,7 @@ says so. The CUDA kernels ship as source, and are compiled where they run.
 """
 
 import os
+import re
 import runpy
 import shlex
 import shutil
@@ -34,26 +35,50 @@ FLAGS = [
     "-Wextra",
     "-DPy_LIMITED_API=0x030A0000",
 ]
+ON_WINDOWS = sys.platform == "win32"  # the machine that builds; the compiler may target another
+# The kernels use GCC's vector extensions, which MSVC lacks, and MinGW's GCC misaligns AVX vectors
+# on the stack. So Windows builds with the clang of the ziglang package, which pip installs.
+ZIG = [sys.executable, "-m", "ziglang", "c++", "-target", "x86_64-windows-gnu"]
 
 
-def instruction_sets(compiler: list[str]) -> dict[str, list[str]]:
-    """The builds of the CPU kernels; `csrc/cpu/dispatch.cpp` picks among them at run time."""
+def from_environment(name: str) -> list[str]:
+    """Splits an environment variable into arguments. On Windows, a backslash escapes nothing."""
+    text = os.environ.get(name, "")
+    return shlex.split(text.replace("\\", "\\\\") if ON_WINDOWS else text)
+
+
+def for_ninja(arguments: list[str]) -> str:
+    """Joins arguments into a command line of a ninja file."""
+    join = subprocess.list2cmdline if ON_WINDOWS else shlex.join
+    return join(arguments).replace("$", "$$")
+
+
+def target_macros(compiler: list[str]) -> set[str]:
+    """Lists the macros that a compiler predefines, which name its target's processor and system."""
+    command = [*compiler, "-x", "c++", "-E", "-dM", "-"]
+    return set(re.findall(r"#define (\w+)", subprocess.check_output(command, input="", text=True)))
+
+
+def instruction_sets(macros: set[str]) -> dict[str, list[str]]:
+    """Gives the flags of each build of the CPU kernels. `csrc/cpu/dispatch.cpp` picks one."""
     sets: dict[str, list[str]] = {"baseline": []}  # SSE2 on x86-64, NEON on 64-bit Arm
-    target = subprocess.check_output([*compiler, "-dumpmachine"], text=True)
-    if target.startswith(("x86_64", "amd64")):
+    if "__x86_64__" in macros:
         sets["avx2"] = ["-mavx2", "-mfma"]
         sets["avx512"] = ["-mavx512f", "-mfma"]
     return sets
 
 
-def from_environment(name: str, default: str = "") -> list[str]:
-    return shlex.split(os.environ.get(name, default))
+def link_flags(macros: set[str]) -> list[str]:
+    flags = ["-shared", *from_environment("LDFLAGS")]
+    if "_WIN32" in macros:
+        return [*flags, f"-L{Path(sys.base_prefix, 'libs')}", "-lpython3"]
+    if "__APPLE__" in macros:
+        return [*flags, "-undefined", "dynamic_lookup"]
+    return [*flags, "-ldl"]
 
 
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        if sys.platform == "win32":
-            raise CompileError("the CPU kernels use GCC's vector extensions, which MSVC lacks")
         target = Path(self.get_ext_fullpath(ext.name))
         target.unlink(missing_ok=True)  # or a failed build would ship an earlier one's
         folder = Path(self.build_temp).resolve()
@@ -61,7 +86,7 @@ class NinjaBuild(build_ext):
         try:
             import ninja
 
-            with open(folder / "build.ninja", "w") as file:
+            with open(folder / "build.ninja", "w", encoding="utf-8") as file:
                 self.describe(ninja.Writer(file))
             subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
         except (ImportError, OSError, subprocess.CalledProcessError) as error:
@@ -70,23 +95,22 @@ class NinjaBuild(build_ext):
         self.copy_file(str(folder / "native.so"), str(target))
 
     def describe(self, writer: "ninja.Writer") -> None:  # noqa: F821
-        compiler = [*from_environment("CXX", "c++"), *FLAGS, *from_environment("CXXFLAGS")]
+        compiler = from_environment("CXX") or (ZIG if ON_WINDOWS else ["c++"])
+        compiler = [*compiler, *FLAGS, *from_environment("CXXFLAGS")]
+        macros = target_macros(compiler)
         compiler += [f"-I{CSRC}", f"-I{sysconfig.get_paths()['include']}"]
-        link = ["-shared", "-ldl", *from_environment("LDFLAGS")]
-        if sys.platform == "darwin":
-            link += ["-undefined", "dynamic_lookup"]
-        writer.variable("cxx", shlex.join(compiler))
+        writer.variable("cxx", for_ninja(compiler))
         command = "$cxx $flags -MD -MF $out.d -c $in -o $out"
         writer.rule("compile", command, depfile="$out.d", deps="gcc")
-        writer.rule("link", f"$cxx $in {shlex.join(link)} -o $out")
+        writer.rule("link", f"$cxx $in {for_ninja(link_flags(macros))} -o $out")
 
         objects = {f"{source}.o": (source, []) for source in SOURCES}
         digest = runpy.run_path(str(CSRC.parent / "fastrnn" / "_extension.py"))["source_digest"]()
-        objects["module.cpp.o"] = ("module.cpp", [shlex.quote(f'-DFASTRNN_SOURCES="{digest}"')])
-        for name, flags in instruction_sets(compiler).items():
+        objects["module.cpp.o"] = ("module.cpp", [f'-DFASTRNN_SOURCES="{digest}"'])
+        for name, flags in instruction_sets(macros).items():
             objects[f"{name}.o"] = ("cpu/kernels.cpp", [*flags, f"-DFASTRNN_ISA={name}"])
         for name, (source, flags) in objects.items():
-            writer.build(name, "compile", str(CSRC / source), variables={"flags": flags})
+            writer.build(name, "compile", str(CSRC / source), variables={"flags": for_ninja(flags)})
         writer.build("native.so", "link", list(objects))
 
 
@@ -102,7 +126,8 @@ class WithCudaSources(build_py):
             shutil.copy(CSRC / name, target)
 
 
-OPTIONAL = "build_ext" not in sys.argv  # an install goes on without it, and a build of it fails
+# An install goes on without the extension. A build of it alone, or of a wheel to release, fails.
+OPTIONAL = "build_ext" not in sys.argv and not os.environ.get("FASTRNN_REQUIRE_EXTENSION")
 
 setup(
     ext_modules=[Extension("fastrnn._native", sources=[], py_limited_api=True, optional=OPTIONAL)],

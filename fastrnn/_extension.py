@@ -1,11 +1,12 @@
-"""Whether a checkout's `_native` was built from its `csrc`. One that was not can crash.
+"""Detects an extension that was built from other sources than a checkout's, and so could crash.
 
-setup.py runs this file too, where there is no torch, and compiles the digest into the binary. An
-installed package has no `csrc`, and a binary that was built with it.
+setup.py compiles the digest of `csrc` into the binary. It runs this file without torch to do so.
+An installed package has no `csrc`, so its binary is never stale.
 """
 
 import functools
 import hashlib
+import sys
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -13,7 +14,7 @@ _CSRC = _PACKAGE.parent / "csrc"
 
 
 def source_digest() -> str:
-    """Of all that goes into the binary. The CUDA kernels do not: they are compiled at first use."""
+    """Hashes the sources of the binary. The CUDA kernels are not among them."""
     digest = hashlib.sha256()
     for path in sorted(_CSRC.rglob("[!.]*")):
         if path.suffix in (".h", ".cpp") and path.parent.name != "kernels":
@@ -23,8 +24,8 @@ def source_digest() -> str:
 
 @functools.cache
 def why_stale() -> str | None:
-    """Reads the binary and does not load it."""
-    binary = _PACKAGE / "_native.abi3.so"
+    """Says why the binary must not be loaded, or returns None. It only reads the file."""
+    binary = _PACKAGE / ("_native.pyd" if sys.platform == "win32" else "_native.abi3.so")
     in_a_checkout = (_CSRC / "cells.h").exists()
     if in_a_checkout and binary.exists() and source_digest().encode() not in binary.read_bytes():
         return (

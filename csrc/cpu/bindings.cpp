@@ -61,7 +61,8 @@ PyObject* scan_backward(PyObject*, PyObject* tuple) {
 
 PyObject* use_openmp(PyObject*, PyObject* tuple) {
   cpu::OpenMp omp{};
-  if (!Arguments(tuple).read(omp.parallel, omp.barrier, omp.thread_num, omp.num_threads)) {
+  if (!Arguments(tuple).read(omp.parallel, omp.barrier, omp.thread_num, omp.num_threads,
+                             omp.next_team_size)) {
     return nullptr;
   }
   cpu::use_openmp(omp);

@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "cpu/features.h"
+
 namespace fastrnn::cpu {
 
 // `kernels.cpp` defines one of these each time that `setup.py` compiles it.
@@ -12,10 +14,9 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
     std::vector<InstructionSet> found;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f")) found.push_back({"avx512", &avx512});
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found.push_back({"avx2", &avx2});
-    }
+    const X86Features features = x86_features();
+    if (features.avx512) found.push_back({"avx512", &avx512});
+    if (features.avx2_and_fma) found.push_back({"avx2", &avx2});
 #endif
 #ifdef __aarch64__
     found.push_back({"neon", &baseline});

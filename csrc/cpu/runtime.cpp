@@ -1,9 +1,10 @@
 #include "cpu/runtime.h"
 
-#include <sys/mman.h>
-
 #include <new>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -57,7 +58,12 @@ bool run_parallel(int threads, void (*work)(void*, int), void* context) {
       Job& job = *static_cast<Job*>(pointer);
       if (omp.num_threads() == job.threads) job.work_as(omp.thread_num());
     };
+#ifdef _WIN32
+    omp.next_team_size(threads);
+    omp.parallel(true, 1, enter, &job);
+#else
     omp.parallel(enter, &job, threads, 0);
+#endif
   }
   return job.ran;
 }

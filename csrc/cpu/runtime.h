@@ -6,12 +6,17 @@
 namespace fastrnn::cpu {
 
 // Entry points of the OpenMP runtime that torch has loaded. Borrowing its threads keeps a second
-// pool from spinning against the first.
+// pool from spinning against the first. They are those that GCC calls, and on Windows MSVC's.
 struct OpenMp {
+#ifdef _WIN32
+  void (*parallel)(int condition, int argument_count, void (*)(void*), ...);
+#else
   void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
+#endif
   void (*barrier)();
   int (*thread_num)();
   int (*num_threads)();
+  void (*next_team_size)(int threads);  // on Windows only
 };
 
 void use_openmp(const OpenMp& openmp);

@@ -1,20 +1,13 @@
 #include "cuda/driver.h"
 
-#include <dlfcn.h>
-
 #include <limits>
 #include <stdexcept>
 #include <string>
 
+#include "cuda/library.h"
+
 namespace fastrnn::cuda {
 namespace {
-
-using Library = void*;
-
-Library open(const char* path) {
-  if (Library library = dlopen(path, RTLD_NOW | RTLD_LOCAL)) return library;
-  throw std::runtime_error(dlerror());
-}
 
 std::string describe_driver_status(int status);
 std::string describe_as_number(int status) { return "status " + std::to_string(status); }
@@ -26,8 +19,7 @@ class Entry {
   explicit Entry(const char* name) : name_(name) {}
 
   void find(Library library) {
-    function_ = reinterpret_cast<int (*)(Arguments...)>(dlsym(library, name_));
-    if (!function_) throw std::runtime_error(dlerror());
+    function_ = reinterpret_cast<int (*)(Arguments...)>(library.find(name_));
   }
 
   void operator()(Arguments... arguments) const {
@@ -83,10 +75,10 @@ int narrow(Index size) {
 
 void open_libraries(const char* driver, const char* blas) {
   auto find = [](Library library, auto&... entries) { (entries.find(library), ...); };
-  find(open(driver), init, get_device, retain_context, push_context, pop_context, load,
+  find(Library(driver), init, get_device, retain_context, push_context, pop_context, load,
        get_function, set_attribute, launch_kernel, launch_cooperative, get_occupancy,
        get_error_name);
-  find(open(blas), gemm_ex);
+  find(Library(blas), gemm_ex);
   init(0);
 }
 

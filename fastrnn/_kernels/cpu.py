@@ -1,7 +1,5 @@
 """The C++ kernels of `csrc/cpu`, for float32 and 16 bits on the CPU."""
 
-import ctypes
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -9,30 +7,14 @@ from torch import Tensor
 
 from fastrnn import _native
 from fastrnn._cells import CELLS
-from fastrnn._kernels import contract, forks
+from fastrnn._kernels import contract, forks, openmp
 from fastrnn._kernels.contract import Call, Gradients, Job, Layout, Results, Route, addresses
 
 # As in csrc/cpu/problem.h.
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 INSTRUCTION_SETS = _native.instruction_sets()
-
-
-def _borrow_torch_threads() -> bool:
-    """Lends the kernels the OpenMP pool that torch links, if it has one."""
-    names = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
-    for path in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"):
-        try:
-            library = ctypes.CDLL(str(path))
-            entries = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
-        except (OSError, AttributeError):
-            continue
-        _native.use_openmp(*entries)
-        return True
-    return False
-
-
-THREADED = _borrow_torch_threads()
+THREADED = openmp.lend_to_kernels()
 
 
 def threads() -> int:

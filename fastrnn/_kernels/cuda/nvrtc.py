@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import itertools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
@@ -10,11 +12,14 @@ from typing import Any
 
 import torch
 
-# Where torch's wheels put it, beside torch. Old ones do not load it themselves.
+# The folders of site-packages where torch's wheels put NVRTC. Old wheels do not load it themselves.
 _FOLDERS = ("nvidia/cu{major}/lib", "nvidia/cuda_nvrtc/lib", "torch/lib")
+_BUILTINS = "nvrtc-builtins64_*.dll" if sys.platform == "win32" else "libnvrtc-builtins.so*"
 
 
 class Nvrtc:
+    """NVIDIA's run-time compiler, with its `version` and the `archs` that it compiles for."""
+
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path)
         self._library.nvrtcGetErrorString.restype = c_char_p
@@ -24,7 +29,7 @@ class Nvrtc:
         archs = (c_int * count.value)()
         self._call("nvrtcGetSupportedArchs", archs)
         self.archs = list(archs)
-        # It tells no patch level; the file's size stands in.
+        # NVRTC reports no patch level, so the file's size tells two patches apart.
         size = Path(path).stat().st_size if Path(path).is_file() else 0
         self.version = f"NVRTC {major.value}.{minor.value} ({size} bytes)"
 
@@ -65,8 +70,8 @@ def load() -> Nvrtc | str:
     failure = None
     for path in _candidates(major):
         try:
-            # NVRTC opens these by name, and its folder is on no search path.
-            for builtins in path.parent.glob("libnvrtc-builtins.so*") if path.is_file() else ():
+            # NVRTC opens its builtins by name, and its folder may be on no search path.
+            for builtins in path.parent.glob(_BUILTINS) if path.is_file() else ():
                 ctypes.CDLL(str(builtins))
             return Nvrtc(str(path))
         except (OSError, AttributeError, RuntimeError) as error:
@@ -75,16 +80,25 @@ def load() -> Nvrtc | str:
 
 
 def _candidates(major: str) -> Iterator[Path]:
+    """Yields the files of NVRTC that torch brought, and last the name of the system's."""
+    if sys.platform == "win32":
+        name = "nvrtc64_112_0.dll" if major == "11" else f"nvrtc64_{major}0_0.dll"
+        patterns = [name]
+    else:
+        name = "libnvrtc.so.11.2" if major == "11" else f"libnvrtc.so.{major}"
+        patterns = [f"libnvrtc.so.{major}*", f"libnvrtc-????????.so.{major}*"]
     packages = Path(torch.__file__).parents[1]
-    for folder in _FOLDERS:
-        for pattern in (f"libnvrtc.so.{major}*", f"libnvrtc-????????.so.{major}*"):
-            yield from sorted((packages / folder.format(major=major)).glob(pattern))
-    yield Path("libnvrtc.so.11.2" if major == "11" else f"libnvrtc.so.{major}")  # the system's
+    for folder, pattern in itertools.product(_FOLDERS, patterns):
+        yield from sorted((packages / folder.format(major=major)).glob(pattern))
+    yield Path(name)
 
 
 @contextlib.contextmanager
 def _locale_kept() -> Iterator[None]:
     """Restores the thread's locale. NVRTC 12.4 leaves it as C, where Python reads only ASCII."""
+    if sys.platform == "win32":  # which has no `uselocale`
+        yield
+        return
     use = ctypes.CFUNCTYPE(c_void_p, c_void_p)(("uselocale", ctypes.CDLL(None)))
     before = use(None)
     try:
