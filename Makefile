@@ -14,7 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --no-compile
 CSRC := $(shell find csrc -type f)
-CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]* tests/mock_gpu/*.h tests/mock_gpu/*.cpp)
+CPP := $(CSRC) $(wildcard tests/emulator/*.[hc]* tests/mock_gpu/*.h tests/mock_gpu/*.cpp) \
+    tests/wheels/nvcuda.c
 OLD_SKRL := $(VENV)/skrl-1.4.3
 # The tests that cross skrl's two APIs. On the old one, `make slow` runs the others.
 ACROSS_SKRL := tests/skrl/models tests/cli/test_stored.py \
@@ -40,7 +41,7 @@ demo: $(VENV)/skrl.installed
 
 test: lint docs suite
 
-test-full: test slow compiles frameworks oldest isaac middle
+test-full: test slow compiles frameworks test-wheels oldest isaac middle
 
 suite: $(VENV)/dev.installed $(OLD_SKRL)
 	$(NO_GPU) $(ON_OLD_SKRL) $(PYTEST) -m 'not slow and not gpu_code' $(ACROSS_SKRL)
@@ -58,6 +59,7 @@ compiles: $(VENV)/dev.installed
 	$(PYTEST) -m slow $(COMPILES) $(ARGS)
 
 include tests/frameworks/versions.mk
+include release/dist.mk
 
 # Triton 3.1, which comes with this torch, has an interpreter that needs NumPy 1.
 oldest:
