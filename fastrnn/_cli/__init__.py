@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import decimal
 import importlib
+import io
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ RECIPES = Path(__file__).with_name("recipes")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows lacks most letters of a path
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = vars(parser.parse_args(arguments))
     try:
@@ -134,7 +137,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     # fmt: on
 
 
-def _reading_a_run(command: argparse.ArgumentParser) -> Callable[..., object]:
+def _reading_a_run(command: argparse.ArgumentParser) -> Callable[..., argparse.Action]:
     """Adds the arguments that name an agent, and returns the function that adds more."""
     add = command.add_argument
     add("path", type=Path, metavar="DIR", help="The run's folder.")

@@ -62,6 +62,7 @@ class Checkpoints:
         self._saved_at = progress.transitions
         self._by_evaluation = bool(tables.returns(path / folder.EVALUATIONS))
 
+    @sigterm.postponed()
     def save(self) -> None:
         """Saves the agent, unless it has not stepped since the last save."""
         if self._progress.transitions > self._saved_at:

@@ -55,7 +55,7 @@ class Dashboards(contextlib.ExitStack):
 
 def wandb_module(settings: Settings) -> Any:
     """Imports wandb if the run asks for it, and checks the names of its arguments."""
-    if not settings.experiment.get("wandb"):
+    if not settings.logs_to_wandb:
         return None
     try:
         wandb = importlib.import_module("wandb")

@@ -44,19 +44,23 @@ def check_unused(path: Path, configuration: bytes | None, root: Path) -> None:
             raise ValueError(f"{path / name} exists: give another --out{advice}")
 
 
-def runs_in(path: Path) -> list[Path]:
-    """Returns the folder if it is a run's, and otherwise the runs that lie directly in it."""
-    inside = (file.parent for file in path.glob(f"*/{CONFIGURATION}"))
-    by_number = sorted(inside, key=lambda run: (len(run.name), run.name))
-    return [path] if (path / CONFIGURATION).exists() or not by_number else by_number
+def runs_in(path: Path, levels: int = 2) -> list[Path]:
+    """Returns the folder if it is a run's, and otherwise the runs up to two levels below it."""
+    if (path / CONFIGURATION).exists():
+        return [path]
+    inside = sorted(path.glob("*/") if levels else (), key=lambda run: (len(run.name), run.name))
+    return [run for each in inside for run in runs_in(each, levels - 1)]
+
+
+def seeds_in(path: Path) -> list[Path]:
+    """Returns the runs that one `train` with several seeds has made there, or else the folder."""
+    return [run for run in runs_in(path, 1) if run.name.startswith(SEED_PREFIX)] or [path]
 
 
 def settings(path: Path) -> Settings:
     if not (path / CONFIGURATION).is_file():
-        run = runs_in(path)[0]
-        advice = (
-            "the folder that `fastrnn train` saved to" if run == path else f"one, such as {run}"
-        )
+        runs = runs_in(path)
+        advice = f"one, such as {runs[0]}" if runs else "the folder that `fastrnn train` saved to"
         raise ValueError(f"expected a run's folder, found no {path / CONFIGURATION}: give {advice}")
     return Settings(path / CONFIGURATION)
 

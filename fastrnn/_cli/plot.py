@@ -43,7 +43,7 @@ def run(paths: list[Path], out: Path) -> int:
             raise ValueError(f"expected --out to end in one of {[*_FORMATS]}, found {out}")
         if out.exists() and _CREATOR.encode() not in out.read_bytes():
             raise ValueError(f"{out} exists, and is no plot of fastrnn's: give another --out")
-        runs = {run.resolve(): run for path in paths for run in folder.runs_in(path)}
+        runs = {run.resolve(): run for path in paths for run in folder.runs_in(path) or [path]}
         groups: list[Group] = []
         for path in runs.values():
             settings = folder.settings(path)

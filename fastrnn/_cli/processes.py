@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,7 +60,15 @@ def _make_in_worker(make: Callable[[], Any], command: int) -> Any:
     # A terminal or a cluster signals every process of a job, and the step has to finish.
     for number in (signal.SIGINT, *sigterm.ENDING):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_the_command, daemon=True).start()
     return _SeedsGlobals(make())
+
+
+def _exit_with_the_command() -> None:
+    """Ends a worker that hangs after a kill -9 of the command. A fork would hold the run's lock."""
+    if command := multiprocessing.parent_process():
+        command.join()
+        os._exit(1)
 
 
 class _SeedsGlobals(gymnasium.Wrapper):

@@ -66,15 +66,13 @@ class Settings:
         The Runner checks the rest.
         """
         given = Runner.load_cfg_from_yaml(path)
-        spellings = (
-            key for key in (SECTION, *given) if key in given and str(key).lower() == SECTION
-        )
-        given[SECTION] = given.pop(next(spellings, SECTION), {})
+        spellings = [key for key in given if str(key).lower() == SECTION]
+        spelt = spellings[0] if len(spellings) == 1 else SECTION
+        given = {SECTION: given.pop(spelt, {})} | given  # first, where a reader finds the task
         for key, value in changes:
             if (section := key.partition(".")[0]) not in _SECTIONS:
-                raise values.invalid(
-                    "--set", f"a key that begins with one of {[*_SECTIONS]}", section
-                )
+                expected = f"a key that begins with one of {[*_SECTIONS]}"
+                raise values.invalid("--set", expected, section)
             overrides.set_key(given, key, value)
         self.cfg = cfg = values.parsed(given)
         self.own = cfg[SECTION] = own = _own_section(given[SECTION])
@@ -86,8 +84,12 @@ class Settings:
             raise values.invalid(where, f"null for {self.agent}", final, "remove it")
         if self.agent in ("TD3", "DDPG") and self.own.pop("relative_noise"):  # its earlier place
             cfg["agent"].setdefault("relative_noise", True)
+        elif not self.own.get("relative_noise", True):
+            del self.own["relative_noise"]
         cfg["agent"]["class"] = f"{self.agent}_RNN"  # ours, even with no recurrent layer
         self.experiment = values.mapping("agent.experiment", cfg["agent"].get("experiment", {}))
+        wandb = self.experiment.get("wandb", False)
+        self.logs_to_wandb = values.read("agent.experiment.wandb", wandb, False)
         cfg["seed"] = values.number("seed", cfg.get("seed") or 0, values.SEED)
 
     def refuse_idle_keys(self) -> None:
@@ -102,7 +104,7 @@ class Settings:
                 f"agent.learning_rate_scheduler would have no effect, since {SECTION}."
                 "decay_learning_rate sets the rates: remove one of them"
             )
-        if self.own.pop("relative_noise", False):
+        if "relative_noise" in self.own:
             raise values.idle(f"{SECTION}.relative_noise", f"{self.agent} adds no noise")
         for where, section in (("agent.experiment", self.experiment), ("trainer", cfg["trainer"])):
             for key, (value, reason) in _FIXED.items():
@@ -227,19 +229,21 @@ def _own_section(given: Any) -> dict[str, Any]:
     for key, allowed in _CHOICES.items():
         own[key] = values.choice(f"{SECTION}.{key}", own[key], allowed)
     arguments = values.mapping(f"{SECTION}.env_kwargs", given.get("env_kwargs") or {})
-    own["env_kwargs"] = _with_exponents_read(arguments)
+    own["env_kwargs"] = _as_python_reads(arguments)
     for key in ("env_kwargs", "vectorization") if own["env"] is None else ():
         if own[key] != _DEFAULTS[key]:
             raise values.idle(f"{SECTION}.{key}", "without --env the task is not gymnasium's")
     return own
 
 
-def _with_exponents_read(value: Any) -> Any:
-    """Makes numbers of text such as `1e-3`, which YAML 1.1 leaves. Any other text stays text."""
+def _as_python_reads(value: Any) -> Any:
+    """Converts `None` and numbers such as `1e-3`, which YAML leaves as text. Other text stays."""
     if isinstance(value, dict):
-        return {key: _with_exponents_read(item) for key, item in value.items()}
+        return {key: _as_python_reads(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_exponents_read(item) for item in value]
+        return [_as_python_reads(item) for item in value]
+    if value == "None":
+        return None
     is_number = isinstance(value, str) and re.fullmatch(
         r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value
     )

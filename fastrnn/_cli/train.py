@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import shlex
 import statistics
@@ -31,7 +32,7 @@ class _Plan(NamedTuple):
     root: Path  # the one run's folder, or the folder of several
     runs: dict[Path, Settings]
     unfinished: list[Path]
-    first: Training  # of the first unfinished run. Building it has checked the settings
+    built: dict[Path, Training]  # the first of those, until it runs: building checks the settings
 
 
 def run(resume: Path | None, device: torch.device | None, **flags: Any) -> int:
@@ -46,24 +47,31 @@ def run(resume: Path | None, device: torch.device | None, **flags: Any) -> int:
         means = []
         for path, settings in plan.runs.items():
             if len(plan.runs) > 1:
+                gc.collect()  # the last seed's replay memory
                 print(f"seed {settings.cfg['seed']}, in {path}")
-            if path in plan.unfinished:
-                with refusing():
-                    is_first = path == plan.unfinished[0]
-                    training = plan.first if is_first else Training(settings, device, path)
-                _train(training, settings, path, plan.root)
-                agent, signal = training.agent, training.stop.signal
-            else:
-                with refusing():
-                    agent, signal = folder.load(path, settings, device), 0
-            if episodes := settings.own["eval_episodes"]:
-                means.append(report(settings, agent, EPISODES if episodes == "auto" else episodes))
+            mean, signal = _complete(plan, path, device)
             if signal:
                 return 128 + signal
+            means += [] if mean is None else [mean]
     if len(means) > 1:
         print("the median of", ", ".join(f"{mean:.5g}" for mean in means))
         print(f"return: {statistics.median(means):.1f}")
     return 0
+
+
+def _complete(plan: _Plan, path: Path, device: torch.device) -> tuple[float | None, int]:
+    """Trains and evaluates one run. Returns its mean return, and any signal that has stopped it."""
+    settings = plan.runs[path]
+    if path in plan.unfinished:
+        with refusing():
+            training = plan.built.pop(path, None) or Training(settings, device, path)
+        _train(training, settings, path, plan.root)
+        agent, signal = training.agent, training.stop.signal
+    else:
+        with refusing():
+            agent, signal = folder.load(path, settings, device), 0
+    episodes = EPISODES if (given := settings.own["eval_episodes"]) == "auto" else given
+    return report(settings, agent, episodes) if episodes else None, signal
 
 
 def _new(
@@ -82,25 +90,24 @@ def _new(
         each = {Path(f"{folder.SEED_PREFIX}{n}"): copy.deepcopy(settings) for n in seed}
         for number, own in zip(seed, each.values(), strict=True):
             own.cfg["seed"] = number
-    for own in each.values():
-        own.refuse_idle_keys()
 
     def check_unused(root: Path) -> None:
         for name, own in ({Path(): None} | each).items():
-            folder.check_unused(root / name, own and own.as_yaml(), root)
+            folder.check_unused(root / name, own.as_yaml() if own else None, root)
 
     if out:
         check_unused(out)
     wandb_module(settings)
     training = Training(next(iter(each.values())), device)
     stack.callback(training.env.close)
+    settings.refuse_idle_keys()
     seeds = "seeds" if len(each) > 1 else f"seed{settings.cfg['seed']}"
     root = out or folder.numbered(f"{settings.agent.lower()}-{settings.cell}-{seeds}")
     for name in each:
         stack.enter_context(folder.locked(root / name))
     check_unused(root)  # again, now that no other run can begin there
     runs = {root / name: own for name, own in each.items()}
-    return _Plan(root, runs, list(runs), training)
+    return _Plan(root, runs, list(runs), {next(iter(runs)): training})
 
 
 def _resumed(
@@ -109,7 +116,7 @@ def _resumed(
     given = {name: value for name, value in flags.items() if value is not None}
     if fixed := [name.replace("_", "-") for name in given if name not in _FREE_ON_RESUMING]:
         raise ValueError(f"--resume keeps a run's settings and folder: leave out --{fixed[0]}")
-    runs, unfinished = {path: folder.settings(path) for path in folder.runs_in(root)}, []
+    runs, unfinished = {path: folder.settings(path) for path in folder.seeds_in(root)}, []
     for path, settings in runs.items():
         settings.own |= {name: value for name, value in given.items() if name in settings.own}
         settings.set_budget(flags["transitions"], flags["timesteps"])
@@ -127,7 +134,7 @@ def _resumed(
         )
     training = Training(runs[unfinished[0]], device, unfinished[0])
     stack.callback(training.env.close)
-    return _Plan(root, runs, unfinished, training)
+    return _Plan(root, runs, unfinished, {unfinished[0]: training})
 
 
 def _new_settings(

@@ -331,6 +331,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(fastrnn, line, status, messa
         ("rollouts: 4", "learning_rate_scheduler: LinearLR", "x-fastrnn.decay_learning_rate"),
         ("num_envs: 2", "relative_noise: True", "relative_noise would have no effect"),
         ("x-fastrnn", "x-fastrn", "move its keys to x-fastrnn"),
+        ("write_interval: 4", "wandb: maybe", "wandb: expected True or False"),
         ("trainer:", "x-loop: &loop [*loop]\ntrainer:", "32 levels"),
     ],
 )

@@ -56,17 +56,17 @@ def test_set_changes_one_key_and_not_what_shares_its_anchor():
     assert cfg == {"a": [{"b": 1}], "c": [{"b": 2}], "d": {"e": 3}}
 
 
-@pytest.mark.parametrize("label", ["none", "'007'"])
-def test_overrides_reach_the_agent_and_the_task_and_are_stored(fastrnn, label):
+@pytest.mark.parametrize(("label", "meant"), [("none", "none"), ("'007'", "007"), ("None", None)])
+def test_overrides_reach_the_agent_and_the_task_and_are_stored(fastrnn, label, meant):
     keys = f"pay=1e3 length=2 label={label}".split()
     flags = " ".join(f"--set x-fastrnn.env_kwargs.{key}" for key in keys)
     flags += " --set agent.learning_rate=3e-4 --num-envs 3 --timesteps 4"
     fastrnn(f"train {shortened('ppo')} {OLD} {flags}")
     assert stored()["optimizer"]["param_groups"][0]["initial_lr"] == 3e-4
     assert [episode["transitions"] for episode in episodes()] == [6, 6, 6, 12, 12, 12]
-    Old.label = None
+    Old.label = "stale"
     assert final_return(fastrnn("eval run")) == pytest.approx(2000, abs=2)
-    assert Old.label == label.strip("'")
+    assert Old.label == meant
 
 
 def test_each_seed_gets_a_run_and_the_last_line_is_their_median(fastrnn, monkeypatch):
