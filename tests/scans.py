@@ -100,7 +100,9 @@ def scan_both_ways(backend, inputs, masks, **options):
 def layer_both_ways(layer, x, hx, masks, call=None):
     """Likewise for a layer. `call` takes the place of calling it."""
     exact, device = copy.deepcopy(layer).to("cpu", torch.float64), next(layer.parameters()).device
-    found = differentiated(call or layer, [x.to(device), hx.to(device)], masks, layer.parameters())
+    found = differentiated(
+        layer if call is None else call, [x.to(device), hx.to(device)], masks, layer.parameters()
+    )
     return found, differentiated(
         lambda *rest: stack(exact, *rest), [widened(x), widened(hx)], masks, exact.parameters()
     )

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import fastrnn
 from fastrnn._cells import CELLS
+from fastrnn._layers.scan_layer import ScanLayer
 
 State = tuple[Tensor, ...]
 Forward = Callable[[Tensor, State], Tensor]
@@ -28,9 +29,12 @@ class Arm(NamedTuple):
 
 
 def ours(backend: str) -> Arm:
-    def prepare(layer: nn.RNNBase, done: Tensor) -> Forward:
+    def prepare(layer: Any, done: Tensor) -> Forward:
         sizes = layer.input_size, layer.hidden_size, layer.num_layers
-        twin = CELLS[layer.mode.lower()].build(fastrnn, *sizes, backend=backend)
+        if isinstance(layer, ScanLayer):
+            twin = type(layer)(*sizes, backend=backend)
+        else:
+            twin = CELLS[layer.mode.lower()].build(fastrnn, *sizes, backend=backend)
         twin.train(layer.training)
         for name, parameter in layer.named_parameters():
             setattr(twin, name, parameter)
@@ -104,4 +108,7 @@ BASELINES = {
     "split_and_pad": Arm(split_and_pad),
     "step_loop": Arm(step_loop),
 }
+# torch has no MinGRU or LRU. Their baselines make the matrix products for all steps at once, and
+# then loop over the steps in torch, without resets and with them.
+SCAN_BASELINES = {"plain": BASELINES["plain"], "step_loop": Arm(ours("reference").prepare)}
 RESETTING = tuple(name for name, arm in BASELINES.items() if arm.resets)

@@ -2,12 +2,13 @@
 
 import copy
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastrnn._bench.arms import Arm, ours
-from fastrnn._bench.workloads import Workload
+from fastrnn._bench.workloads import SCAN_LAYERS, Workload
 from fastrnn._ops.verify import worst_error
 
 # The largest relative error of an arm that is timed.
@@ -22,13 +23,19 @@ class Case:
 
     def __init__(self, workload: Workload, device: str, precision: str) -> None:
         self.workload, self.device, self.precision = workload, device, precision
-        cell, (rows, steps, inputs, hidden, layers) = workload.record, workload[1:6]
+        rows, steps, inputs, hidden, layers = workload[1:6]
         self.dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         torch.manual_seed(0)
-        self.layer = cell.build(torch.nn, inputs, hidden, layers).to(self.dtype)
+        if kind := SCAN_LAYERS.get(workload.cell):
+            layer: Any = kind(inputs, hidden, layers, backend="reference")
+            states, width, self.smooth = 1, layer.state_sizes[0], True
+        else:
+            layer = workload.record.build(torch.nn, inputs, hidden, layers)
+            states, width, self.smooth = workload.record.states, hidden, workload.record.smooth
+        self.layer = layer.to(self.dtype)
         self.layer.train(workload.backward)  # or cuDNN would save for a backward that never comes
         self.x = torch.randn(steps, rows, inputs).to(self.dtype)
-        self.state = torch.randn(cell.states, layers, rows, hidden).tanh().to(self.dtype)
+        self.state = torch.randn(states, layers, rows, width).tanh().to(self.dtype)
         self.grad = torch.randn(steps, rows, hidden).to(self.dtype)
         self.done = torch.rand(steps, rows) < workload.done
         self._expected: dict[bool, list[Tensor]] = {}
@@ -69,7 +76,7 @@ class ArmCall:
 
         A ReLU's gradients are left out: a sum that rounds across zero changes them in any arm.
         """
-        count = len(results) if self.case.workload.record.smooth else 1
+        count = len(results) if self.case.smooth else 1
         return worst_error(results[:count], self.case.expected(self.arm.resets)[:count])
 
     def check(self, error: float) -> None:

@@ -2,13 +2,15 @@
 
 from typing import Any, NamedTuple
 
+from fastrnn import LRU, MinGRU
 from fastrnn._cells import CELLS, Cell, cell_named
 
 DONE_RATE = 0.005  # the chance that a step ends its episode
 SIZES = {"B": "rows", "T": "steps", "I": "inputs", "H": "hidden", "layers": "layers"}
 # A cell goes by torch's `mode`. A class's name stands for its first cell: RNN is RNN_TANH.
 _MODES = {cell.module: name.upper() for name, cell in reversed(CELLS.items())}
-_MODES |= {name.upper(): name.upper() for name in CELLS}
+SCAN_LAYERS = {"MINGRU": MinGRU, "LRU": LRU}  # which torch lacks, so they have no `record`
+_MODES |= {name.upper(): name.upper() for name in (*CELLS, *SCAN_LAYERS)}
 
 
 class Workload(NamedTuple):

@@ -8,18 +8,27 @@ from typing import NamedTuple
 import torch
 
 from fastrnn._bench import timing
-from fastrnn._bench.arms import BASELINES, RESETTING, ours
+from fastrnn._bench.arms import BASELINES, RESETTING, SCAN_BASELINES, ours
 from fastrnn._bench.calls import Case
 from fastrnn._bench.timing import Row
-from fastrnn._bench.workloads import WORKLOADS, Workload, named, quick
+from fastrnn._bench.workloads import SCAN_LAYERS, WORKLOADS, Workload, named, quick
 from fastrnn._cli import machine
 from fastrnn._kernels import gpu
 from fastrnn._kernels.contract import Job, Sizes
+from fastrnn._kernels.scan.contract import scan_job
 from fastrnn._ops import choice, preferences
 from fastrnn._ops.shapes import check_limits
 
 _SECONDS = 20  # of timing in all; checks, warm-ups and the slowest arms take the rest of a minute
 _MOST_SECONDS_AN_ARM = 1
+_SCAN_SHAPES = ["MinGRU,B=64,T=32,I=128,H=128", "LRU,B=16,T=128,I=128,H=128"]
+_LEGEND = """
+wall, ms    the median time of one eager call
+over plain  the speed over torch's layer with no resets (for MinGRU and LRU, a loop in torch)
+over loops  the speed over the fastest baseline that resets
+error       the worst relative error of the output and the gradients, against float64
+device, ms  on a GPU, the time of the call's replay as a CUDA graph
+auto marks the route that backend="auto" takes."""
 
 
 class Shape(NamedTuple):
@@ -31,13 +40,14 @@ class Shape(NamedTuple):
 def run(shapes: list[str] | None, json_file: Path | None, save: bool) -> int:
     # As tensors report it, with a GPU's index.
     device = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
-    todo = [_shape(name, device) for name in dict.fromkeys(shapes or quick(device.type))]
+    names = shapes or [*quick(device.type), *_SCAN_SHAPES]
+    todo = [_shape(name, device) for name in dict.fromkeys(names)]
     if json_file:
         _check_json_file(json_file)
     if save:
         _check_saving()
 
-    described = machine.describe() | {"precision": todo[0].jobs[0].precision}
+    described = machine.describe() | {"precision": gpu.precision(device, torch.float32)}
     described["threads"] = str(torch.get_num_threads())
     for name, value in described.items():
         print(f"{name:<10} {value}")
@@ -46,6 +56,7 @@ def run(shapes: list[str] | None, json_file: Path | None, save: bool) -> int:
         print(f"\n{_title(shape)}", flush=True)
         results.append(_measure(shape, _SECONDS / len(todo)))
         print(_table(results[-1], device), flush=True)
+    print(_LEGEND)
 
     if json_file:
         json_file.write_text(json.dumps({"machine": described, "shapes": results}, indent=1) + "\n")
@@ -58,17 +69,24 @@ def run(shapes: list[str] | None, json_file: Path | None, save: bool) -> int:
 def _shape(name: str, device: torch.device) -> Shape:
     try:
         workload = named(name)
-        cell, precision = workload.record.name, gpu.precision(device, torch.float32)
-        jobs = []
-        for inputs in (workload.inputs, workload.hidden)[: workload.layers]:
-            sizes = Sizes.of(cell, workload.steps, workload.rows, inputs, workload.hidden)
-            check_limits(sizes)
-            jobs.append(
-                Job(cell, False, sizes, device, torch.float32, precision, workload.backward, True)
-            )
+        jobs = _jobs(workload, device)
+        for job in jobs:
+            check_limits(job.sizes)
     except ValueError as error:
         raise SystemExit(f"fastrnn: --shape {name!r}: {error}") from error
     return Shape(name, workload, jobs)
+
+
+def _jobs(workload: Workload, device: torch.device) -> list[Job]:
+    _, rows, steps, inputs, hidden, layers, backward = workload[:7]
+    if kind := SCAN_LAYERS.get(workload.cell):
+        (width,) = kind(inputs, hidden, device="meta").state_sizes
+        return [scan_job(kind._SCAN, steps, rows, width, device, torch.float32, backward)]
+    cell, precision = workload.record.name, gpu.precision(device, torch.float32)
+    sizes = [Sizes.of(cell, steps, rows, each, hidden) for each in (inputs, hidden)[:layers]]
+    return [
+        Job(cell, False, each, device, torch.float32, precision, backward, True) for each in sizes
+    ]
 
 
 def _check_json_file(path: Path) -> None:
@@ -105,7 +123,8 @@ def _measure(shape: Shape, seconds: float) -> Row:
         [candidate.name for candidate in choice.candidates(job, *backends)] for job in shape.jobs
     ]
     routes = [name for name in offered[0] if name in offered[-1]]
-    arms = {name: ours(name) for name in routes or ["auto"]} | BASELINES
+    baselines = SCAN_BASELINES if shape.workload.cell in SCAN_LAYERS else BASELINES
+    arms = {name: ours(name) for name in routes or ["auto"]} | baselines
     seconds = min(seconds / len(arms), _MOST_SECONDS_AN_ARM)
     rows: dict[str, Row] = {name: {} for name in arms}
     chosen = None
@@ -142,7 +161,7 @@ def _title(shape: Shape) -> str:
 def _table(found: Row, device: torch.device) -> str:
     arms = found["arms"]
     plain = arms["plain"]
-    loops = [arms[name]["median_ms"] for name in RESETTING if "median_ms" in arms[name]]
+    loops = [arms[name]["median_ms"] for name in RESETTING if "median_ms" in arms.get(name, ())]
 
     def speed(theirs: float | None, ours: float | None) -> str:
         return f"{theirs / ours:.2f}x" if theirs and ours else "-"

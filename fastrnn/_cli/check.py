@@ -14,6 +14,7 @@ import torch
 from fastrnn._cells import CELLS
 from fastrnn._cli import machine
 from fastrnn._kernels.contract import Job, KernelFailure, Sizes
+from fastrnn._kernels.scan.contract import SCANS, scan_job
 from fastrnn._ops import choice, verify
 from fastrnn._ops.launch import Candidate
 
@@ -35,6 +36,10 @@ _GPU_LAYERS = [
     ("rnn_relu", "tf32", _ALIGNED),
 ]
 _CPU_LAYERS = list(itertools.product(CELLS, ("float32", "float16", "bfloat16"), _WIDTHS))
+# A scan is compiled for its dtype, and for no size.
+_GPU_SCANS = [(kind, torch.float32) for kind in SCANS]
+_GPU_SCANS += [("mingru", torch.float16), ("fixed_complex_scan", torch.bfloat16)]
+_CPU_SCANS = list(itertools.product(SCANS, (torch.float32, torch.float16, torch.bfloat16)))
 _TIMEOUT = 300.0  # seconds for one job, compilation included
 _WORKER = "from fastrnn._cli import check; check.work(*sys.argv[1:])"
 _BEGINS = "begins "  # a worker says so before each job, in case it is its last word
@@ -44,6 +49,8 @@ _UNUSABLE = (
     "This torch cannot use it: that takes one of torch's CUDA builds that the driver supports, and "
     "a CUDA_VISIBLE_DEVICES that does not hide the card."
 )
+
+_Cases = dict[str, dict[str, dict[Job, Candidate]]]  # by route, then by precision
 
 
 def run(backends: Sequence[str] = ()) -> int:
@@ -130,9 +137,11 @@ def _lines(worker: "subprocess.Popen[str]", hung: threading.Event) -> Iterator[s
 
 def work(backend: str, *skipped: str) -> None:
     """Prints a line for each route and precision."""
-    for route, by_precision in _check_jobs(backend).items():
+    scans = _by_route(backend, _scan_jobs(backend))
+    routes = _check_jobs(backend) | {f"scan/{route}": cases for route, cases in scans.items()}
+    for route, by_precision in routes.items():
         for candidates in () if route in skipped else by_precision.values():
-            print(_check(list(candidates.values())), flush=True)
+            print(_check(route, list(candidates.values())), flush=True)
 
 
 def _jobs(device: torch.device, layers: list[tuple[str, str, tuple[int, int]]]) -> Iterator[Job]:
@@ -142,10 +151,21 @@ def _jobs(device: torch.device, layers: list[tuple[str, str, tuple[int, int]]]) 
         yield Job(cell, False, sizes, device, dtype, precision, gradients, True)
 
 
-def _check_jobs(backend: str) -> dict[str, dict[str, dict[Job, Candidate]]]:
-    """Lists the cases that the backend's routes serve, by route, then by precision."""
-    found: dict[str, dict[str, dict[Job, Candidate]]] = {}
-    for job in _jobs(_device(backend), _CPU_LAYERS if backend == "cpu" else _GPU_LAYERS):
+def _scan_jobs(backend: str) -> Iterator[Job]:
+    scans, device = _CPU_SCANS if backend == "cpu" else _GPU_SCANS, _device(backend)
+    for (kind, dtype), (steps, rows, gradients) in itertools.product(scans, _CALLS):
+        yield scan_job(kind, steps, rows, _RAGGED[1], device, dtype, gradients)
+
+
+def _check_jobs(backend: str) -> _Cases:
+    """Lists the cases of the LSTM, the GRU and the RNN."""
+    layers = _CPU_LAYERS if backend == "cpu" else _GPU_LAYERS
+    return _by_route(backend, _jobs(_device(backend), layers))
+
+
+def _by_route(backend: str, jobs: Iterator[Job]) -> _Cases:
+    found: _Cases = {}
+    for job in jobs:
         for candidate in choice.candidates(job, backend):
             small = candidate.route.check_job(job) or job
             group = found.setdefault(candidate.route.name, {}).setdefault(job.precision, {})
@@ -153,21 +173,21 @@ def _check_jobs(backend: str) -> dict[str, dict[str, dict[Job, Candidate]]]:
     return found
 
 
-def _check(candidates: list[Candidate]) -> str:
+def _check(route: str, candidates: list[Candidate]) -> str:
     """Checks the cases of one route in one precision, and returns their line of the report."""
-    route, first = candidates[0].route, candidates[0].job
+    first = candidates[0].job
     errors = []
     for candidate in candidates:
         job = verify.in_words(candidate.job)
-        print(f"{_BEGINS}{route.name} {job}", flush=True)
+        print(f"{_BEGINS}{route} {job}", flush=True)
         try:
             errors.append(verify.error(candidate))
         except (KernelFailure, torch.OutOfMemoryError) as failure:
-            return f"FAILED: route {route.name} at {job}: {failure}"
+            return f"FAILED: route {route} at {job}: {failure}"
         except verify.DeviceFault as fault:
             print(f"FAILED: {fault}", flush=True)
             raise SystemExit(1) from None
-    what = f"route {route.name} in {first.precision} on {first.device}"
+    what = f"route {route} in {first.precision} on {first.device}"
     return _summary(what, [candidate.job for candidate in candidates], errors)
 
 

@@ -36,6 +36,8 @@ class ScanLayer(Layer):
     ) -> None:
         super().__init__()
         choice.check_name(backend)
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"expected dtype to be real and floating, found {dtype}")
         self.input_size = _positive("input_size", input_size)
         self.hidden_size = _positive("hidden_size", hidden_size)
         self.state_layers = self.num_layers = _positive("num_layers", num_layers)
@@ -89,6 +91,9 @@ class ScanLayer(Layer):
     ) -> tuple[Tensor, list[Tensor]]:
         if x.shape[2] != self.input_size:
             raise ValueError(f"expected an input of {self.input_size} features, found {x.shape[2]}")
+        dtype = getattr(self, self._names[0][0]).dtype
+        if x.dtype != dtype and not torch.is_autocast_enabled(x.device.type):
+            raise ValueError(f"expected an input in {dtype}, as the weights, found {x.dtype}")
         if (weight_in := self.weight_in) is not None:
             x = linear(x, weight_in)
         finals = []

@@ -1,12 +1,17 @@
 """The scans on every backend. With no GPU, Triton is interpreted and CUDA is emulated."""
 
+import importlib
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_map
 
 import fastrnn
+from fastrnn._bench import meters
 from fastrnn._kernels import cpu
+from fastrnn._ops import choice
 from fastrnn.functional import scan
 from tests.oracle import assert_close, device_of
 from tests.scans import (
@@ -80,6 +85,7 @@ def test_single_steps_equal_a_training_pass(backend, kind):
 @on_all
 @pytest.mark.parametrize("kind", [torch.float32, torch.complex64, *SCAN_LAYERS])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.filterwarnings("ignore:invalid value")  # NumPy's, in Triton's interpreter
 def test_a_nan_stays_in_its_episode(backend, kind, bad):
     device, done = device_of(backend), torch.zeros(7, 2, dtype=torch.bool)
     done[[1, 4], 0] = True
@@ -164,3 +170,43 @@ def test_the_runners_of_a_relay_hand_the_state_on(backend, steps, rows, width):
         width, width, batch_first=True, backend=backend, device=device_of(backend)
     )
     assert_close(*layer_both_ways(layer, *draw_call(layer, steps, rows, rate=0.03)))
+
+
+@pytest.mark.first_use
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_a_kernel_is_checked_before_its_first_use(backend, monkeypatch):
+    inputs = [x.to(device_of(backend)).requires_grad_() for x in draw_scan(2, 2, 3)]
+    launcher = importlib.import_module(f"fastrnn._kernels.scan.{backend}")._Launcher
+    backward = launcher.backward
+
+    def wrong(self, *arguments):
+        backward(self, *arguments)
+        arguments[-3].mul_(1.01)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(launcher, "backward", wrong)
+        with pytest.raises(RuntimeError, match=r"differ from the reference by 1\.0e-02"):
+            scan(*inputs, backend=backend)
+        patch.setitem(choice._PREFERRED, device_of(backend), (backend,))
+        with pytest.warns(UserWarning, match=f"passing over its route '{backend}/"):
+            assert_close(*scan_both_ways("auto", draw_scan(2, 2, 3), []))
+    assert_close(*scan_both_ways(backend, draw_scan(2, 2, 3, fixed=True), []))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda", pytest.param("triton", marks=pytest.mark.slow)])
+@each_layer
+def test_a_graph_under_autocast_replays_with_new_masks(backend, kind):
+    layer = kind(3, 8, backend=backend, device="cuda")
+    x, hx, (done, other) = tree_map(torch.Tensor.cuda, draw_call(layer, 5, 3, rate=0.4))
+
+    def call():
+        with torch.autocast("cuda", torch.float16, cache_enabled=False):
+            out, h = layer(x, hx, done)
+        return out, h, *torch.autograd.grad(out.sum() + h.sum(), list(layer.parameters()))
+
+    replay, results = meters.capture(call)
+    done.copy_(other)
+    replay()
+    assert results[1].dtype == torch.float32
+    torch.testing.assert_close(results, call(), rtol=0, atol=0)

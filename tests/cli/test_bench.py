@@ -61,6 +61,17 @@ def test_times_and_saves_an_elman_cell(word, cell, capsys):
     assert list(saved) == [f"{cell.upper()},B=3,T=4,I=2,H=5,float32"]
 
 
+@pytest.mark.parametrize(("word", "key"), [("MinGRU", "MINGRU,B=3,T=4,I=5,H=5"), ("lru", "H=10")])
+def test_times_and_saves_a_scan_layer(word, key, tmp_path):
+    shape, file = f"{word},B=3,T=4,I=2,H=5,layers=2,done=0.5", tmp_path / "out.json"
+    assert main(["bench", "--shape", shape, "--json", str(file), "--save"]) == 0
+    (found,) = json.loads(file.read_text())["shapes"]
+    assert list(found["arms"]) == [*ROUTES, "plain", "step_loop"]
+    assert all(row["error"] < 1e-5 and row["calls"] for row in found["arms"].values())
+    (saved,) = preferences.load(torch.device("cpu"))
+    assert key in saved
+
+
 @several_routes
 def test_auto_takes_the_saved_route_in_every_layer_of_that_shape_alone(launched):
     layer = fastrnn.GRU(2, 5, num_layers=2)
@@ -102,7 +113,7 @@ def test_a_shape_that_does_not_fit_leaves_the_others(monkeypatch, capsys):
 
     monkeypatch.setattr(bench, "Case", limited)
     assert main(["bench", "--shape", "sac", "--shape", SHAPE]) == 1
-    _, large, small = capsys.readouterr().out.split("\n\n")
+    _, large, small, _ = capsys.readouterr().out.split("\n\n")
     assert ("can't allocate" in large, "fastest" in small) == (True, True)
 
 
@@ -123,7 +134,7 @@ def test_without_kernels_it_times_what_auto_takes_and_saves_nothing(
     [
         (["--shape", "LSTM,B=4"], "LSTM,B=64,T=16,I=32,H=128"),
         (["--shape", "sac,H=0"], "of 1 or more"),
-        (["--shape", ""], "a cell, as GRU, LSTM"),
+        (["--shape", ""], "a cell, as GRU, LRU, LSTM, MINGRU"),
         (["--shape", "sac,B=99999999999"], "split the batch"),
         (["--json", "absent/out.json"], "a folder that exists"),
         (["--json", "."], "Name a file"),

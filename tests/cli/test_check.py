@@ -82,6 +82,7 @@ def test_checks_every_cell_on_the_cpu_and_in_the_reference(monkeypatch, capsys):
     output = capsys.readouterr().out
     assert_lines(output, "reference +ok: .* 8 cases", r"ok: route \w+ in bfloat16 on cpu, 40 cases")
     assert_lines(output, *(f"begins .* {cell.upper()},B=5" for cell in ALL_CELLS))
+    assert_lines(output, r"ok: route scan/\w+ in float16 on cpu, 10 cases", "begins .* MINGRU,B=5")
     assert not any(failure in output for failure in check._FAILURES)
 
 

@@ -106,17 +106,6 @@ struct Runner {
     row = number / p.width, unit = number - Index{row} * p.width;
   }
 
-  FASTRNN_INLINE Index position(Index step) const {
-    return step * p.step_stride + Index{row} * p.row_stride;
-  }
-  FASTRNN_INLINE Index in_b(Index step) const { return position(step) * p.width + unit; }
-  FASTRNN_INLINE Index in_a(Index step, int coefficient) const {
-    return (position(step) * kCoefficients + coefficient) * p.width + unit;
-  }
-  FASTRNN_INLINE unsigned char* closed(Index boundary) const {
-    return p.closed + boundary * p.rows + row;
-  }
-
   // Sets `baton = run(baton)` for each runner in turn. The first may then read the result.
   template <class Run>
   FASTRNN_INLINE void relay(const Run& run) const {
@@ -127,16 +116,59 @@ struct Runner {
   }
 };
 
+// Where a runner's number lies in each array at one step. Moving to the next step only adds.
+struct Cursor {
+  Index in_mask, in_closed, in_a, in_b;
+
+  FASTRNN_INLINE Cursor(const Runner& me, Index step)
+      : in_mask(step * me.p.step_stride + Index{me.row} * me.p.row_stride),
+        in_closed(step * me.p.rows + me.row),
+        in_a(in_mask * kCoefficients * me.p.width + me.unit),
+        in_b(in_mask * me.p.width + me.unit) {}
+
+  FASTRNN_INLINE Cursor moved(const Layer& p, int steps) const {
+    const Index stride = Index{p.step_stride} * p.width;
+    Cursor to = *this;
+    to.in_mask += steps * p.step_stride, to.in_closed += steps * p.rows;
+    to.in_a += steps * kCoefficients * stride, to.in_b += steps * stride;
+    return to;
+  }
+};
+
+// The steps that a runner takes in one lap, forward (+1) or backward (-1). A warp has one leg.
+template <int kWay>
+struct Leg {
+  const Runner& me;
+  int left;  // this many steps remain in all, or none
+  Cursor start;
+
+  FASTRNN_INLINE Leg(const Runner& me, Index lap)
+      : me(me),
+        left(me.p.steps - lap - me.place * kLeg),
+        start(me, kWay > 0 ? Index{me.p.steps} - left : left - 1) {}
+
+  // Calls `use(i, cursor)` for each step.
+  template <class Use>
+  FASTRNN_INLINE void for_each(const Use& use) const {
+    Cursor at = start;
+    FASTRNN_UNROLL for (int i = 0; i < kLeg; ++i) {
+      if (i >= left) break;
+      use(i, at);
+      at = at.moved(me.p, kWay);
+    }
+  }
+};
+
 // One step's `a` and `b`. They stay as they are stored until all of a leg's loads have started.
 struct Inputs {
   Coefficient a[kCoefficients] = {};
   Stored b = {};
 
-  FASTRNN_INLINE void load(const Runner& me, Index step, bool wanted, bool with_b) {
+  FASTRNN_INLINE void load(const Runner& me, const Cursor& at, bool with_b) {
     FASTRNN_UNROLL for (int i = 0; i < kCoefficients && !kFixed; ++i) {
-      load_if(wanted, a[i], me.p.a + me.in_a(step, i));
+      load_if(me.inside, a[i], me.p.a + at.in_a + Index{i} * me.p.width);
     }
-    if (with_b) load_if(wanted, b, me.p.b + me.in_b(step));
+    if (with_b) load_if(me.inside, b, me.p.b + at.in_b);
   }
 
   FASTRNN_INLINE Kind scan(float fixed) const {
@@ -148,94 +180,78 @@ struct Inputs {
 
 FASTRNN_INLINE float fixed_a(const Runner& me) { return kFixed ? float(me.p.a[me.unit]) : 0.0f; }
 
-// The two masks that may close a boundary.
-struct Boundary {
-  Word done = 0, reset = 0;
-
-  FASTRNN_INLINE void load(const Forward& p, const Runner& me, Index boundary, bool wanted) {
-    load_if(wanted & (p.done && boundary > 0), done, p.done + me.position(boundary - 1));
-    load_if(wanted & (p.reset && boundary < p.steps), reset, p.reset + me.position(boundary));
-  }
-
-  FASTRNN_INLINE bool is_closed() const { return done | reset; }
-};
-
-// Calls `use(i)` for each step of a leg, of which `left` or more remain. A warp's lanes agree.
-template <class Use>
-FASTRNN_INLINE void for_each_step(Index left, const Use& use) {
-  FASTRNN_UNROLL for (int i = 0; i < kLeg; ++i) {
-    if (i < left) use(i);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads) scan_forward(const Forward p) {
+// Without the bound of 1, ptxas spills a few registers to fit one more block on a multiprocessor.
+extern "C" __global__ void __launch_bounds__(kThreads, 1) scan_forward(const Forward p) {
   const Runner me(p);
   const float fixed = fixed_a(me);
+  const bool has_done = me.inside && p.done, has_reset = me.inside && p.reset;
   const bool saves_closed = me.inside && p.closed && me.unit == 0;
   if (me.place == 0) me.baton = me.inside ? p.h0[me.number] : 0.0f;
 
   FASTRNN_KEEP_LOOP for (Index lap = 0; lap < p.steps; lap += p.runners * kLeg) {
-    const Index first = lap + me.place * kLeg, left = p.steps - first;
+    const Leg<+1> leg(me, lap);
     Inputs inputs[kLeg];
-    Boundary boundaries[kLeg];
-    FASTRNN_UNROLL for (int i = 0; i < kLeg; ++i) {
-      inputs[i].load(me, first + i, me.inside & (i < left), true);
-      boundaries[i].load(p, me, first + i, me.inside & (i < left));
-    }
+    Word ended[kLeg] = {}, starts[kLeg] = {};
+    leg.for_each([&](int i, const Cursor& at) {
+      inputs[i].load(me, at, true);
+      const bool has_earlier = i > 0 || leg.left < p.steps;
+      load_if(has_done && has_earlier, ended[i], p.done + at.moved(p, -1).in_mask);
+      load_if(has_reset, starts[i], p.reset + at.in_mask);
+    });
     Kind scans[kLeg] = {};
-    for_each_step(left, [&](int i) { scans[i] = inputs[i].scan(fixed); });
+    leg.for_each([&](int i, const Cursor&) { scans[i] = inputs[i].scan(fixed); });
 
     Value states[kLeg] = {};
     me.relay([&](Value h) {
-      for_each_step(left, [&](int i) {
-        const Value before = boundaries[i].is_closed() ? Value(0.0f) : h;
+      leg.for_each([&](int i, const Cursor&) {
+        const Value before = ended[i] | starts[i] ? Value(0.0f) : h;
         states[i] = h = scans[i].decay * before + scans[i].drive;
       });
       return h;
     });
 
-    for_each_step(left, [&](int i) {
-      const Index at = me.in_b(first + i);
-      store_if(me.inside, p.out + at, Stored(float(scans[i].output(states[i]))));
-      if (kGated) store_if(me.inside && p.states, p.states + at, State(float(states[i])));
-      if (saves_closed) *me.closed(first + i) = boundaries[i].is_closed();
+    leg.for_each([&](int i, const Cursor& at) {
+      store_if(me.inside, p.out + at.in_b, Stored(float(scans[i].output(states[i]))));
+      if (kGated) store_if(me.inside && p.states, p.states + at.in_b, State(float(states[i])));
+      if (saves_closed) p.closed[at.in_closed] = (ended[i] | starts[i]) != 0;
     });
   }
 
   if (me.place != 0 || !me.inside) return;
-  Boundary last;
-  last.load(p, me, p.steps, true);
-  p.h_n[me.number] = last.is_closed() ? 0.0f : me.baton;
-  if (saves_closed) *me.closed(p.steps) = last.is_closed();
+  const Cursor last(me, p.steps - 1);
+  const bool ends = has_done && p.done[last.in_mask];
+  p.h_n[me.number] = ends ? 0.0f : me.baton;
+  if (saves_closed) p.closed[last.moved(p, 1).in_closed] = ends;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) scan_backward(const Backward p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) scan_backward(const Backward p) {
   const Runner me(p);
   const float fixed = fixed_a(me), h0 = me.inside ? p.h0[me.number] : 0.0f;
+  const bool leads = me.place == 0 && me.inside;
   if (me.place == 0) {
-    me.baton = me.inside && p.grad_h_n && !*me.closed(p.steps) ? p.grad_h_n[me.number] : 0.0f;
+    const bool is_given = leads && p.grad_h_n && !p.closed[Cursor(me, p.steps).in_closed];
+    me.baton = is_given ? p.grad_h_n[me.number] : 0.0f;
   }
   Value grad_fixed = 0.0f;
 
   FASTRNN_KEEP_LOOP for (Index lap = 0; lap < p.steps; lap += p.runners * kLeg) {
-    const Index left = p.steps - lap - me.place * kLeg, last = left - 1;  // visits `last - i`
+    const Leg<-1> leg(me, lap);
     Inputs inputs[kLeg];
     Word closed[kLeg] = {};
     Stored grad_outs[kLeg] = {};
     State earlier[kLeg] = {};
-    FASTRNN_UNROLL for (int i = 0; i < kLeg; ++i) {
-      const bool wanted = me.inside & (i < left);
-      inputs[i].load(me, last - i, wanted, kGated);
-      load_if(wanted, closed[i], me.closed(last - i));
-      load_if(wanted, grad_outs[i], p.grad_out + me.in_b(last - i));
-      load_if(wanted & (i < last), earlier[i], p.states + me.in_b(last - i - 1));
-    }
+    leg.for_each([&](int i, const Cursor& at) {
+      inputs[i].load(me, at, kGated);
+      load_if(me.inside, closed[i], p.closed + at.in_closed);
+      load_if(me.inside, grad_outs[i], p.grad_out + at.in_b);
+      load_if(me.inside && i + 1 < leg.left, earlier[i], p.states + at.moved(p, -1).in_b);
+    });
     Kind scans[kLeg] = {};
-    for_each_step(left, [&](int i) { scans[i] = inputs[i].scan(fixed); });
+    leg.for_each([&](int i, const Cursor&) { scans[i] = inputs[i].scan(fixed); });
 
     Value grad_states[kLeg] = {};
     me.relay([&](Value later) {
-      for_each_step(left, [&](int i) {
+      leg.for_each([&](int i, const Cursor&) {
         grad_states[i] = scans[i].grad_state(float(grad_outs[i])) + later;
         const Value passed = Numbers::conj(scans[i].decay) * grad_states[i];
         later = closed[i] ? Value(0.0f) : passed;
@@ -243,23 +259,22 @@ extern "C" __global__ void __launch_bounds__(kThreads) scan_backward(const Backw
       return later;
     });
 
-    for_each_step(left, [&](int i) {
-      const float before = closed[i] ? 0.0f : i < last ? float(earlier[i]) : h0;
+    leg.for_each([&](int i, const Cursor& at) {
+      const float before = closed[i] ? 0.0f : i + 1 < leg.left ? float(earlier[i]) : h0;
       Value grad_a[kCoefficients];
       const Value grad_b = scans[i].backward(before, float(grad_outs[i]), grad_states[i], grad_a);
-      store_if(me.inside, p.grad_b + me.in_b(last - i), Stored(float(grad_b)));
+      store_if(me.inside, p.grad_b + at.in_b, Stored(float(grad_b)));
       if (kFixed) grad_fixed = grad_fixed + grad_a[0];
       FASTRNN_UNROLL for (int k = 0; k < kCoefficients && !kFixed; ++k) {
-        store_if(me.inside, p.grad_a + me.in_a(last - i, k), Coefficient(float(grad_a[k])));
+        store_if(me.inside, p.grad_a + at.in_a + Index{k} * p.width, Coefficient(float(grad_a[k])));
       }
     });
   }
 
-  const bool reports = me.place == 0 && me.inside;
-  if (reports) p.grad_h0[me.number] = me.baton;
+  if (leads) p.grad_h0[me.number] = me.baton;
   if constexpr (kFixed) {
     me.relay([&](Value sum) { return me.place == 0 ? grad_fixed : sum + grad_fixed; });
-    if (reports) p.grad_a[me.number] = me.baton;
+    if (leads) p.grad_a[me.number] = me.baton;
   }
 }
 

@@ -10,7 +10,8 @@ from fastrnn._kernels.contract import Job
 from fastrnn._kernels.scan.contract import SCANS, Saved, ScanCall, resized, strides
 from fastrnn._kernels.triton.kernels.scan import scan_backward, scan_forward
 
-_STEPS, _WARPS = 8, 2
+_STEPS, _GATED_STEPS = 8, 4  # in a tile; more would spill registers
+_WARPS = 2
 _BLOCK = 32 * _WARPS  # a unit for each thread, which then holds all of a tile's steps
 
 
@@ -22,7 +23,7 @@ class _Tiles:
     name = "tiles"
 
     def check_job(self, job: Job) -> Job:
-        """No size or alignment is compiled in. These give a whole tile, and then a ragged one."""
+        """No size or alignment is compiled in. These give whole tiles, and then a ragged one."""
         return resized(job, steps=_STEPS + 3, rows=3, width=14)
 
     def prepare(self, job: Job) -> "_Launcher":
@@ -37,7 +38,8 @@ class _Launcher:
         self._kind = kind = SCANS[job.cell]
         self._grid = (gpu.ceil_div(rows * width // (2 if kind.complex else 1), _BLOCK),)
         self._sizes = steps, rows, width, *strides(job)
-        self._constants = kind.complex, kind.fixed, kind.gated, _STEPS, _BLOCK
+        tile = _GATED_STEPS if kind.gated else _STEPS
+        self._constants = kind.complex, kind.fixed, kind.gated, tile, _BLOCK
 
     def forward(self, call: ScanCall, saved: Saved, out: Tensor, h_n: Tensor) -> None:
         masks = saved.closed, call.done, call.reset
