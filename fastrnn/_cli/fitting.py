@@ -20,6 +20,7 @@ _OBSERVED = r"\b(?:OBSERVATIONS|STATES)\b"  # STATES is skrl 1.4's word
 _READS_PARTS = re.compile(rf"""{_OBSERVED}\s*\[\s*(['"]|-?\d+\s*\])|\bOBSERVATION_SPACE\b""")
 _READS_KEYS = re.compile(rf"""{_OBSERVED}\s*\[\s*['"]""")
 _READS_COLUMNS = re.compile(rf"{_OBSERVED}\s*(\[[^],]*,[^],]*\]|\.(reshape|view|unflatten)\b)")
+_COMPUTES = re.compile(rf"{_OBSERVED} *[^], \n]")  # such as OBSERVATIONS / 255
 _ACTING = ("policy", "target_policy")
 
 
@@ -74,10 +75,11 @@ def _form(section: dict[str, Any], space: Any, found: Contents, masked: bool) ->
     inputs = _inputs(section)
     if _READS_PARTS.search(inputs):
         return "original"
-    if _READS_COLUMNS.search(inputs):  # which a mask from the info leaves in their places
-        return "grouped" if masked and not found.mask and len(space.shape or ()) < 2 else "flat"
-    if "conv2d" in models.words(section):
+    takes_image = "conv2d" in models.words(section) or "permute" in inputs
+    if takes_image and not _READS_COLUMNS.search(inputs):
         return "original"
+    if _COMPUTES.search(inputs):  # on columns, which must stay in their places
+        return "grouped" if masked and not found.mask and len(space.shape or ()) < 2 else "flat"
     has_image = any(images.is_image(leaf.space) for leaf in found.public)
     return "grouped" if has_image or masked or found.text or found.privileged else "auto"
 
@@ -121,7 +123,7 @@ def _fit_grouped(
             features.append(f'OBSERVATIONS["{key}"]')
             if images.is_image(group):
                 name = _unused(key, taken)
-                encoders.append(images.encoder(name, features.pop(), group, example[key]))
+                encoders += images.encoder(name, features.pop(), group, example[key])
                 features.append(name)
         features += [f'OBSERVATIONS["{key}"]' for key in last]
         joined = {"name": _unused("seen", taken), "input": f"concatenate([{', '.join(features)}])"}
@@ -156,4 +158,5 @@ def _replace(model: dict[str, Any], pattern: str, replacement: str) -> None:
 
 
 def _unused(name: str, taken: list[str]) -> str:
-    return _unused(f"{name}_", taken) if name in taken else name
+    """Returns a name that begins none of the user's, since an encoder's names all begin with it."""
+    return _unused(f"own_{name}", taken) if any(own.startswith(name) for own in taken) else name

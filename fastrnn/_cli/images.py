@@ -9,7 +9,7 @@ _SMALLEST_SIDE = 4
 _SMALLEST_GREY_SIDE = 16  # of floats: a smaller matrix is more often a table of features
 _LARGE_SIDE = 32  # from here on, the first convolution takes blocks of 4 x 4 pixels
 _LAST_SIDE = 4  # the convolutions halve an image until neither side is longer
-_FEATURES = 64
+_FEATURES = 64  # of each of an encoder's two paths
 
 
 def is_image(space: Any) -> bool:
@@ -20,30 +20,40 @@ def is_image(space: Any) -> bool:
     if len(space.shape) > 2 or space.dtype.itemsize == 1:
         return shortest >= _SMALLEST_SIDE
     one_range = all((bound == bound.flat[0]).all() for bound in (space.low, space.high))
-    return bool(shortest >= _SMALLEST_GREY_SIDE and one_range and space.bounded_below.all())
+    least = _SMALLEST_GREY_SIDE if space.bounded_below.all() else _LARGE_SIDE
+    return bool(one_range and shortest >= least)
 
 
-def encoder(name: str, source: str, space: Any, example: np.ndarray) -> dict[str, Any]:
-    """Writes the container that turns the image at the expression `source` into features.
+def encoder(name: str, source: str, space: Any, example: np.ndarray) -> list[dict[str, Any]]:
+    """Writes the containers that turn the image at the expression `source` into features.
 
-    It is small, since a CPU spends most of a run's time in it.
+    After one convolution, a path of more convolutions tells where things are. A second path takes
+    each channel's largest value, which tells what is in view wherever it is. The layers are small,
+    since a CPU spends most of a run's time in them. The last container is called `name`.
     """
-    side = max(_sides(space.shape))
+    side = max(sides := _sides(space.shape))
     if side >= _LARGE_SIDE:
-        # Padding keeps the last pixels of a side that is no multiple of 4.
-        padding = 2 * any(each % 4 for each in _sides(space.shape))
-        layers, side = [_convolution(16, 4, 4, padding)], side // 4 + padding // 2
+        padding = 2 * any(each % 4 for each in sides)  # or the last pixels would be lost
+        first, side = _convolution(16, 4, 4, padding), side // 4 + padding // 2
     else:
-        layers = [_convolution(16, 3, 1, 1)]
+        first = _convolution(16, 3, 1, 1)
+    halvings = []
     while side > _LAST_SIDE:
-        layers.append(_convolution(32, 3, 2, 1))
+        halvings.append(_convolution(32, 3, 2, 1))
         side = -(-side // 2)
-    return {
-        "name": name,
-        "input": f"{source}{_to_channels_first(space.shape)} / {_brightest(space, example):g}",
-        "layers": [*layers, "flatten", _FEATURES, "layer_norm"],
-        "activations": ["relu"] * len(layers) + [None, None, None],
-    }
+    pixels = f"{source}{_to_channels_first(space.shape)} / {_brightest(space, example):g}"
+    maps, where, what = (f"{name}_{part}" for part in ("maps", "where", "what"))
+    return [
+        {"name": maps, "input": pixels, "layers": [first], "activations": "relu"},
+        {
+            "name": where,
+            "input": maps,
+            "layers": [*halvings, "flatten", _FEATURES, "layer_norm"],
+            "activations": ["relu"] * len(halvings) + [None] * 3,
+        },
+        {"name": what, "input": f"{maps}.amax((2, 3))", "layers": [_FEATURES, "layer_norm"]},
+        {"name": name, "input": f"concatenate([{where}, {what}])", "layers": []},
+    ]
 
 
 def _convolution(channels: int, kernel: int, stride: int, padding: int) -> dict[str, Any]:

@@ -35,3 +35,23 @@ class Stored(gymnasium.Env):
 
 for agent in ACTIONS:
     gymnasium.register(f"Stored-{agent}-v0", Stored, kwargs={"agent": agent})
+
+
+class StoredCamera(Stored):
+    """The release flattened the image and the text, and took the mask for any other numbers."""
+
+    observation_space = spaces.Dict(
+        camera=spaces.Box(0, 255, (4, 4, 3), np.uint8),
+        action_mask=spaces.MultiBinary(3),
+        word=spaces.Text(2, charset="ab"),
+    )
+
+    def __init__(self):
+        self.action_space = spaces.Discrete(3)
+
+    def observe(self):
+        camera = self.np_random.integers(256, size=(4, 4, 3), dtype=np.uint8)
+        return {"camera": camera, "action_mask": np.int8([1, 0, 0]), "word": "ab"}
+
+
+gymnasium.register("Stored-camera-v0", StoredCamera)
