@@ -287,7 +287,10 @@ def test_a_released_run_keeps_its_flat_image_and_takes_any_action(fastrnn):
 @pytest.mark.device
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:(fastrnn |.*CUDA graph|.*AccumulateGrad)")
-@pytest.mark.parametrize(("recipe", "kind"), [("ppo", "MaskedRobot"), ("sac", "Robot")])
+@pytest.mark.parametrize(
+    ("recipe", "kind"),
+    [("ppo", "MaskedRobot"), pytest.param("sac", "Robot", marks=pytest.mark.slow)],
+)
 def test_on_a_gpu_with_no_graph_refused(fastrnn, monkeypatch, recipe, kind):
     replayed, replay = set(), Recording.replay
     monkeypatch.setattr(Recording, "replay", lambda self: replayed.add(id(self)) or replay(self))
