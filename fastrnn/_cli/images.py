@@ -62,7 +62,7 @@ def _convolution(channels: int, kernel: int, stride: int, padding: int) -> dict[
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    """A square shows where the sides are. Without one, the channels are the shorter end."""
+    """Takes two equal neighbours for the sides, or else the shorter end for the channels."""
     first, middle, last = shape[-3:]
     return first == middle or (middle != last and last <= first)
 
@@ -83,10 +83,10 @@ def _to_channels_first(shape: tuple[int, ...]) -> str:
 def _brightest(space: Any, example: np.ndarray) -> float:
     """Returns the space's bound, or the example's largest value where the bound says little.
 
-    MiniGrid declares bytes up to 255, and shows codes up to 10.
+    MiniGrid declares bytes up to 255 and shows codes up to 10. Other tasks declare float32's range.
     """
-    bound = float(np.abs(np.float64([space.low, space.high])).max())
-    seen = float(np.abs(np.nan_to_num(np.float64(example), posinf=0, neginf=0)).max())
-    if 0 < seen < bound / 16 and (space.dtype.kind != "f" or not space.is_bounded()):
-        return seen
-    return bound if space.is_bounded() and bound else 1
+    bound = float(np.abs(np.array([space.low, space.high], float)).max())
+    seen = float(np.abs(np.nan_to_num(np.array(example, float), posinf=0, neginf=0)).max())
+    if seen:
+        return bound if bound / 16 <= seen <= bound else seen
+    return bound if 0 < bound < 2**16 else 1

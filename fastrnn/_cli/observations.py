@@ -205,7 +205,18 @@ def _array(leaf: Leaf) -> _Member:
     space, kind = leaf.space, Pixels if is_image(leaf.space) else spaces.Box
     low, high = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
     box = kind(low, high, space.shape, space.dtype)
-    return _Member(box, lambda seen: np.asarray(leaf.of(seen)))
+
+    def read(seen: Any) -> np.ndarray:
+        given = np.asarray(leaf.of(seen))
+        cast = given.astype(space.dtype, copy=False)
+        if cast is not given and space.dtype.kind != "f" and not np.array_equal(cast, given):
+            raise ValueError(
+                f"expected {leaf.name} to fit its space, {space}, found {given.dtype} values that "
+                "do not: give the space the dtype and the bounds that the values have"
+            )
+        return cast
+
+    return _Member(box, read)
 
 
 def _members(leaf: Leaf) -> Iterator[Leaf]:

@@ -1,4 +1,4 @@
-"""Environments whose episode ends reach an agent at the right step."""
+"""Wraps environments so that an agent hears of an episode's end at the right step."""
 
 import copy
 import weakref
@@ -21,16 +21,42 @@ def wrap_env(
     previous_action: bool = False,
     previous_reward: bool = False,
 ) -> Any:
-    """Wraps an environment as skrl's `wrap_env` does, or takes one that skrl has wrapped.
+    """Wraps an environment as skrl's `wrap_env` does, and makes it reset within the step.
 
     By default gymnasium's vector environments reset on the step after an episode ends. An agent
     would store a transition that never happened, and start the new episode's state from the old
-    one's last observation. Here they reset within the step, or this raises.
+    one's last observation. This converts a plain `SyncVectorEnv` or `AsyncVectorEnv`. Any other
+    vector must be in `AutoresetMode.SAME_STEP` already. So that agents can tell how an episode
+    ended, importing `fastrnn.skrl` makes skrl's gymnasium wrapper add the key `resets_late`,
+    `shows_final_obs` or `none_truncated` to `infos` where that applies.
+
+    With `previous_action` or `previous_reward`, the observation space changes:
+
+    - A vector grows longer: the observation, the action, and then the reward.
+    - A `Discrete` or a `MultiDiscrete` becomes one-hot, and then grows in the same way.
+    - A `Tuple` gains members.
+    - A `Dict` gains the keys `previous_action` and `previous_reward`. skrl lays a `Dict` out in the
+      order of its sorted keys.
+    - An image becomes the key `observation` of such a `Dict`.
 
     Args:
+        env: anything that skrl's `wrap_env` takes, or an environment that it has wrapped.
+        wrapper: the name of skrl's wrapper.
+        verbose: lets skrl log which wrapper it chose.
         previous_action: appends the action that led to each observation, one-hot if discrete.
         previous_reward: appends the reward that came with it. Both are zero on an episode's first
             step.
+
+    Returns:
+        A skrl environment, whose observations are `[num_envs, F]`.
+
+    Example:
+        >>> import gymnasium
+        >>> from fastrnn.skrl import wrap_env
+        >>> vector = gymnasium.make_vec("CartPole-v1", 8, "sync")
+        >>> env = wrap_env(vector, verbose=False, previous_action=True)
+        >>> env.reset()[0].shape  # 4 numbers of the task's, and 2 of the action's
+        torch.Size([8, 6])
     """
     if not isinstance(env, (wrappers.Wrapper, wrappers.MultiAgentEnvWrapper)):
         env = wrappers.wrap_env(env, wrapper, verbose)
@@ -43,7 +69,7 @@ def wrap_env(
 def report_episode_ends(env: Any, agent: Any) -> None:
     """Makes `env` itself reset the agent's states, for loops that record no transitions.
 
-    Nothing is stored or read from the device, so a loop that does record is none the worse.
+    It stores nothing and reads nothing from the device, so a loop that does record is unaffected.
     """
     environments.wrap_vector(env, _SameStep)
     step, reset, listener = env.step, env.reset, weakref.ref(agent)
@@ -68,6 +94,8 @@ def report_episode_ends(env: Any, agent: Any) -> None:
 
 
 class _SameStep(gymnasium.vector.VectorWrapper):
+    """Resets the rows whose episodes have ended within the step that ended them."""
+
     resets_ended_rows = True
 
     def __init__(self, env: Any) -> None:

@@ -1,4 +1,4 @@
-"""Observations that also hold the previous action and reward."""
+"""Appends the previous action and reward to an environment's observations."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -212,6 +212,20 @@ def test_codes_are_scaled_by_their_own_size_and_not_by_their_dtypes():
     for largest, divisor in ((6, 6), (0, 255), (40, 255)):
         example = np.full(space.shape, largest, np.uint8)
         assert images.encoder("image", "x", space, example)[0]["input"].endswith(f"/ {divisor}")
+    space = spaces.Box(0, np.finfo(np.float32).max, (7, 7, 3))
+    assert images.encoder("image", "x", space, np.zeros(space.shape))[0]["input"].endswith("/ 1")
+
+
+def test_pixels_of_another_dtype_are_taken_only_if_they_fit():
+    def first(value):
+        env = gymnasium.wrappers.TransformObservation(
+            Showing("Camera"), lambda pixels: np.full(pixels.shape, value), None
+        )
+        return observations.in_form(env, "grouped", "ignore").reset()[0]["image"]
+
+    assert (first(200).dtype, first(200).min()) == (np.uint8, 200)
+    with pytest.raises(ValueError, match="expected observation to fit its space"):
+        first(0.5)
 
 
 CONVOLVED = {"layers": [{"conv2d": [2, 3]}, "flatten", {"gru": 4}], "activations": "relu"}

@@ -19,7 +19,7 @@ from fastrnn.skrl._compat.hooks import Observed
 
 FINAL_OBS = "final_obs"  # gymnasium's key, and Isaac Lab's
 SHOWS_FINAL_OBS = "shows_final_obs"  # the step's own observation is final: no reset has come yet
-NONE_TRUNCATED = "none_truncated"  # so no return needs the final observations that are given
+NONE_TRUNCATED = "none_truncated"  # no episode was truncated, so no final observation is needed
 RESETS_LATE = "resets_late"  # the step after an episode's last is a reset, and no transition
 
 _GROUPS = ("policy", "critic")  # Isaac Lab's names for the observations and the privileged states
@@ -38,7 +38,7 @@ def wrap_vector(env: Any, kind: type) -> None:
 
 
 def waits_for_reset(env: Any) -> bool:
-    """Tells a lone gymnasium environment, which shows an episode's last observation."""
+    """Recognises a single gymnasium environment, which never resets by itself."""
     has_flag = isinstance(env, GymnasiumWrapper) or hasattr(env, "_vectorized")
     return has_flag and not env._vectorized
 
@@ -67,7 +67,7 @@ def with_entry(infos: Any, key: str, value: Any) -> Any:
 
 
 def _has_one_for_each_row(infos: Any) -> bool:
-    """Tells the list that gymnasium's `DictInfoToList` makes."""
+    """Recognises the list of infos that gymnasium's `DictInfoToList` makes."""
     return isinstance(infos, list) and all(isinstance(row, Mapping) for row in infos)
 
 
@@ -89,7 +89,7 @@ def allow_reset(env: Any) -> None:
 
 
 def final_observations(infos: Any, following: Observed, ended: Tensor) -> Observed | None:
-    """Returns what the episodes that have just ended showed last, or None if that is lost.
+    """Returns the last observations of the episodes that just ended, or None if they are lost.
 
     `following` holds the step's observations and any privileged states, and the result has their
     shapes. Rows whose episode goes on mean nothing. `ended` is one of the step's flags.

@@ -11,7 +11,7 @@ Result = tuple[Tensor, dict[str, Any]]  # with `log_prob` among the outputs of a
 
 
 class Transition(NamedTuple):
-    """What came of a step."""
+    """A step's actions, and what the environment returned for them."""
 
     following: Observed
     actions: Tensor

@@ -1,4 +1,4 @@
-"""What the Runner and the command need from skrl that is private, or differs by version."""
+"""Gives the Runner and the command the parts of skrl that are private, or differ by version."""
 
 import dataclasses
 import importlib
@@ -13,7 +13,7 @@ from skrl.utils.runner import torch as stock
 
 _V1 = skrl.__version__.startswith("1.")
 
-# Those of skrl 1.4's, which Isaac Lab's tasks use, that skrl 2 translates or drops by itself.
+# Keys of skrl 1.4 that Isaac Lab's tasks use, and that skrl 2 translates or drops by itself.
 _V1_PPO_KEYS = {
     "lambda": 0.95,
     "clip_predicted_values": False,
@@ -69,7 +69,7 @@ def start_training(agent: Any) -> None:
 
 
 def observed(observations: Any, prefix: str = "") -> dict[str, Any]:
-    """The keywords that give observations to an agent, for a task with no privileged state."""
+    """Returns the keywords that give an agent observations, and no privileged state."""
     keywords = {"states": observations} if _V1 else {"observations": observations, "states": None}
     return {prefix + name: value for name, value in keywords.items()}
 
@@ -81,7 +81,7 @@ def trainer_defaults() -> dict[str, Any]:
 
 
 def agent_defaults(name: str) -> dict[str, Any]:
-    """The keys and defaults of skrl's agent of that name, with the other version's keys too."""
+    """Returns the keys and defaults of skrl's agent of that name, in both versions' spellings."""
     module = importlib.import_module(f"skrl.agents.torch.{name.lower()}")
     if not _V1:
         defaults = dataclasses.asdict(getattr(module, f"{name}_CFG")())

@@ -1,4 +1,4 @@
-"""skrl 1.4.3. `v2` says what each name is for."""
+"""Adapts skrl 1.4.3's API. `v2` says what each name is for."""
 
 from typing import Any
 

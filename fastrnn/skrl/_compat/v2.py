@@ -1,4 +1,4 @@
-"""skrl 2.x."""
+"""Adapts skrl 2's API."""
 
 from typing import Any
 

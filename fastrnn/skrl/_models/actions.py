@@ -1,4 +1,4 @@
-"""The bounds of a Box of actions, and the units in which a network sees each action's range."""
+"""Clips actions to their Box, and converts them to and from the units that a network sees."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _LARGEST_BOUND, _NARROWEST_SHARE = 1e15, 2.0**-16
 
 
 def float32_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """A Box's flat bounds, rounded inwards so that it contains them; infinite where missing."""
+    """Returns a Box's flat bounds in float32, rounded inwards, and infinite where missing."""
     bounds = []
     for bound, bounded, outwards in (
         (space.low, space.bounded_below, -np.inf),
@@ -32,12 +32,12 @@ def float32_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_whole(space: Any) -> bool:
-    """Whether the space is a Box of integers or booleans."""
+    """Tells whether the space is a Box of integers or booleans."""
     return isinstance(space, spaces.Box) and space.dtype.kind != "f"
 
 
 def with_limit(space: Any, limit: float) -> Any:
-    """The Box, with plus and minus `limit` for the bounds that it lacks."""
+    """Returns the Box, with plus and minus `limit` for the bounds that it lacks."""
     low = np.where(space.bounded_below, space.low, -limit)
     high = np.where(space.bounded_above, space.high, limit)
     if (low > high).any():
@@ -87,7 +87,7 @@ class ActionScale:
         return self._centre + self._unit * outputs
 
     def nearest(self, actions: Tensor) -> Tensor:
-        """The nearest actions that the Box contains."""
+        """Returns the nearest actions that the Box contains."""
         return self._clip(actions.round() if self.whole else actions)
 
 
@@ -108,7 +108,7 @@ def _check_fits_float32(space: Any, low: np.ndarray, high: np.ndarray) -> None:
 
 
 class ScaledActions:
-    """Makes a model take and give actions in their own units, and its network in `ActionScale`'s.
+    """Converts a model's actions between the task's units and its network's `ActionScale`.
 
     Log-probabilities and entropies stay in the network's units, so they do not depend on a range.
     `act` returns what was drawn, which an agent stores, and sends on as `action_scale.nearest`.

@@ -1,4 +1,4 @@
-"""Calls on a skrl model of any kind: mixin, hand-written, or not recurrent at all."""
+"""Calls a skrl model of any kind: mixin, hand-written, or not recurrent at all."""
 
 import contextlib
 import copy
@@ -25,7 +25,7 @@ def act(model: Any, inputs: Inputs, role: str, states: list[Tensor] | None = Non
 
 @contextlib.contextmanager
 def in_training(model: Any) -> Iterator[Any]:
-    """Puts the model in training mode, the only one in which a hand-written one takes sequences."""
+    """Puts the model in training mode, which a hand-written model needs to take sequences."""
     before = model.training
     try:
         yield model.train()
@@ -80,7 +80,7 @@ def best_actions(policy: Any, actions: Tensor, outputs: Inputs) -> Tensor:
 
 
 def flags(forget: Tensor, truncated: Tensor) -> Inputs:
-    """Names a sequence's flags. Models after skrl's examples reset on `terminated` alone."""
+    """Names a sequence's flags. Models that follow skrl's examples reset on `terminated` alone."""
     return {"terminated": forget, "truncated": truncated}
 
 

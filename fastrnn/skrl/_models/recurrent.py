@@ -17,9 +17,9 @@ from fastrnn.skrl._models import calls
 
 
 class StartStates(list[Tensor]):
-    """`inputs["rnn"]` as our agents give it in training: a row for each sequence of `steps` steps.
+    """The states that our agents give in training, with a row for each sequence of `steps` steps.
 
-    skrl's give a row for each step, of which a model reads one in `sequence_length`.
+    skrl's agents give a row for each step, of which a model reads one in `sequence_length`.
     """
 
     def __init__(self, states: Sequence[Tensor], steps: int) -> None:
@@ -43,11 +43,37 @@ class _Layout(NamedTuple):
 class RecurrentMixin:
     """Gives a skrl model `recur`, and writes its `get_specification`.
 
+    Put it before `Model` among the bases. `compute` then treats its inputs as independent rows, and
+    only `recur` deals with sequences, stored states and the ends of episodes. Give the layers
+    `batch_first=True`, which is skrl's order and saves a copy.
+
+    The mixin also runs under skrl's own A2C, DDPG, PPO, RPO, SAC, TD3 and TRPO `_RNN` agents. It
+    then warns once that those store the wrong state.
+
     Args:
         num_envs: the number of environments.
         sequence_length: the steps in a training sequence, which is how far gradients reach.
         layers: the names of the layers that carry state from step to step; by default, every
             fastrnn layer in the model. A layer named twice has two states, taken in call order.
+
+    Example:
+        >>> import gymnasium, torch, fastrnn
+        >>> from skrl.models.torch import DeterministicMixin, Model
+        >>> from fastrnn.skrl import RecurrentMixin
+        >>> class Value(RecurrentMixin, DeterministicMixin, Model):
+        ...     def __init__(self, **spaces):
+        ...         Model.__init__(self, **spaces, device="cpu")
+        ...         DeterministicMixin.__init__(self)
+        ...         RecurrentMixin.__init__(self, num_envs=4, sequence_length=16)
+        ...         self.gru = fastrnn.GRU(3, 32, batch_first=True)
+        ...         self.head = torch.nn.Linear(32, 1)
+        ...
+        ...     def compute(self, inputs, role=""):
+        ...         features, outputs = self.recur(self.gru, inputs["observations"], inputs)
+        ...         return self.head(features), outputs
+        >>> box = gymnasium.spaces.Box(-1, 1, (3,))
+        >>> Value(observation_space=box, action_space=box).get_specification()
+        {'rnn': {'sequence_length': 16, 'sizes': [(1, 4, 32)]}}
     """
 
     _recurrent_layout: _Layout | None = None  # kept, since finding it takes longer than a step
@@ -98,6 +124,8 @@ class RecurrentMixin:
     ) -> tuple[Tensor, dict[str, Any]]:
         """Runs `layer` over a rollout step or over training sequences, whichever `inputs` holds.
 
+        A call with no "terminated" in `inputs` is a rollout step.
+
         Args:
             layer: one of the model's recurrent layers, with either `batch_first`.
             x: `[rows, F]`, or `[rows, W, F]` for a window of W substeps in each step.
@@ -138,7 +166,7 @@ class RecurrentMixin:
         return y.reshape(*x.shape[:-1], *y.shape[2:]), {**(outputs or {}), "rnn": states}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out of pickles and copies the layout, and what the last call has left."""
+        """Keeps the layout and the last call's results out of pickles and copies."""
         state = nn.Module.__getstate__(self)  # type: ignore[arg-type]
         state.pop("_recurrent_layout", None)
         return {name: None if _is_from_a_call(x) else x for name, x in state.items()}
@@ -220,7 +248,7 @@ def states_by_layer(model: Any) -> list[int]:
 
 
 def check_states_advanced(model: object, before: list[Tensor], after: list[Tensor]) -> None:
-    """Refuses a state that a mixin model has not advanced, which would be no memory at all."""
+    """Refuses a state that a mixin model has not advanced, since the model would have no memory."""
     if isinstance(model, RecurrentMixin) and any(map(operator.is_, after, before)):
         uses = model._find_layout().uses
         name = next(use.name for use in uses if after[use.where.start] is before[use.where.start])

@@ -1,4 +1,4 @@
-"""Runs the trunk of one of skrl's shared models once for both heads, and never a stale one."""
+"""Runs the trunk of one of skrl's shared models once for both heads."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def for_both_heads(policy: object, value: object) -> Inputs:
 class SharedTrunk:
     """Passes the trunk's features from the policy to the value in their inputs, and keeps nothing.
 
-    skrl gives the value the policy's last features, whatever came of its inputs and weights since.
+    skrl gives the value the policy's last features, even if the inputs or weights have changed.
     """
 
     def compute(self, inputs: Inputs, role: str = "") -> tuple[Any, ...]:

@@ -16,10 +16,32 @@ _LARGEST = 1 - 2e-6
 
 
 class SquashedGaussianMixin(GaussianMixin):
-    """`GaussianMixin` through a tanh onto the action space's bounds, with the same arguments.
+    """A `GaussianMixin` whose samples pass through a tanh onto the bounds of the action space.
 
-    `compute` gives the mean and deviation before the tanh. Actions need no clipping, so
-    `clip_actions` has no effect.
+    It takes `GaussianMixin`'s arguments, and needs a `Box` of actions with finite bounds. `compute`
+    gives the mean and the log deviation before the tanh, as `[rows, A]`. The log-probability is
+    that of the squashed action, and the entropy is an estimate from the last sample. Actions need
+    no clipping, so `clip_actions` has no effect. SAC learns badly from clipped actions, so give it
+    this policy.
+
+    Example:
+        >>> import gymnasium, torch
+        >>> from skrl.models.torch import Model
+        >>> from fastrnn.skrl import SquashedGaussianMixin
+        >>> class Policy(SquashedGaussianMixin, Model):
+        ...     def __init__(self, **spaces):
+        ...         Model.__init__(self, **spaces, device="cpu")
+        ...         SquashedGaussianMixin.__init__(self)
+        ...         self.head = torch.nn.Linear(3, 6)
+        ...
+        ...     def compute(self, inputs, role=""):
+        ...         mean, log_std = self.head(inputs["observations"]).chunk(2, dim=1)
+        ...         return mean, {"log_std": log_std}
+        >>> box = gymnasium.spaces.Box(-2, 2, (3,))
+        >>> policy = Policy(observation_space=box, action_space=box)
+        >>> actions, outputs = policy.act({"observations": 100 * torch.randn(5, 3)})
+        >>> bool(actions.abs().max() <= 2)
+        True
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -62,5 +84,5 @@ class SquashedGaussianMixin(GaussianMixin):
         return (self._s_centre + self._s_radius * x.tanh()).clamp(self._s_low, self._s_high)
 
     def _log_slope(self, x: Tensor) -> Tensor:
-        """log(radius * (1 - tanh(x)^2)), in a form that stays finite where the tanh saturates."""
+        """Computes log(radius * (1 - tanh(x)^2)), and stays finite where the tanh saturates."""
         return self._s_radius.log() + 2 * (math.log(2) - x - torch.nn.functional.softplus(-2 * x))

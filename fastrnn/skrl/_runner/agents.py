@@ -1,4 +1,4 @@
-"""The agents that YAML can name, and their section of it."""
+"""Lists the agents that YAML can name, and checks its `agent` section."""
 
 from typing import Any, NamedTuple
 
@@ -72,7 +72,7 @@ _INNER_RANGES = {
 }
 _NOISE_RANGES = {"std": _POSITIVE, "sigma": _POSITIVE}
 _NOISE_RANGES |= dict.fromkeys(("mean", "theta", "base_scale"), _FINITE)
-_SUPPLIED = ("size", "device")  # by the Runner, over any that are given
+_SUPPLIED = ("size", "device")  # arguments that the Runner sets, whatever the file says
 
 
 class AgentSection(NamedTuple):
@@ -88,13 +88,13 @@ def names_ours(section: Any) -> bool:
 
 
 def keys(name: str) -> dict[str, Any]:
-    """The keys that an agent's section may hold, with the defaults."""
+    """Returns the keys that an agent's section may hold, with their defaults."""
     own = {"class": None, "rewards_shaper_scale": 1.0, "sequence_length": 1}
     return version.agent_defaults(name) | AGENTS[name].keywords | own
 
 
 def name_in(section: Any, advice: str = "") -> str:
-    """The key in `AGENTS` of a section's class."""
+    """Returns the key in `AGENTS` of a section's class."""
     given = values.mapping("agent", section).get("class")
     names = [name + suffix for name in AGENTS for suffix in ("", "_RNN")]
     return values.choice("agent.class", given, names, advice).removesuffix("_RNN")
@@ -137,7 +137,7 @@ def read(section: Any) -> AgentSection:
 
 
 def _resolve_components(where: str, section: dict[str, Any]) -> None:
-    """Puts a class in place of its name. skrl evaluates an expression with a call by itself."""
+    """Replaces each class's name by the class. An expression with a call is left to skrl."""
     for key, kinds in _COMPONENTS.items():
         value, arguments = section.get(key), section.pop(f"{key}_kwargs", None) or {}
         if not value:

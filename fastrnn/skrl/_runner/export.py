@@ -56,7 +56,10 @@ def export_policy(agent: Any, path: str | os.PathLike[str], rows: int | None = N
         >>> policy = {"class": "CategoricalMixin", "network": network, "output": "ACTIONS"}
         >>> cfg = {"models": {"policy": policy}, "agent": {"class": "PPO"}, "trainer": {}}
         >>> env = wrap_env(gymnasium.make("CartPole-v1"), verbose=False)
-        >>> export_policy(Runner(env, cfg).agent, "policy.pt")  # doctest: +SKIP
+        >>> export_policy(Runner(env, cfg).agent, "policy.pt")
+        >>> actions, state = torch.jit.load("policy.pt")(torch.zeros(5, 4), torch.zeros(1, 5, 8))
+        >>> actions.shape
+        torch.Size([5, 1])
     """
     target = Path(path)
     suffix = target.suffix.lower()
@@ -91,7 +94,7 @@ def export_policy(agent: Any, path: str | os.PathLike[str], rows: int | None = N
 
 
 class _Step(nn.Module):
-    """Copies of the policy and its scaler, on the CPU."""
+    """Runs one step of the policy and its scaler, on copies that are on the CPU."""
 
     def __init__(self, agent: Any) -> None:
         super().__init__()
@@ -138,14 +141,14 @@ class _Step(nn.Module):
         return torch.cat(pieces, 1)
 
     def example(self, rows: int) -> tuple[Tensor, ...]:
-        """Random inputs in [0, 1), where they also stand for a value of any discrete space."""
+        """Draws inputs in [0, 1), which round down to a value of any discrete space."""
         masks = [torch.rand(rows, width).round() for width in self.mask_widths]
         states = map(torch.rand_like, calls.zero_states(self.policy, rows))
         return torch.rand(rows, sum(self._given)), *masks, *states
 
 
 class _CopyToCpu(TorchFunctionMode):
-    """Lets `deepcopy` take tensors with a history too, which a model keeps from its last call."""
+    """Makes `deepcopy` copy tensors to the CPU, including those of a model's last call."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__:
@@ -163,9 +166,9 @@ class _Constant(nn.Module):
 
 
 def _fix_computed_weights(module: Any) -> None:
-    """Computes parametrized weights once, since a robot need not, and ONNX lacks some of their ops.
+    """Replaces parametrized weights by their values, since ONNX lacks some of their ops.
 
-    `remove_parametrizations` would change the module's class, which the agent's own one shares.
+    `remove_parametrizations` would change the module's class, which the agent's module shares.
     """
     for name in list(module.parametrizations):
         module.parametrizations[name] = _Constant(getattr(module, name))

@@ -1,7 +1,7 @@
-"""Models from skrl's own instantiators, with the layers that those lack between their containers.
+"""Builds models with skrl's instantiators, and adds the layers that skrl lacks.
 
 A container is an `nn.Sequential`, which cannot carry a state, but its input is any expression.
-So it is cut at each such layer. `net`, with the layers `[256, lstm: 128, 64]`, runs as
+So a container is cut at each of our layers. `net`, with `[256, lstm: 128, 64]`, runs as
 
     net_before_1 = self.net_before_1_container(observations)
     net = self.net_container(inputs["run_layer"]("net_lstm_1", net_before_1))
@@ -139,7 +139,7 @@ def _with_mixins(kind: str, generated: type, scaled: bool, masked: bool) -> type
 
 
 def _cut(network: Network) -> tuple[Network, _Layers]:
-    """The containers for skrl to build, and the layers that are left to us."""
+    """Splits a network into the containers that skrl builds, and the layers that we add."""
     containers, own_layers = [], {}
     for container in network:
         name, source = container["name"], container["input"]
@@ -148,7 +148,7 @@ def _cut(network: Network) -> tuple[Network, _Layers]:
         for i, (layer, activation) in enumerate(steps):
             ((kind, keywords),) = layer.items()
             if kind not in networks.SKRL_LAYERS:
-                # Even with no layers in it: skrl does not translate `concatenate` inside a call.
+                # An empty container is kept too: skrl does not translate `concatenate` in a call.
                 before, attribute = f"{name}_before_{i}", f"{name}_{kind}_{i}"
                 containers.append(_container(before, source, pending))
                 own_layers[attribute] = kind, keywords

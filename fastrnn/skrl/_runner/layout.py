@@ -1,4 +1,4 @@
-"""Where each part of an observation lies in a policy's flat input."""
+"""Describes where each part of an observation lies in a policy's flat input."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from fastrnn.skrl._models import parts
 
 
 def layout(space: Any) -> list[dict[str, Any]]:
-    """Each part's `name`, `offset` and `size`, in order.
+    """Lists each part's `name`, `offset` and `size`, in order.
 
     A discrete part that is one-hot also has `one_hot`, the number of values of each of its
     entries, and `start`, their first values.
@@ -35,9 +35,10 @@ def is_in_layout(part: Any) -> bool:
 
 
 def _parts(name: str, space: Any, one_hot: bool) -> Iterator[tuple[str, Any, bool]]:
-    """skrl joins a Dict's members by sorted key. gymnasium keeps their order, and makes one-hots.
+    """Yields each innermost part's name and space, and whether its discrete values are one-hot.
 
-    Whoever flattens spaces as gymnasium does lists them, with their names, as the result's `parts`.
+    skrl joins a Dict's members by sorted key. gymnasium keeps their order, and makes one-hots. A
+    space that was flattened in gymnasium's way names its sources in the attribute `parts`.
     """
     if not is_in_layout(space):
         return

@@ -22,7 +22,7 @@ _SEPARATE = "or set models.separate to True"
 
 
 def words(section: Any) -> Iterator[str]:
-    """The classes, layers and activations, in lower case, of a section that is not checked yet."""
+    """Yields in lower case the classes, layers and activations of an unchecked section."""
     for _, model, container in _containers(section):
         named = [model.get("class"), container.get("type"), *_as_list(container.get("activations"))]
         for layer in _as_list(container.get("layers")):
@@ -31,13 +31,13 @@ def words(section: Any) -> Iterator[str]:
 
 
 def need_our_agent(section: Any) -> bool:
-    """Whether there is `scale_actions`, or a recurrent layer, be it misspelt."""
+    """Tells whether the section has `scale_actions` or a recurrent layer, even a misspelt one."""
     recurrent = any(values.closest(word, networks.RECURRENT_LAYERS) for word in words(section))
     return recurrent or (isinstance(section, Mapping) and SCALE_ACTIONS in section)
 
 
 def are_beyond_skrl(section: Any) -> bool:
-    """Whether skrl lacks a part of the models, or would take a mistyped layer for a flatten."""
+    """Tells whether skrl lacks a part of the models, or would take a typo for a flatten."""
     ours = {networks.LAYER_NORM, "silu", *map(str.lower, instantiators.OWN_KEYS)}
     layers = [x for *_, each in _containers(section) for x in _as_list(each.get("layers"))]
     bare = {layer.strip().lower() for layer in layers if isinstance(layer, str)}
@@ -45,7 +45,7 @@ def are_beyond_skrl(section: Any) -> bool:
 
 
 def check_inputs(section: Any, env: Any) -> None:
-    """Refuses an input that is not there, on which skrl would fail without naming it."""
+    """Refuses an input that a model is never given. skrl would fail without naming it."""
     for (role, i), _, container in _containers(section):
         if role != "policy" and "policy" in section and not section.get("separate", True):
             continue  # a shared model builds only the policy's network
@@ -97,7 +97,7 @@ def read_for(agent: str, section: Any, env: Any) -> dict[str, Any]:
 def action_scale(
     section: Mapping[str, Any], policy: dict[str, Any], env: Any
 ) -> ActionScale | None:
-    """The units of all the networks under `scale_actions`. `policy` has been through `read`."""
+    """Returns the networks' units of action under `scale_actions`. `policy` comes from `read`."""
     space = env.action_space
     scaled = values.read(f"models.{SCALE_ACTIONS}", section.get(SCALE_ACTIONS, False), False)
     if not isinstance(space, spaces.Box):
@@ -130,7 +130,7 @@ def _policy_classes(agent: str, space: Any) -> list[str]:
 
 
 def _containers(section: Any) -> Iterator[tuple[tuple[str, int], Any, Any]]:
-    """Each container's role and index, its model, and itself, in a section not checked yet."""
+    """Yields `((role, index), model, container)` for each container of an unchecked section."""
     for role, model in section.items() if isinstance(section, Mapping) else ():
         for i, container in enumerate(
             _as_list(model.get("network")) if isinstance(model, Mapping) else ()

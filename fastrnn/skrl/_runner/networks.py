@@ -15,7 +15,7 @@ RECURRENT_LAYERS = {cell.module.lower(): getattr(fastrnn, cell.module) for cell 
 RECURRENT_LAYERS |= {"mingru": fastrnn.MinGRU, "lru": fastrnn.LRU}
 LAYER_NORM = "layer_norm"
 SKRL_LAYERS = ("linear", "conv2d", "flatten")
-# skrl silently leaves out any other.
+# skrl silently leaves out any other activation.
 SKRL_ACTIVATIONS = (
     *("elu", "leaky_relu", "relu", "selu", "sigmoid"),
     *("softmax", "softplus", "softsign", "tanh"),
@@ -37,7 +37,7 @@ RECURRENT_KEYS: dict[str, dict[str, Any]] = {
 _RECURRENT_RANGES = {"hidden_size": values.HIDDEN_SIZE, "num_layers": values.NUM_LAYERS}
 _LAYER_NORM_KEYS = {"eps": 1e-5, "elementwise_affine": True, "bias": True}
 _WIDTH_KEYS = ("out_features", "out_channels", "features")
-# skrl's, and the variables that it turns them into.
+# skrl's tokens, and the variables that it turns them into.
 _TOKEN = re.compile(
     r"(OBSERVATIONS|STATES)(_ACTIONS)?|ACTIONS|ONE|(OBSERVATION|STATE|ACTION)_SPACE"
     r"|observations|states|taken_actions|inputs"
@@ -61,7 +61,7 @@ def expression(where: str, source: Any, names: list[str]) -> str:
         nodes = list(ast.walk(ast.parse(source.strip(), mode="eval")))
     except (AttributeError, SyntaxError, RecursionError, MemoryError):
         raise invalid(where, expected, source) from None
-    # Functions, modules and the variables of comprehensions are Python's business.
+    # Python itself checks the names of functions, modules and comprehensions' variables.
     others = [node.func for node in nodes if isinstance(node, ast.Call)]
     others += [node.value for node in nodes if isinstance(node, ast.Attribute)]
     used = [node for node in nodes if isinstance(node, ast.Name) and node not in others]
@@ -163,5 +163,5 @@ def _activations(where: str, given: Any, layers: list[dict[str, Any]]) -> list[s
         expected = f"one activation, or {len(layers)}: one for each layer, with null for none"
         raise invalid(where, expected, given)
     names = [values.choice(where, name, _ACTIVATIONS) if name else None for name in given]
-    # As in skrl, none follows a flatten.
+    # As in skrl, no activation follows a flatten.
     return [None if "flatten" in layer else name for layer, name in zip(layers, names, strict=True)]

@@ -1,4 +1,4 @@
-"""`Runner`: skrl's, with recurrent models and agents from the same YAML."""
+"""`Runner`, which builds recurrent models and agents from skrl's YAML."""
 
 import functools
 import os
@@ -16,11 +16,36 @@ from fastrnn.skrl._runner.agents import AGENTS, AgentSection
 
 
 class Runner(version.RunnerBase):
-    """skrl's `Runner`, with the same arguments, whose networks may hold `lstm`, `gru` and `rnn`.
+    """Builds models, an agent and a trainer from a configuration, as skrl's `Runner` does.
 
-    With such a layer, or an `agent.class` that ends in `_RNN`, the agent is fastrnn's. It hears
-    from `env` where episodes end, so a loop of only `act` and `env.step` resets its state. Any
-    other configuration trains with skrl's own agent.
+    Its networks may also hold the layers `lstm`, `gru`, `rnn`, `mingru`, `lru` and `layer_norm`.
+    With a recurrent layer, or an `agent.class` that ends in `_RNN`, the agent is fastrnn's. That
+    agent hears from `env` where episodes end, so a loop of only `act` and `env.step` resets its
+    state. Any other configuration trains with skrl's own agent.
+
+    Args:
+        env: an environment from `wrap_env`, fastrnn's or skrl's.
+        cfg: the sections `models`, `memory`, `agent` and `trainer`, and any `seed`, as
+            `load_cfg_from_yaml` reads them.
+        kwargs: go to skrl's `Runner`.
+
+    Example:
+        >>> import gymnasium
+        >>> from fastrnn.skrl import Runner, wrap_env
+        >>> net = [{"name": "net", "input": "OBSERVATIONS", "layers": [16, {"lstm": 16}]}]
+        >>> cfg = {
+        ...     "models": {
+        ...         "policy": {"class": "CategoricalMixin", "network": net, "output": "ACTIONS"},
+        ...         "value": {"class": "DeterministicMixin", "network": net, "output": "ONE"},
+        ...     },
+        ...     "agent": {"class": "PPO", "rollouts": 8},
+        ...     "trainer": {"timesteps": 8, "headless": True},
+        ... }
+        >>> env = wrap_env(gymnasium.make_vec("CartPole-v1", 4, "sync"), verbose=False)
+        >>> runner = Runner(env, cfg)
+        >>> runner.run()
+        >>> type(runner.agent).__name__
+        'PPO_RNN'
     """
 
     def __init__(self, env: Any, cfg: Mapping[str, Any], **kwargs: Any) -> None:
@@ -41,7 +66,7 @@ class Runner(version.RunnerBase):
 
     @staticmethod
     def load_cfg_from_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-        """Reads a configuration. An error names the file and the line; skrl's returns nothing."""
+        """Reads a configuration. A faulty file raises an error that names the file and the line."""
         from fastrnn.skrl._runner import yaml_file  # skrl does not depend on PyYAML
 
         return yaml_file.load(path)

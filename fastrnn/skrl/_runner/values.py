@@ -70,7 +70,7 @@ def too_deep(where: str) -> ValueError:
 
 
 def parsed(value: Any) -> Any:
-    """A copy without aliases, and with numbers for text such as `1e-3`, which YAML 1.1 leaves."""
+    """Copies a value without its aliases, and turns text such as `1e-3` into numbers."""
     if isinstance(value, Mapping):
         return {key: item if key in _VERBATIM else parsed(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -93,7 +93,7 @@ def idle(where: str, reason: str) -> ValueError:
 
 
 def closest(word: Any, allowed: Collection[str]) -> str | None:
-    """The allowed word that `word` may be a misspelling of."""
+    """Returns the allowed word that `word` may be a misspelling of."""
     names = {name.lower(): name for name in allowed}
     matches = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.75)
     return names[matches[0]] if matches else None
@@ -109,7 +109,7 @@ def mapping(where: str, value: Any, keys: Collection[str] | None = None) -> dict
 
 
 def section(where: str, value: Any, defaults: Mapping[str, Any], **ranges: Range) -> dict[str, Any]:
-    """The keys that are given, each with a value in its range, or of its default's kind."""
+    """Checks that each given key has a value in its range, or of its default's kind."""
     missing = {key: None for key, default in defaults.items() if default is REQUIRED}
     given = missing | mapping(where, value, defaults)
     return {
@@ -142,7 +142,7 @@ def number(where: str, value: Any, limits: Range) -> Any:
 
 
 def choice(where: str, value: Any, allowed: Collection[str], advice: str = "") -> str:
-    """The word in `allowed` that the value spells, in any case."""
+    """Returns the word in `allowed` that the value spells, in any case."""
     for name in allowed:
         if isinstance(value, str) and value.strip().lower() == name.lower():
             return name
@@ -150,7 +150,7 @@ def choice(where: str, value: Any, allowed: Collection[str], advice: str = "") -
 
 
 def keywords(function: Callable[..., Any], without: Collection[str] = ()) -> dict[str, Any]:
-    """The keys of a section that is passed to `function`, with their defaults."""
+    """Returns the keys of a section that is passed to `function`, with their defaults."""
     return {
         name: each.default
         for name, each in inspect.signature(function).parameters.items()

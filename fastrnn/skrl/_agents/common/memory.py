@@ -1,4 +1,4 @@
-"""Stores an agent's transitions in skrl's memory, and beside them where its models forget."""
+"""Stores an agent's transitions in skrl's memory, and the flags that reset its models' states."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from fastrnn.skrl._compat.hooks import Observed
 
 
 class Memory:
-    """A transition has three flags.
+    """Holds skrl's memory, and a third flag for each transition.
 
     Returns read `terminated` and `truncated`, which end an episode. Models read `forget`, which
     zeroes their states after the step: at an episode's end, or wherever a program asks for it.

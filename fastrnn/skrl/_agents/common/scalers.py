@@ -1,4 +1,4 @@
-"""Updates skrl's scalers in place and past outliers, and keeps them alike on all ranks."""
+"""Updates skrl's scalers in place, guards them from outliers, and pools them over all ranks."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -84,7 +84,7 @@ def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def learn_observations(scaler: Any, observations: Tensor) -> None:
-    """Learns with the mean in each outlier's place, since a replay may show one many times."""
+    """Updates a scaler with the mean in each outlier's place, since a replay repeats outliers."""
     if isinstance(scaler, PartialScaler):
         observations = scaler.scaled_columns(observations)
     if isinstance(scaler, RunningStandardScaler):
@@ -103,7 +103,7 @@ def clip_outliers(scaler: Any, rewards: Tensor) -> Tensor:
 
 
 def _limit(scaler: Any, distances: Tensor) -> Tensor:
-    """Returns where outliers begin. A geometric mean follows most values, and ignores a few."""
+    """Returns the distance at which outliers begin, from the distances' geometric mean."""
     rows = distances.flatten(0, -2)
     some = rows[:: len(rows) // _BLOCK | 1]  # odd, so as to visit all environments
     limit: Tensor = _OUTLIER * (some + scaler.running_variance.sqrt().float()).log_().mean(0).exp_()
