@@ -53,8 +53,7 @@ class Evaluations(contextlib.ExitStack):
         self._dashboards, self._stop = dashboards, stop
         # The transitions and the mean return of the latest evaluation.
         self.latest = max(tables.returns(path / folder.EVALUATIONS), default=None)
-        columns = "transitions", "return", "standard_deviation", "episodes"
-        self._table = tables.Table(path / folder.EVALUATIONS, columns)
+        self._table = tables.Table(path / folder.EVALUATIONS, "standard_deviation", "episodes")
         self.callback(self._table.close)
         self.callback(evaluation.close)
 

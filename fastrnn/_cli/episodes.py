@@ -13,7 +13,6 @@ from fastrnn._cli import tables
 from fastrnn._rl.returns import LARGEST_REWARD
 from fastrnn.skrl._agents.common.agent import EPISODE_TAGS, STEP_TAGS
 
-_COLUMNS = ("transitions", "return", "length")  # of an episode; the first says when it ended
 _RECENT_EPISODES = 100
 _STEPS_A_READ = 64  # of rewards from the device, which the host has to wait for
 
@@ -27,7 +26,7 @@ class EpisodeLog(tables.Table):
     def __init__(
         self, path: Path, num_envs: int, track: Callable[[str, list[float]], None] | None = None
     ) -> None:
-        super().__init__(path, _COLUMNS)
+        super().__init__(path, "length")
         self._track = track
         self._totals = np.zeros((num_envs, 2))  # the return and length of each running episode
         self._unread: dict[int, Tensor] = {}  # by transitions: the rewards, and what ended

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fastrnn._files import write_whole
 
+_FIRST_COLUMNS = ("transitions", "return")
 _FIRST_NUMBER = re.compile(rb'"?(\d+)')
 _ENDS = (b"\n", b"\r")  # of a line
 
@@ -15,10 +16,10 @@ _ENDS = (b"\n", b"\r")  # of a line
 class Table:
     """Appends rows. The file stays open, or on Windows a spreadsheet could lock the run out."""
 
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
-        self._file = path.open("a", newline="")
+    def __init__(self, path: Path, *further_columns: str) -> None:
+        self._file = path.open("a", encoding="utf-8", newline="")
         self._writer = csv.writer(self._file)
-        self.append([] if self._file.tell() else [columns])
+        self.append([] if self._file.tell() else [_FIRST_COLUMNS + further_columns])
 
     def append(self, rows: Iterable[Sequence[object]]) -> None:
         self._writer.writerows(rows)
@@ -36,16 +37,18 @@ def returns(path: Path) -> list[tuple[int, float]]:
     """Reads each row's transitions and return, in order. A file that is missing has no rows."""
     found = []
     for number, line in enumerate(_lines(path), 1):
-        if _FIRST_NUMBER.match(line):  # and not a header, a title or an empty line
-            row = next(csv.reader([text := line.decode(errors="replace").strip()]))
-            try:
+        row = next(csv.reader([text := line.decode("utf-8-sig", "replace").strip()]))
+        try:
+            if _FIRST_NUMBER.match(line):
                 found.append((int(row[0]), float(row[1])))
-            except (ValueError, IndexError):
-                if line.endswith(_ENDS):  # or it is still being written
-                    raise ValueError(
-                        f"{path}, line {number}: expected transitions and a return, with a comma "
-                        f"between them, found {text[:80]!r}: save the file as plain CSV"
-                    ) from None
+            elif "transitions" in row and row[:2] != [*_FIRST_COLUMNS]:
+                raise ValueError("the header has another order")
+        except (ValueError, IndexError):
+            if line.endswith(_ENDS):  # or it is still being written
+                raise ValueError(
+                    f"{path}, line {number}: expected transitions, a comma and the return, found "
+                    f"{text[:80]!r}: save it as plain CSV, with the columns in their first order"
+                ) from None
     return sorted(found)
 
 
