@@ -24,19 +24,22 @@ RECIPES = Path(__file__).with_name("recipes")
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows lacks most letters of a path
         sys.stdout.reconfigure(errors="backslashreplace")
-    parser = _parser()
+    try:
+        return _run(_parser(), arguments)
+    except KeyboardInterrupt:
+        print("fastrnn: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _run(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:
     options = vars(parser.parse_args(arguments))
     try:
         # Only now, so that `check` and `bench` need nothing but torch.
         command = importlib.import_module(f"fastrnn._cli.{options.pop('command')}")
     except ImportError as error:
         parser.exit(1, f"fastrnn: {error}. This command needs the [skrl] extra of fastrnn\n")
-    try:
-        with refusing(OSError):
-            return int(command.run(**options))
-    except KeyboardInterrupt:
-        print("fastrnn: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+    with refusing(OSError):
+        return int(command.run(**options))
 
 
 @contextlib.contextmanager
@@ -122,7 +125,8 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
         help=f"A Runner's YAML. The default is a recipe in {str(RECIPES).replace('%', '%%')}.")
     add("--set", action="append", metavar="KEY=VALUE",
         help="Overrides a dotted key of the configuration, such as agent.discount_factor=0.99, or "
-        "x-fastrnn.env_kwargs.g=9.81 for an argument of the task. It may be repeated.")
+        "x-fastrnn.env_kwargs.g=9.81 for an argument of the task. A number selects a list's item, "
+        "and * every model, as in models.*.network.0.layers.0=128. It may be repeated.")
     add("--eval-every", **count,
         help="Evaluates every N transitions into evaluations.csv, and picks the best checkpoint by "
         "that. By default the agent is evaluated only at the end.")

@@ -20,6 +20,7 @@ import torch
 from fastrnn import _files
 from fastrnn._cli import folder, tables
 from fastrnn._cli.episodes import EpisodeLog
+from fastrnn._cli.settings import HEADER
 from fastrnn._rl import sigterm
 from fastrnn.skrl._agents.common import checkpoint_files
 from fastrnn.skrl._agents.off_policy import memory_file
@@ -102,6 +103,8 @@ def latest_progress(path: Path) -> Progress:
         raise ValueError(
             f"found no {path / folder.LATEST}: copy a checkpoint there, such as {files[max(files)]}"
         )
+    if HEADER not in (own := path / folder.CONFIGURATION).read_bytes():
+        raise ValueError(f"expected a run's folder, found no {folder.LATEST}: give --config {own}")
     return Progress()
 
 

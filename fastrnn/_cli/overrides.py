@@ -14,28 +14,29 @@ def read(text: str) -> tuple[str, Any]:
 
 
 def set_key(cfg: dict[str, Any], key: str, value: Any) -> None:
-    """Sets a dotted key, and adds any section that is missing. A number selects a list's item.
+    """Sets a dotted key, and adds any section that is missing.
 
-    Each section on the way is copied first, so one that shares its YAML anchor stays as it is.
+    A number selects a list's item, and `*` selects every section at its level, as in
+    `models.*.network.0.layers`. A section that only shares a YAML anchor stays as it is.
     """
-    section: Any = cfg
-    names = key.split(".")
-    for depth, name in enumerate(names):
-        where, index = ".".join(names[:depth]), _index(name, section)
-        if index is None:
-            found = "a list: give an item's number, from 0 to " if isinstance(section, list) else ""
-            found += str(len(section) - 1) if found else f"the value {section!r}"
-            raise ValueError(f"cannot set {key}, since {where} is {found}")
-        if depth == len(names) - 1:
-            section[index] = value
-        else:
-            inner = section.get(index) if isinstance(section, dict) else section[index]
-            inner = inner.copy() if isinstance(inner, (dict, list)) else inner
-            section[index] = {} if inner is None else inner
-            section = section[index]
+    cfg.update(_changed(cfg, key.split("."), 0, value))
 
 
-def _index(name: str, section: Any) -> str | int | None:
+def _changed(section: Any, names: list[str], depth: int, value: Any) -> Any:
+    """Returns a copy of the section at that depth of the key, with the value in its place."""
+    if depth == len(names):
+        return value
+    name, section = names[depth], {} if section is None else section
+    refusal = f"cannot set {'.'.join(names)}, since {'.'.join(names[:depth])}"
     if isinstance(section, list):
-        return int(name) if name.isdecimal() and int(name) < len(section) else None
-    return name if isinstance(section, dict) else None
+        if not (name.isdecimal() and int(name) < len(section)):
+            raise ValueError(f"{refusal} is a list: give a number from 0 to {len(section) - 1}")
+        items = list(section)
+        items[int(name)] = _changed(section[int(name)], names, depth + 1, value)
+        return items
+    if not isinstance(section, dict):
+        raise ValueError(f"{refusal} is the value {section!r}")
+    inner = [each for each in section if isinstance(section[each], dict)] if name == "*" else [name]
+    if not inner:
+        raise ValueError(f"{refusal} holds no sections")
+    return section | {each: _changed(section.get(each), names, depth + 1, value) for each in inner}

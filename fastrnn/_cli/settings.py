@@ -20,6 +20,9 @@ from fastrnn.skrl import Runner
 from fastrnn.skrl._runner import agents, configuration, models, networks, values
 
 SECTION = "x-fastrnn"  # the Runner passes over a key that begins with x-
+HEADER = (
+    b"# The settings of a run of `fastrnn train`. Give this file to --config to repeat the run."
+)
 _DEFAULTS: dict[str, Any] = {
     "env": None,
     "env_kwargs": {},
@@ -219,7 +222,7 @@ class Settings:
 
     def as_yaml(self) -> bytes:
         style = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True}
-        return str(yaml.safe_dump(self.cfg, **style)).encode()
+        return HEADER + f"\n{yaml.safe_dump(self.cfg, **style)}".encode()
 
 
 def _own_section(given: Any) -> dict[str, Any]:

@@ -103,7 +103,9 @@ class _Filmed(gymnasium.Wrapper):
         try:
             frame = np.asarray(self.env.render())
         except Exception as error:  # each renderer has its own, as for a missing display
-            raise ValueError(f"the task cannot render: {type(error).__name__}: {error}") from error
+            cause = f"{type(error).__name__}: {error}"
+            advice = ". With no display, MuJoCo needs MUJOCO_GL=egl or osmesa" * ("mjr_" in cause)
+            raise ValueError(f"the task cannot render: {cause}{advice}") from error
         if frame.ndim != 3:
             raise ValueError("--video needs a task that renders images in the mode 'rgb_array'")
         self._add(frame, self.metadata.get("render_fps") or _USUAL_FPS)

@@ -54,6 +54,9 @@ def test_set_changes_one_key_and_not_what_shares_its_anchor():
     overrides.set_key(cfg, "c.0.b", 2)
     overrides.set_key(cfg, "d.e", 3)
     assert cfg == {"a": [{"b": 1}], "c": [{"b": 2}], "d": {"e": 3}}
+    cfg = {"models": {"separate": False, "policy": {"x": 1}, "value": {}}}
+    overrides.set_key(cfg, "models.*.x", 2)
+    assert cfg == {"models": {"separate": False, "policy": {"x": 2}, "value": {"x": 2}}}
 
 
 @pytest.mark.parametrize(("label", "meant"), [("none", "none"), ("'007'", "007"), ("None", None)])

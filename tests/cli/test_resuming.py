@@ -140,6 +140,14 @@ def test_a_run_without_agent_pt_is_not_begun_again(fastrnn):
     assert contents() == before
 
 
+def test_a_folder_with_the_users_own_configuration_is_no_run(fastrnn):
+    shortened("ppo")
+    Path("mine.yaml").rename("config.yaml")
+    before = Path("config.yaml").read_text()
+    assert "give --config config.yaml" in fastrnn("train --resume .", status=1)
+    assert Path("config.yaml").read_text() == before
+
+
 def test_a_task_with_32_bit_seeds_starts_and_resumes_with_any_seed(fastrnn):
     fastrnn(f"train {shortened('ppo')} --env Old-v0 --timesteps 1 --seed 65535")
     fastrnn("train --resume run --timesteps 2")

@@ -264,16 +264,20 @@ def test_a_second_run_in_a_folder_keeps_the_first_ones_files(tmp_path):
     assert {f.name: f.read_bytes() for f in tmp_path.glob("run/*-earlier-*/*")} == earlier
 
 
-def test_sigterm_leaves_a_checkpoint_of_a_whole_step(tmp_path):
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGHUP", marks=pytest.mark.slow)])
+def test_an_ending_signal_leaves_a_checkpoint_of_a_whole_step(tmp_path, name):
     code = f"""
 import signal
+signal.signal(signal.{name}, signal.SIG_DFL)
 from tests.skrl.environments import Noise
 from tests.skrl.setups import sac, trainer
 experiment = {{"directory": {str(tmp_path)!r}, "checkpoint_interval": 999, "write_interval": 0}}
 agent = sac(Noise(), experiment=experiment)
-agent.critic_optimizer.register_step_post_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+agent.critic_optimizer.register_step_post_hook(lambda *_: signal.raise_signal(signal.{name}))
 trainer(Noise(), agent, 99).train()
 """
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == -signal.SIGTERM
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == -signal.Signals[name]
+    )
     (file,) = tmp_path.glob("*/checkpoints/agent_9.pt")
     assert torch.load(file)["policy_optimizer"]["state"][0]["step"] == 1
