@@ -32,11 +32,20 @@ def ours(a: Tensor, b: Tensor, done: Tensor) -> Tensor:
 
 
 def loop(a: Tensor, b: Tensor, done: Tensor) -> Tensor:
-    """Takes one op for each step. The mask is multiplied into `a` beforehand."""
+    """Takes one op for each step. It resets by zeros in `a`, so a NaN would pass on."""
     kept = ~done.roll(1, 0).unsqueeze(-1)
     h, states = torch.zeros_like(b[0]), []
     for factor, term in zip((a * kept).unbind(), b.unbind(), strict=True):
         states.append(h := torch.addcmul(term, factor, h))
+    return torch.stack(states)
+
+
+def where_loop(a: Tensor, b: Tensor, done: Tensor) -> Tensor:
+    """Resets as `scan` does, by selecting at each step, which keeps a NaN in its episode."""
+    h, states = torch.zeros_like(b[0]), []
+    for factor, term, ended in zip(a.unbind(), b.unbind(), done.unsqueeze(-1), strict=True):
+        states.append(h := torch.addcmul(term, factor, h))
+        h = torch.where(ended, 0, h)
     return torch.stack(states)
 
 
@@ -73,7 +82,8 @@ def scan_arms(steps: int, rows: int, width: int) -> tuple[dict[str, Arm], dict[s
         return call
 
     arms, errors = {}, {}
-    for name, function in {"scan": ours, "loop": loop, "log_space": log_space}.items():
+    functions = {"scan": ours, "loop": loop, "where_loop": where_loop, "log_space": log_space}
+    for name, function in functions.items():
         mask = done & (function is not log_space)
         arms[name] = arm(function, mask, torch.float32)
         errors[name] = worst_error(arms[name](), arm(loop, mask, torch.float64)())

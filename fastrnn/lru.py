@@ -78,5 +78,5 @@ class LRU(ScanLayer):
             drive = (sums := linear(x, b)) * gamma.to(sums.dtype)
         else:
             drive = linear(x, gamma.unsqueeze(1) * b)
-        states, h = self._scan(decay, drive, h, masks)
+        states, h = self._scan(self._SCAN, decay, drive, h, masks)
         return torch.addcmul(linear(states, c), skip, x), h

@@ -1,11 +1,15 @@
 """`MinGRU`. Pickles name it by this module."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from fastrnn._layers.scan_layer import Masks, ScanLayer
 
 __all__ = ["MinGRU"]
+
+# On the CPU, one kernel makes the matrix product too, while the weights fit a core's cache.
+_WHOLE_LAYER, _WHOLE_UP_TO = "mingru_layer", 256
 
 
 class MinGRU(ScanLayer):
@@ -53,5 +57,14 @@ class MinGRU(ScanLayer):
     def _layer(
         self, index: int, x: Tensor, h: Tensor, masks: Masks, *weights: Tensor
     ) -> tuple[Tensor, Tensor]:
+        kind = self._kind(x.shape[int(self.batch_first)], x.device, x.dtype)
+        if kind == _WHOLE_LAYER:
+            return self._scan(kind, weights[0], x, h, masks)
         sums = linear(x, weights[0])
-        return self._scan(sums, x.to(sums.dtype), h, masks)  # autocast may have narrowed the sums
+        return self._scan(kind, sums, x.to(sums.dtype), h, masks)  # autocast may narrow the sums
+
+    def _kind(self, steps: int, device: torch.device, dtype: torch.dtype) -> str:
+        on_cpu = device.type == "cpu" and self.backend.startswith(("auto", "cpu"))
+        in_float32 = dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        repays_packing = steps > 1 and self.hidden_size <= _WHOLE_UP_TO
+        return _WHOLE_LAYER if on_cpu and in_float32 and repays_packing else self._SCAN

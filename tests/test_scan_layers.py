@@ -203,6 +203,7 @@ def test_compiles_whole_and_once_for_any_sizes(kind, compiler, monkeypatch):
             assert_close(*layer_both_ways(layer, *draw_call(layer, steps, rows), call=compiled))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_scan_compiles_whole(dtype):
     torch.compiler.reset()

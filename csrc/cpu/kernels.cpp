@@ -6,6 +6,7 @@
 #include "cpu/dispatch.h"
 #include "cpu/forward.h"
 #include "cpu/halves.h"
+#include "cpu/mingru.h"
 #include "cpu/scan.h"
 
 namespace fastrnn::cpu {
@@ -46,6 +47,25 @@ bool forward(const Forward& p, int threads) {
     }
   }
   return solve<ForwardPass>(p, threads);
+}
+
+template <class Problem>
+bool solve_scan(const Problem& p, int threads) {
+  switch (p.kind) {
+    case ScanKind::kScan:
+      return ScanPass<Scan>::solve(p, threads);
+    case ScanKind::kFixedScan:
+      return ScanPass<FixedScan>::solve(p, threads);
+    case ScanKind::kComplexScan:
+      return ScanPass<ComplexScan>::solve(p, threads);
+    case ScanKind::kFixedComplexScan:
+      return ScanPass<FixedComplexScan>::solve(p, threads);
+    case ScanKind::kMingru:
+      return ScanPass<Mingru>::solve(p, threads);
+    case ScanKind::kMingruLayer:
+      return MingruLayer(p, threads).solve(p);
+  }
+  throw_unknown_cell("an unknown scan");
 }
 
 }  // namespace

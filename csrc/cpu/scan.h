@@ -95,22 +95,22 @@ struct ScanPass {
     return p.batch_first ? row * p.steps + step : step * p.rows + row;
   }
 
-  // Where a position's run of coefficient i begins, in `a` and in its gradient.
-  static FASTRNN_INLINE Index in_a(const ScanLayer& p, Index position, int i, Range columns) {
-    return (position * kCoefficients + i) * p.width + columns.begin;
+  // Where a position begins in `a`, and in its gradient.
+  static FASTRNN_INLINE Index in_a(const ScanLayer& p, Index step, Index row) {
+    return position(p, step, row) * kCoefficients * p.width;
   }
 
-  // The runs of `a` and `b` at one position.
+  // The runs of `a` and `b` at one position, which begin at `first_a` and `first_b`.
   class Inputs {
    public:
-    FASTRNN_INLINE Inputs(const ScanLayer& p, Index position, Range columns, bool with_b) {
+    FASTRNN_INLINE Inputs(const ScanLayer& p, Index first_a, Index first_b, Range columns,
+                          bool with_b) {
       const Index count = columns.size();
       FASTRNN_UNROLL for (int i = 0; i < kCoefficients; ++i) {
         a_[i] = kFixed ? static_cast<const float*>(p.a) + columns.begin
-                       : runs_[i].read(p.format, p.a, in_a(p, position, i, columns), count);
+                       : runs_[i].read(p.format, p.a, first_a + i * p.width, count);
       }
-      const Index first = position * p.width + columns.begin;
-      b_ = with_b ? runs_[kCoefficients].read(p.format, p.b, first, count) : kZeros;
+      b_ = with_b ? runs_[kCoefficients].read(p.format, p.b, first_b, count) : kZeros;
     }
 
     template <class Reals>
@@ -157,14 +157,15 @@ struct ScanPass {
            (p.reset && boundary < p.steps && p.reset[position(p, boundary, row)]);
   }
 
+  // Takes one run through one step. The position begins at `in_a` in `p.a`.
   static FASTRNN_INLINE void step_forward(const ScanForward& p, Index step, Index row,
-                                          Range columns) {
+                                          Range columns, Index in_a) {
     const Index here = position(p, step, row), count = columns.size();
     const Index first = here * p.width + columns.begin, in_state = row * p.width + columns.begin;
     const bool closed = is_closed(p, step, row);
     float* const state = p.h_n + in_state;
     const float* const before = closed ? kZeros : step ? state : p.h0 + in_state;
-    const Inputs inputs(p, here, columns, true);
+    const Inputs inputs(p, in_a + columns.begin, first, columns, true);
     Run run;
     float* const out = run.write(p.format, p.out, first);
     float* const saved = kGated && p.states ? static_cast<float*>(p.states) + first : nullptr;
@@ -187,8 +188,9 @@ struct ScanPass {
     }
   }
 
+  // Takes one run back through one step. The position begins at `in_grad_a` in `p.grad_a`.
   static FASTRNN_INLINE void step_backward(const ScanBackward& p, Index step, Index row,
-                                           Range columns) {
+                                           Range columns, Index in_grad_a) {
     const Index here = position(p, step, row), count = columns.size();
     const Index first = here * p.width + columns.begin, in_state = row * p.width + columns.begin;
     const bool is_last = step == p.steps - 1, closed = p.closed[step * p.rows + row];
@@ -196,7 +198,7 @@ struct ScanPass {
     const bool has_later = !p.closed[(step + 1) * p.rows + row] && (!is_last || p.grad_h_n);
     const float* const later = !has_later ? kZeros : is_last ? p.grad_h_n + in_state : carry;
 
-    const Inputs inputs(p, here, columns, kGated);
+    const Inputs inputs(p, in_a(p, step, row) + columns.begin, first, columns, kGated);
     Run before_run, grad_out_run, grad_b_run, grad_a_runs[kCoefficients];
     const float* before = closed ? kZeros : p.h0 + in_state;
     if (step && !closed) {
@@ -207,7 +209,8 @@ struct ScanPass {
     float *const grad_b = grad_b_run.write(p.format, p.grad_b, first), *grad_a[kCoefficients];
     FASTRNN_UNROLL for (int i = 0; i < kCoefficients; ++i) {
       grad_a[i] = kFixed ? static_cast<float*>(p.grad_a) + in_state
-                         : grad_a_runs[i].write(p.format, p.grad_a, in_a(p, here, i, columns));
+                         : grad_a_runs[i].write(p.format, p.grad_a,
+                                                in_grad_a + i * p.width + columns.begin);
     }
     const float* const sums = is_last ? kZeros : grad_a[0];  // of a fixed scan's later steps
 
@@ -226,7 +229,7 @@ struct ScanPass {
     });
     grad_b_run.finish(p.format, p.grad_b, first, count);
     FASTRNN_UNROLL for (int i = 0; i < kCoefficients && !kFixed; ++i) {
-      grad_a_runs[i].finish(p.format, p.grad_a, in_a(p, here, i, columns), count);
+      grad_a_runs[i].finish(p.format, p.grad_a, in_grad_a + i * p.width + columns.begin, count);
     }
     if (step == 0 && closed) zero(carry, count);
   }
@@ -240,7 +243,7 @@ struct ScanPass {
     expect_sequence(p, p.format, p.out);
     if (kGated) expect_sequence(p, Format::kFloat32, p.states);
     return for_each_run(p, threads, [p](Index nth, Index row, Range columns) FASTRNN_INLINE_LAMBDA {
-      step_forward(p, nth, row, columns);
+      step_forward(p, nth, row, columns, in_a(p, nth, row));
     });
   }
 
@@ -248,27 +251,11 @@ struct ScanPass {
     expect_sequence(p, p.format, p.grad_b);
     if (!kFixed) expect_sequence(p, p.format, p.grad_a, kCoefficients);
     return for_each_run(p, threads, [p](Index nth, Index row, Range columns) FASTRNN_INLINE_LAMBDA {
-      step_backward(p, p.steps - 1 - nth, row, columns);
+      const Index step = p.steps - 1 - nth;
+      step_backward(p, step, row, columns, in_a(p, step, row));
     });
   }
 };
-
-template <class Problem>
-bool solve_scan(const Problem& p, int threads) {
-  switch (p.kind) {
-    case ScanKind::kScan:
-      return ScanPass<Scan>::solve(p, threads);
-    case ScanKind::kFixedScan:
-      return ScanPass<FixedScan>::solve(p, threads);
-    case ScanKind::kComplexScan:
-      return ScanPass<ComplexScan>::solve(p, threads);
-    case ScanKind::kFixedComplexScan:
-      return ScanPass<FixedComplexScan>::solve(p, threads);
-    case ScanKind::kMingru:
-      return ScanPass<Mingru>::solve(p, threads);
-  }
-  throw_unknown_cell("an unknown scan");
-}
 
 }  // namespace
 }  // namespace fastrnn::cpu

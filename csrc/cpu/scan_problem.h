@@ -9,8 +9,10 @@
 namespace fastrnn::cpu {
 
 // In the order of `SCANS` in fastrnn/_kernels/scan/contract.py.
-enum class ScanKind { kScan, kFixedScan, kComplexScan, kFixedComplexScan, kMingru };
+enum class ScanKind { kScan, kFixedScan, kComplexScan, kFixedComplexScan, kMingru, kMingruLayer };
 
+// A whole MinGRU layer is all float32. Its `a` and `grad_a` are the weights, [3 * W, W], and in its
+// `states` the sums follow every h, as [T, B, 3 * W] *.
 struct ScanLayer {
   ScanKind kind;
   Format format;  // of the arrays whose pointers are void

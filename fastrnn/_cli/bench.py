@@ -80,8 +80,9 @@ def _shape(name: str, device: torch.device) -> Shape:
 def _jobs(workload: Workload, device: torch.device) -> list[Job]:
     _, rows, steps, inputs, hidden, layers, backward = workload[:7]
     if kind := SCAN_LAYERS.get(workload.cell):
-        (width,) = kind(inputs, hidden, device="meta").state_sizes
-        return [scan_job(kind._SCAN, steps, rows, width, device, torch.float32, backward)]
+        layer = kind(inputs, hidden, device="meta")
+        scan, (width,) = layer._kind(steps, device, torch.float32), layer.state_sizes
+        return [scan_job(scan, steps, rows, width, device, torch.float32, backward)]
     cell, precision = workload.record.name, gpu.precision(device, torch.float32)
     sizes = [Sizes.of(cell, steps, rows, each, hidden) for each in (inputs, hidden)[:layers]]
     return [

@@ -83,8 +83,14 @@ class ScanLayer(Layer):
         """Runs one layer on `x` of width H. Returns its output and its final state."""
         raise NotImplementedError
 
-    def _scan(self, a: Tensor, b: Tensor, h: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:
-        return scan.run(self.backend, ScanCall(self._SCAN, self.batch_first, a, b, h, *masks))
+    def _kind(self, steps: int, device: torch.device, dtype: torch.dtype) -> str:
+        """Names the scan that serves such an input."""
+        return self._SCAN
+
+    def _scan(
+        self, kind: str, a: Tensor, b: Tensor, h: Tensor, masks: Masks
+    ) -> tuple[Tensor, Tensor]:
+        return scan.run(self.backend, ScanCall(kind, self.batch_first, a, b, h, *masks))
 
     def _unroll(
         self, x: Tensor, state: list[Tensor], done: Tensor | None, reset: Tensor | None

@@ -21,16 +21,18 @@ class ScanPlan:
         leading, dtype = shapes.positions(job.sizes, job.batch_first), job.dtype
         wide = torch.float32 if dtype in HALVES else dtype
         sequence, state, self._boundaries = (*leading, width), (rows, width), (steps + 1, rows)
-        each_step = (*leading, self._kind.coefficients * width), dtype
+        kind, sums = self._kind, self._kind.coefficients * width
+        a = (width,) if kind.fixed else (sums, width) if kind.projects else (*leading, sums)
+        self._states = (1 + kind.coefficients, *sequence) if kind.projects else sequence
         self.inputs = [
-            Expected("a", *(((width,), wide) if self._kind.fixed else each_step), required=True),
+            Expected("a", a, wide if kind.fixed else dtype, required=True),
             Expected("b", sequence, dtype, required=True),
             Expected("the state", state, wide, required=True),
             Expected("done", leading, torch.bool),
             Expected("reset", leading, torch.bool),
         ]
         self._incoming = [
-            Expected("the saved states", sequence, wide if self._kind.gated else dtype, True),
+            Expected("the saved states", self._states, wide if kind.gated else dtype, True),
             Expected("the saved boundaries", self._boundaries, torch.bool, required=True),
             Expected("grad_out", sequence, dtype, required=True),
             Expected("grad_h", state, wide),
@@ -48,7 +50,7 @@ class ScanPlan:
         call = self.checked(call)
         out, h_n, saved = _like(call.b), _like(call.h), Saved(None, None)
         if self.job.gradients:
-            states = call.h.new_empty(out.shape) if self._kind.gated else out
+            states = call.h.new_empty(self._states) if self._kind.gated else out
             saved = Saved(states, out.new_empty(self._boundaries, dtype=torch.bool))
         if self._launcher is not None:
             try:
@@ -71,6 +73,8 @@ class ScanPlan:
                 self._launcher.backward(call, Saved(states, closed), grad_out, grad_h, *grads)
             except Exception as error:
                 fail(error)
+        else:
+            grads[0].zero_()  # the sum over no rows
         return [grads[0].sum(0), *grads[1:]] if fixed else grads
 
 

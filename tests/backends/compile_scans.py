@@ -15,6 +15,8 @@ from benchmarks.static.recording import Gpu, launches_on
 from fastrnn._kernels.scan.contract import SCANS, scan_job
 from fastrnn._ops import scan, scan_check
 
+ON_A_GPU = {name: kind for name, kind in SCANS.items() if not kind.projects}
+
 
 def launches(backend, arch, kind, dtype):
     call, incoming = scan_check.draw(scan_job(kind, 20, 3, 6, torch.device("cpu"), dtype))
@@ -25,7 +27,7 @@ def launches(backend, arch, kind, dtype):
 
 
 def main(backend, arch, *dtypes):
-    for kind in SCANS:
+    for kind in ON_A_GPU:
         for dtype in dtypes:
             for launch in launches(backend, int(arch), kind, getattr(torch, dtype)):
                 used = sass.resources(launch.cubin)[launch.name] if launch.cubin else {}

@@ -36,6 +36,7 @@ each_scan = pytest.mark.parametrize(
 
 @on_all
 @each_scan
+@pytest.mark.slow_if_interpreted
 @settings(max_examples=settings().max_examples // 4)
 @given(data=st.data())
 def test_any_scan(backend, dtype, fixed, data):
@@ -59,7 +60,7 @@ def test_layers_equal_their_equations(backend, kind, sizes, batch_first, steps):
     assert_close(*layer_both_ways(layer, *draw_call(layer, steps, 3)))
 
 
-@on_all
+@pytest.mark.parametrize("backend", [pytest.param("reference", marks=pytest.mark.slow), *KERNELS])
 @pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize(("dtype", "fixed"), [(torch.float32, False), (torch.complex64, True)])
 def test_4096_steps(backend, dtype, fixed):
@@ -70,6 +71,7 @@ def test_4096_steps(backend, dtype, fixed):
 
 @on_all
 @each_layer
+@pytest.mark.slow_if_interpreted
 def test_single_steps_equal_a_training_pass(backend, kind):
     layer = kind(3, 8, 2, backend=backend, device=device_of(backend))
     x, h, masks = draw_call(layer, 5, 3)
@@ -84,7 +86,7 @@ def test_single_steps_equal_a_training_pass(backend, kind):
 
 @on_all
 @pytest.mark.parametrize("kind", [torch.float32, torch.complex64, *SCAN_LAYERS])
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("bad", [torch.nan, pytest.param(torch.inf, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore:invalid value")  # NumPy's, in Triton's interpreter
 def test_a_nan_stays_in_its_episode(backend, kind, bad):
     device, done = device_of(backend), torch.zeros(7, 2, dtype=torch.bool)
@@ -105,6 +107,7 @@ def test_a_nan_stays_in_its_episode(backend, kind, bad):
 
 
 @on_all
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2**-9), (torch.bfloat16, 2**-6)])
 def test_16_bits(backend, dtype, tolerance):
     found, expected = scan_both_ways(backend, draw_scan(6, 2, 21, dtype), draw_masks(6, 2))
@@ -160,6 +163,19 @@ def test_each_instruction_set_shares_rows_or_columns_among_threads(route, steps,
     assert_close(*layer_both_ways(layer, *draw_call(layer, steps // 3, rows)))
 
 
+@pytest.mark.cpu_code
+@pytest.mark.parametrize("route", cpu.INSTRUCTION_SETS)
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize(("steps", "rows", "width"), [(101, 3, 53), (3, 201, 37), (2, 1, 256)])
+def test_a_whole_mingru_layer_in_chunks_of_steps_or_rows(route, batch_first, steps, rows, width):
+    layer = fastrnn.MinGRU(width, width, batch_first=batch_first, backend=f"cpu/{route}")
+    x, hx, masks = draw_call(layer, steps, rows, rate=0.03)
+    found, expected = layer_both_ways(layer, x, hx, masks)
+    assert_close(found, expected)
+    with torch.no_grad():
+        assert torch.equal(layer(x, hx, *masks)[0], found["out"])
+
+
 @pytest.mark.parametrize("backend", ["cuda"])
 @pytest.mark.parametrize(("steps", "rows", "width"), [(70, 2, 9), (20, 3, 40), (9, 2, 70)])
 def test_the_runners_of_a_relay_hand_the_state_on(backend, steps, rows, width):
@@ -203,7 +219,8 @@ def test_a_graph_under_autocast_replays_with_new_masks(backend, kind):
     def call():
         with torch.autocast("cuda", torch.float16, cache_enabled=False):
             out, h = layer(x, hx, done)
-        return out, h, *torch.autograd.grad(out.sum() + h.sum(), list(layer.parameters()))
+        grads = torch.autograd.grad(out.sum() + h.sum(), list(layer.parameters()))
+        return out.detach(), h.detach(), *grads
 
     replay, results = meters.capture(call)
     done.copy_(other)

@@ -8,7 +8,7 @@ import triton
 from packaging.version import Version
 
 from fastrnn._kernels.cuda import nvrtc
-from fastrnn._kernels.scan.contract import SCANS
+from tests.backends.compile_scans import ON_A_GPU
 from tests.processes import python
 
 ARCHS = (80, 86, 89, 90, 100, 120)
@@ -30,7 +30,7 @@ def test_one_launch_each_way_and_no_spills(backend, arch, dtypes):
     # The gradient of a fixed `a` is a sum over rows, which torch makes.
     expected = [
         name
-        for kind, _ in itertools.product(SCANS.values(), dtypes.split())
+        for kind, _ in itertools.product(ON_A_GPU.values(), dtypes.split())
         for name in ("scan_forward", "scan_backward", *["sum"] * kind.fixed)
     ]
     assert [launch["kernel"] for launch in launches] == expected

@@ -61,7 +61,9 @@ def test_times_and_saves_an_elman_cell(word, cell, capsys):
     assert list(saved) == [f"{cell.upper()},B=3,T=4,I=2,H=5,float32"]
 
 
-@pytest.mark.parametrize(("word", "key"), [("MinGRU", "MINGRU,B=3,T=4,I=5,H=5"), ("lru", "H=10")])
+@pytest.mark.parametrize(
+    ("word", "key"), [("MinGRU", "MINGRU_LAYER,B=3,T=4,I=5,H=5"), ("lru", "H=10")]
+)
 def test_times_and_saves_a_scan_layer(word, key, tmp_path):
     shape, file = f"{word},B=3,T=4,I=2,H=5,layers=2,done=0.5", tmp_path / "out.json"
     assert main(["bench", "--shape", shape, "--json", str(file), "--save"]) == 0

@@ -16,12 +16,13 @@ from fastrnn._kernels.contract import Job, Sizes
 
 
 class Kind(NamedTuple):
-    """The constants of one struct of `csrc/scans.h`."""
+    """The form of a scan's arguments. `csrc/scans.h` has its arithmetic."""
 
-    coefficients: int = 1  # the values of `a` for one unit
+    coefficients: int = 1  # C: the values of `a` for one unit
     complex: bool = False
     fixed: bool = False  # every step and row has the same `a`
     gated: bool = False  # the output is not h, so forward saves h for backward
+    projects: bool = False  # `a` is the weights, and the kernel multiplies them with `b` itself
 
 
 SCANS = {
@@ -30,6 +31,7 @@ SCANS = {
     "complex_scan": Kind(complex=True),
     "fixed_complex_scan": Kind(complex=True, fixed=True),
     "mingru": Kind(coefficients=3, gated=True),
+    "mingru_layer": Kind(coefficients=3, gated=True, projects=True),  # for float32 on the CPU
 }
 
 
@@ -38,7 +40,7 @@ class ScanCall(NamedTuple):
 
     kind: str  # a key of `SCANS`
     batch_first: bool  # `a`, `b`, the masks, the output and their gradients are [B, T, ...] instead
-    a: Tensor  # [T, B, coefficients * W] in b's dtype; in a fixed scan, [W] in h's
+    a: Tensor  # [T, B, C * W] in b's dtype; if fixed, [W] in h's dtype; if weights, [C * W, W]
     b: Tensor  # [T, B, W]
     h: Tensor  # [B, W]
     done: Tensor | None = None  # [T, B], bool: the state is zero after this step
@@ -48,7 +50,9 @@ class ScanCall(NamedTuple):
 class Saved(NamedTuple):
     """What forward keeps for backward, whose call has no masks. None is not kept."""
 
-    states: Tensor | None  # [T, B, W]: every h. The output itself, or float32 in a gated scan
+    # [T, B, W]: every h. It is the output itself, or float32 in a gated scan. A kernel that makes
+    # the sums keeps them here too, in as many more such arrays as it has coefficients.
+    states: Tensor | None
     closed: Tensor | None  # [T + 1, B], bool: as `boundaries.py` describes
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastrnn import _native
@@ -11,6 +12,8 @@ from fastrnn._kernels.scan.contract import SCANS, Saved, ScanCall
 
 
 def routes_for(job: Job) -> list["_Route"]:
+    if SCANS[job.cell].projects and job.dtype != torch.float32:
+        return []
     return [_Route(name) for name in cpu.INSTRUCTION_SETS]
 
 

@@ -10,7 +10,7 @@ from fastrnn._kernels.contract import Job, addresses
 from fastrnn._kernels.cuda import card, programs
 from fastrnn._kernels.cuda.programs import Kernel, Program
 from fastrnn._kernels.gpu import ceil_div
-from fastrnn._kernels.scan.contract import Saved, ScanCall, resized, strides
+from fastrnn._kernels.scan.contract import SCANS, Saved, ScanCall, resized, strides
 
 _THREADS, _LEG = 256, 8  # as in scan.cu
 _MOST_RUNNERS = _THREADS // 32
@@ -18,7 +18,7 @@ _FULL = 1024  # threads on a multiprocessor, whose loads are enough to keep its 
 
 
 def routes_for(job: Job) -> list["_Relay"]:
-    return [_Relay()]
+    return [] if SCANS[job.cell].projects else [_Relay()]
 
 
 def kernels(job: Job) -> list[Kernel]:

@@ -12,7 +12,7 @@ def unroll(call: ScanCall) -> tuple[Tensor, Tensor]:
     kind, a, x = SCANS[call.kind], call.a.to(call.h.dtype), call.b.to(call.h.dtype)
     b, times = x, complex_product if kind.complex else torch.mul
     if kind.gated:
-        u, z, p = a.chunk(3, dim=-1)
+        u, z, p = (x @ a.T if kind.projects else a).chunk(3, dim=-1)
         a, b = 1 - z.sigmoid(), z.sigmoid() * torch.where(u >= 0, u + 0.5, u.sigmoid())
 
     def step(a_and_b: Tensor, state: State) -> Outputs:

@@ -16,7 +16,7 @@ _BLOCK = 32 * _WARPS  # a unit for each thread, which then holds all of a tile's
 
 
 def routes_for(job: Job) -> list["_Tiles"]:
-    return [_Tiles()]
+    return [] if SCANS[job.cell].projects else [_Tiles()]
 
 
 class _Tiles:
