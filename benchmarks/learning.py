@@ -1,13 +1,16 @@
 """What `fastrnn train` learns with its own settings: `python -m benchmarks.learning`.
 
-Each run is the command with a task, an agent, a budget and a seed. Results go to learning.json as
-they come, and a second call takes only the runs that are missing there.
+Each run is the command with a task, an agent, a cell, a budget and a seed. Results go to
+learning.json as they come, and a second call takes only the runs that are missing there. The
+locomotion tasks and Reacher need `pip install "gymnasium[mujoco]"`.
 """
 
 import argparse
 import contextlib
+import functools
 import hashlib
 import io
+import itertools
 import json
 import re
 import statistics
@@ -16,6 +19,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -27,67 +31,99 @@ from skrl.agents.torch import ppo
 
 from benchmarks import machine, tables
 from fastrnn import _cli
-from fastrnn._cli import episodes, folder
+from fastrnn._cli import episodes, folder, recipe
+from fastrnn._cli.settings import SECTION
 from fastrnn._files import write_whole
 from fastrnn.skrl._runner.agents import AGENTS
 
-OURS, NO_CELL, STOCK = ARMS = ("fastrnn", "no memory", "stock skrl")
+LSTM, NO_CELL, STOCK = "lstm", "none", "stock skrl"
+ARMS = (LSTM, "mingru", "lru", NO_CELL, STOCK)  # each but the last is a --cell
 
 
 class Row(NamedTuple):
     task: str
-    agent: str
+    recipe: str  # the one that the command takes for the task
     transitions: int
-    target: float | None  # None asks only for more than without memory
+    tuned: bool  # whether the task had a part in choosing the recipe
+    sees_reward: bool = True
+
+    @property
+    def agent(self) -> str:
+        return self.recipe.partition("-")[0]
+
+    @property
+    def title(self) -> str:
+        return self.task + ", reward unseen" * (not self.sees_reward) + "\\*" * self.tuned
+
+
+def _partly_observed(*names: str) -> dict[str, str]:
+    return {name[:-4] + " " + name[-4]: f"benchmarks.tasks:{name}" for name in names}
 
 
 ENVS = {
-    "Pendulum P": "benchmarks.tasks:PendulumP-v1",
-    "Pendulum V": "benchmarks.tasks:PendulumV-v1",
-    "CartPole P": "benchmarks.tasks:CartPoleP-v1",
     "built-in pendulum": None,
+    **_partly_observed("PendulumP-v1", "PendulumV-v1", "CartPoleP-v1", "AcrobotP-v1"),
+    **_partly_observed("HalfCheetahP-v5", "HopperP-v5", "Walker2dP-v5", "ReacherP-v5"),
     **{
         name: f"popgym:popgym-{name}Easy-v0"
         for name in ("MultiarmedBandit", "CountRecall", "MineSweeper", "RepeatPrevious")
     },
+    **{
+        f"RepeatPrevious {level}": f"popgym:popgym-RepeatPrevious{level}-v0"
+        for level in ("Medium", "Hard")
+    },
+    "coloured patch": "benchmarks.patch:Patch-v0",
 }
 ROWS = {
-    "pendulum-v-sac": Row("Pendulum V", "sac", 30_000, -200),
-    "pendulum-v-td3": Row("Pendulum V", "td3", 30_000, -200),
-    "pendulum-p-sac": Row("Pendulum P", "sac", 30_000, -200),
-    "pendulum-p-td3": Row("Pendulum P", "td3", 30_000, -200),
-    "pendulum-p-ddpg": Row("Pendulum P", "ddpg", 30_000, -200),
-    "pendulum-p-ppo": Row("Pendulum P", "ppo", 100_000, -200),
-    "pendulum-ppo": Row("built-in pendulum", "ppo", 262_144, -220),  # `make demo`
-    "bandit-ppo": Row("MultiarmedBandit", "ppo", 500_000, 0.5),
-    "count-ppo": Row("CountRecall", "ppo", 2_000_000, 0),
-    "mines-ppo": Row("MineSweeper", "ppo", 500_000, None),
-    "cartpole-ppo": Row("CartPole P", "ppo", 100_000, 475),
-    "repeat-ppo": Row("RepeatPrevious", "ppo", 1_000_000, 0.9),
+    "pendulum-v-sac": Row("Pendulum V", "sac", 30_000, True),
+    "pendulum-v-td3": Row("Pendulum V", "td3", 30_000, True),
+    "pendulum-p-sac": Row("Pendulum P", "sac", 30_000, False),
+    "pendulum-p-td3": Row("Pendulum P", "td3", 30_000, True),
+    "pendulum-p-ddpg": Row("Pendulum P", "ddpg", 30_000, False),
+    "pendulum-p-ppo": Row("Pendulum P", "ppo-control", 100_000, True),
+    "pendulum-ppo": Row("built-in pendulum", "ppo-control", 262_144, True),  # `make demo`
+    "cartpole-ppo": Row("CartPole P", "ppo-control", 100_000, True),
+    "acrobot-ppo": Row("Acrobot P", "ppo-control", 100_000, False),
+    "cheetah-sac": Row("HalfCheetah P", "sac", 100_000, False),
+    "cheetah-ppo": Row("HalfCheetah P", "ppo-control", 500_000, True),
+    "cheetah-unseen-ppo": Row("HalfCheetah P", "ppo-control", 500_000, True, sees_reward=False),
+    "hopper-ppo": Row("Hopper P", "ppo-control", 1_000_000, True),
+    "walker-ppo": Row("Walker2d P", "ppo-control", 500_000, False),
+    "reacher-ppo": Row("Reacher P", "ppo-control", 200_000, False),
+    "bandit-ppo": Row("MultiarmedBandit", "ppo", 500_000, True),
+    "count-ppo": Row("CountRecall", "ppo", 2_000_000, True),
+    "mines-ppo": Row("MineSweeper", "ppo", 500_000, False),
+    "repeat-ppo": Row("RepeatPrevious", "ppo", 1_000_000, False),
+    "repeat-medium-ppo": Row("RepeatPrevious Medium", "ppo", 5_000_000, True),
+    "repeat-hard-ppo": Row("RepeatPrevious Hard", "ppo", 15_000_000, True),
+    "patch-ppo": Row("coloured patch", "ppo", 60_000, True),
 }
 
 
-def settings_digest(name: str) -> str:
-    """Of the recipe that the command takes, so that no result outlives its settings."""
+def settings_digest(name: str, arm: str) -> str:
+    """Hashes the settings that the command takes, so that no result outlives them."""
     row = ROWS[name]
-    recipe = _cli.RECIPES / f"{row.agent}.yaml"
-    text = json.dumps([yaml.safe_load(recipe.read_text()), row.transitions], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+    path = _cli.RECIPES / f"{row.recipe}.yaml"
+    settings = [yaml.safe_load(path.read_text()), row.transitions, *recipe.changes_for(arm, path)]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def learn(name: str, arm: str, seed: int) -> dict[str, Any]:
-    task, agent, transitions, _ = ROWS[name]
-    flags = f"--agent {agent} --transitions {transitions} --seed {seed} --device cpu".split()
-    flags += ["--env", ENVS[task]] * bool(ENVS[task]) + ["--cell", "none"] * (arm == NO_CELL)
-    run = {"row": name, "arm": arm, "seed": seed, "settings": settings_digest(name)}
+    row = ROWS[name]
+    flags = f"--agent {row.agent} --transitions {row.transitions} --seed {seed}".split()
+    flags += ["--env", ENVS[row.task]] * bool(ENVS[row.task]) + ["--cell", arm] * (arm != STOCK)
+    flags += ["--device", "cpu"] + ["--set", f"{SECTION}.previous_reward=no"] * (
+        not row.sees_reward
+    )
+    run = {"row": name, "arm": arm, "seed": seed, "settings": settings_digest(name, arm)}
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()) as printed:
-        start = time.perf_counter()
+        start = time.process_time()
         with _stock_agent() if arm == STOCK else contextlib.nullcontext():
             if status := _cli.main(["train", *flags, "--out", out]):
                 sys.exit(status)  # it was interrupted
         if arm == STOCK:
             _cli.main(["eval", out, "--device", "cpu"])
-        seconds = round(time.perf_counter() - start)
+        seconds = round(time.process_time() - start)
         curve = [
             (at, round(value, 3)) for at, value in episodes.curve(Path(out, folder.EPISODES), 20)
         ]
@@ -112,34 +148,35 @@ def _stock_agent() -> Iterator[None]:
 
 def current_runs(path: Path) -> list[dict[str, Any]]:
     runs = json.loads(path.read_text())["runs"] if path.exists() else []
-    digests = {name: settings_digest(name) for name in {run["row"] for run in runs} & set(ROWS)}
-    return [run for run in runs if run["settings"] == digests.get(run["row"])]
+    digest = functools.cache(settings_digest)
+    return [r for r in runs if r["row"] in ROWS and r["settings"] == digest(r["row"], r["arm"])]
 
 
-def table(runs: list[dict[str, Any]], names: list[str], arms: tuple[str, ...] = ARMS[:2]) -> str:
-    """The median, then each seed; and the median time of our runs."""
+def table(runs: list[dict[str, Any]], names: list[str]) -> str:
+    """Formats a line for each task and cell: its scores, those with no memory, and its time."""
     lines = []
-    for name in names:
-        task, agent, transitions, target = ROWS[name]
-        own = sorted((run for run in runs if run["row"] == name), key=lambda run: run["seed"])
-        digits = 2 if "popgym" in str(ENVS[task]) else 0
-        cells = [
-            _scores([run["return"] for run in own if run["arm"] == arm], digits) for arm in arms
-        ]
-        times = [run["seconds"] for run in own if run["arm"] == OURS]
-        seconds = f"{statistics.median(times):.0f} s" if times else "-"
-        goal = f"above {NO_CELL}" if target is None else str(target)
-        seeds = ", ".join(str(run["seed"]) for run in own if run["arm"] == OURS) or "-"
-        lines.append([task, agent.upper(), f"{transitions:,}", goal, seeds, *cells, seconds])
-    return tables.markdown(
-        ["task", "agent", "transitions", "target", "seeds", *arms, "wall time"], lines
-    )
+    for name, arm in itertools.product(names, ARMS):
+        row = ROWS[name]
+        own, control = (
+            sorted(
+                (r for r in runs if (r["row"], r["arm"]) == (name, each)), key=itemgetter("seed")
+            )
+            for each in (arm, NO_CELL)
+        )
+        if own and arm != NO_CELL:
+            digits = 2 if all(abs(run["return"]) <= 1 for run in own) else 0
+            scores = (_scores([run["return"] for run in each], digits) for each in (own, control))
+            seconds = statistics.median(run["seconds"] for run in own)
+            training = f"{row.agent.upper()}, {arm}, {row.transitions:,}"
+            lines.append([row.title, training, *scores, f"{seconds:.0f}"])
+    header = ["task", "agent, cell, transitions", "score", "no memory", "seconds"]
+    return tables.markdown(header, lines, text_columns=2)
 
 
 def _scores(scores: list[float], digits: int) -> str:
     each = ", ".join(f"{score:.{digits}f}" for score in scores)
     if len(scores) < 3:
-        return each or "not run"
+        return each or "-"
     return f"**{statistics.median(scores):.{digits}f}** ({each})"
 
 
@@ -154,7 +191,7 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
         colour = f"C{ARMS.index(run['arm'])}"
         (lines[run["arm"]],) = panels[run["row"]].plot(at / 1000, value, color=colour, linewidth=1)
     for name, axes in panels.items():
-        axes.set_title(f"{ROWS[name].task}, {ROWS[name].agent.upper()}")
+        axes.set_title(f"{ROWS[name].title}, {ROWS[name].agent.upper()}".replace("\\*", ""))
         axes.set_xlabel("thousand transitions")
         axes.grid(alpha=0.3)
     figure.supylabel("mean return while exploring")
@@ -166,7 +203,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--tasks", nargs="+", choices=ROWS, default=list(ROWS))
-    add("--arms", nargs="+", choices=ARMS, default=ARMS[:2])
+    add("--arms", nargs="+", choices=ARMS, default=[LSTM, NO_CELL])
     add("--seeds", nargs="+", type=int, default=[40, 41, 42])
     add("--out", type=Path, default=Path("runs", "learning"), help="processes may share one")
     options = parser.parse_args(arguments)
@@ -176,13 +213,13 @@ def main(arguments: list[str] | None = None) -> None:
     for job in jobs:
         done = {(run["row"], run["arm"], run["seed"]) for run in current_runs(path)}
         if job not in done and (job[1] != STOCK or ROWS[job[0]].agent == "ppo"):
-            run = learn(*job)
+            run = learn(*job) | {"commit": described["commit"]}
             print(*job, run["return"], f"{run['seconds']} s", flush=True)
             results = {"machine": described, "runs": [*current_runs(path), run]}
             write_whole(path, f"{json.dumps(results)}\n".encode())
     if runs := current_runs(path):
         plot(runs, options.out / "learning.png")
-    print(f"\n{table(runs, options.tasks, tuple(options.arms))}\n\nresults in {options.out}")
+    print(f"\n{table(runs, options.tasks)}\n\nresults in {options.out}")
 
 
 if __name__ == "__main__":

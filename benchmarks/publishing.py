@@ -68,8 +68,11 @@ def _learning(results: Results) -> str:
     table = learning.table(
         runs, [row for row in learning.ROWS if any(r["row"] == row for r in runs)]
     )
-    seeds = ", ".join(map(str, sorted({run["seed"] for run in runs})))
-    return f"{table}\n\nThe seeds are {seeds}. {_machine(results)}"
+    seeds, commits = (
+        ", ".join(map(str, sorted({run[key] for run in runs}))) for key in ("seed", "commit")
+    )
+    machine = _machine({"machine": results["machine"] | {"commit": commits}})
+    return f"{table}\n\nThe seeds are {seeds}. {machine}"
 
 
 def _gpu(root: Path) -> str:

@@ -13,7 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastrnn._cli import EPISODES, RECIPES, checkpoints, folder, overrides, plot, refusing, tasks
+from fastrnn._cli import (
+    EPISODES,
+    RECIPES,
+    checkpoints,
+    folder,
+    overrides,
+    plot,
+    recipe,
+    refusing,
+    tasks,
+)
 from fastrnn._cli.dashboards import wandb_module
 from fastrnn._cli.eval import report
 from fastrnn._cli.settings import SECTION, Settings
@@ -153,10 +163,13 @@ def _new_settings(
     settings = Settings(config or RECIPES / f"{agent or 'ppo'}.yaml", changes)
     if agent and agent.upper() != settings.agent:
         raise ValueError(f"--agent is {agent}, but {config} is for {settings.agent}: leave one out")
-    if cell and cell != settings.cell:
-        settings.set_cell(cell)
-    settings.set_budget(transitions, timesteps)
     with contextlib.closing(tasks.bare(settings.own["env"], settings.own["env_kwargs"])) as task:
+        if not config:
+            path = recipe.path_for(settings.agent.lower(), task)
+            settings = Settings(path, [*recipe.changes_for(cell, path), *changes])
+        if cell and cell != settings.cell:
+            settings.set_cell(cell)
+        settings.set_budget(transitions, timesteps)
         settings.fit_to(task)
     return settings
 

@@ -8,7 +8,9 @@ from tests.processes import ROOT
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setitem(learning.ROWS, "cartpole-ppo", learning.Row("CartPole P", "ppo", 1024, 475))
+    monkeypatch.setitem(
+        learning.ROWS, "cartpole-ppo", learning.Row("CartPole P", "ppo-control", 1024, True)
+    )
     for module in ("", ".train"):
         monkeypatch.setattr(f"fastrnn._cli{module}.EPISODES", 2)
 
@@ -19,12 +21,14 @@ def test_every_arm_runs_once_for_the_settings_that_it_has(brief, monkeypatch, tm
     runs = json.loads((tmp_path / "learning.json").read_text())["runs"]
     assert [run["arm"] for run in runs] == list(learning.ARMS)
     assert all(run["curve"] and run["return"] >= 8 for run in runs)  # the pole's quickest fall
-    assert "not run" not in capsys.readouterr().out
+    assert capsys.readouterr().out.count("| CartPole P") == len(learning.ARMS) - 1
     assert (tmp_path / "learning.png").stat().st_size
 
     monkeypatch.setattr(learning, "learn", None)
     learning.main(flags)
-    monkeypatch.setitem(learning.ROWS, "cartpole-ppo", learning.Row("CartPole P", "ppo", 2048, 475))
+    monkeypatch.setitem(
+        learning.ROWS, "cartpole-ppo", learning.Row("CartPole P", "ppo-control", 2048, True)
+    )
     assert not learning.current_runs(tmp_path / "learning.json")
 
 

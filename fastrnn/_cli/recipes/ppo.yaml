@@ -1,4 +1,5 @@
-# `fastrnn train --agent ppo`. Edit a copy, and give it to --config.
+# `fastrnn train --agent ppo`, for discrete actions on symbols or images; ppo-control.yaml serves the
+# other tasks. Edit a copy, and give it to --config.
 x-fastrnn:
   num_envs: auto
   previous_action: True
@@ -33,13 +34,13 @@ agent:
   learning_epochs: 6
   mini_batches: 8
   discount_factor: 0.98
-  gae_lambda: 0.5
+  gae_lambda: 0.5  # a low one learns quickly from noisy rewards, and a high one from late ones
   time_limit_bootstrap: True
   learning_rate: 2.0e-03
   ratio_clip: 0.2
   value_clip: 0
   value_loss_scale: 1.0
-  entropy_loss_scale: 0.04
+  entropy_loss_scale: 0.04  # with less, a bandit's likeliest action stays with a poor arm
   observation_preprocessor: RunningStandardScaler
   value_preprocessor: RunningStandardScaler
 

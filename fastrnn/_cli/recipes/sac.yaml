@@ -1,7 +1,7 @@
 # `fastrnn train --agent sac`. Edit a copy, and give it to --config.
 x-fastrnn:
   num_envs: 10
-  previous_action: True
+  previous_action: True  # with the reward, it tells a pendulum's angle from its velocity
   previous_reward: True
   decay_learning_rate: True
 
@@ -19,7 +19,7 @@ models:
         activations: relu
       - name: net
         input: history
-        layers: [64, layer_norm, 64, layer_norm]
+        layers: [64, layer_norm, 64, layer_norm]  # with the norms, it needs fewer updates
         activations: [null, relu, null, relu]
     output: ACTIONS
   critic_1: &critic
@@ -45,7 +45,7 @@ agent:
   batch_size: 24  # sequences
   gradient_steps: 1
   learning_starts: 100
-  discount_factor: 0.96
+  discount_factor: 0.96  # for actions that pay within some tens of steps
   time_limit_bootstrap: True
   polyak: 0.03
   learning_rate: 4.0e-03

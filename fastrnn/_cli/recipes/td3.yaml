@@ -1,6 +1,6 @@
 # `fastrnn train --agent td3`. Edit a copy, and give it to --config.
 x-fastrnn:
-  num_envs: 6
+  num_envs: 6  # each step of them all is one update, and TD3 needs more updates than SAC
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
@@ -19,7 +19,7 @@ models:
         activations: relu
       - name: net
         input: history
-        layers: [64, 64]
+        layers: [64, 64]  # layer norm, which helps SAC, does harm here
         activations: relu
     output: ACTIONS
   target_policy: *policy
