@@ -34,7 +34,7 @@ class Layer(nn.Module):
         name, sizes = type(self).__name__, self.state_sizes
         state = None if hx is None else arguments.unpack_state(name, len(sizes), hx)
         x, state, done, reset = arguments.batched(name, input, state, done, reset, self.batch_first)
-        if not x.shape[int(self.batch_first)]:
+        if x.shape[int(self.batch_first)] == 0:
             raise ValueError(f"expected at least one step, found an input of {list(input.shape)}")
         rows = x.shape[int(not self.batch_first)]
         if state is None:  # an input of tokens does not tell the dtype

@@ -13,6 +13,8 @@ from fastrnn._kernels.triton.kernels.scan import scan_backward, scan_forward
 _STEPS, _GATED_STEPS = 8, 4  # in a tile; more would spill registers
 _WARPS = 2
 _BLOCK = 32 * _WARPS  # a unit for each thread, which then holds all of a tile's steps
+# Left to choose, ptxas spills a few registers to fit one more block on a multiprocessor.
+_OPTIONS = {"num_warps": _WARPS, "maxnreg": 255}
 
 
 def routes_for(job: Job) -> list["_Tiles"]:
@@ -65,4 +67,4 @@ class _Launcher:
         gpu.ensure_context(call.b)
         with torch.cuda.device_of(call.b):
             arguments = call.a, call.b, call.h, *rest, *self._sizes, *self._constants
-            kernel[self._grid](*arguments, num_warps=_WARPS)
+            kernel[self._grid](*arguments, **_OPTIONS)

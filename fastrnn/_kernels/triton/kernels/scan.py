@@ -135,8 +135,8 @@ def scan_backward(
 ):  # fmt: skip
     number, row, column, inside = own_units(rows, width, COMPLEX, BLOCK)
     nth = tl.arange(0, STEPS)[:, None]
-    is_open = tl.load(closed + steps.to(tl.int64) * rows + row, inside, 1) == 0
-    later_real, later_imag = get_pair(grad_h_n + number, is_open & (has_grad_h_n != 0), COMPLEX)
+    goes_on = tl.load(closed + steps.to(tl.int64) * rows + row, inside, 1) == 0
+    later_real, later_imag = get_pair(grad_h_n + number, goes_on & (has_grad_h_n != 0), COMPLEX)
     h_real, h_imag = get_pair(h_0 + number, inside, COMPLEX)
     sum_real, sum_imag = tl.zeros_like(h_real), tl.zeros_like(h_real)
     if FIXED:
@@ -147,11 +147,11 @@ def scan_backward(
         step = last - nth.to(tl.int64)
         position, exists = step * step_stride + row * row_stride, inside & (step >= 0)
         at = position * width + column
-        is_closed = tl.load(closed + step * rows + row, exists, 1) != 0
+        is_open = tl.load(closed + step * rows + row, exists, 1) == 0
         earlier = states + (position - step_stride) * width + column
         before_real, before_imag = get_pair(earlier, exists & (step > 0), COMPLEX)
-        before_real = tl.where(is_closed, 0.0, tl.where(step > 0, before_real, h_real))
-        before_imag = tl.where(is_closed, 0.0, tl.where(step > 0, before_imag, h_imag))
+        before_real = tl.where(is_open, tl.where(step > 0, before_real, h_real), 0.0)
+        before_imag = tl.where(is_open, tl.where(step > 0, before_imag, h_imag), 0.0)
         grad_real, grad_imag = get_pair(grad_out + at, exists, COMPLEX)
         if GATED:
             in_a, x = position * width * 3 + column, get(b + at, exists)
@@ -169,7 +169,7 @@ def scan_backward(
             grad_real = tl.where(nth == i, grad_real + later_real, grad_real)
             grad_imag = tl.where(nth == i, grad_imag + later_imag, grad_imag)
             real, imag = product(a_real, -a_imag, grad_real, grad_imag, COMPLEX)
-            passes = (nth == i) & ~is_closed
+            passes = (nth == i) & is_open
             later_real = tl.where(last >= i, line(real, passes), later_real)
             later_imag = tl.where(last >= i, line(imag, passes), later_imag)
 
