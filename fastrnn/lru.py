@@ -11,8 +11,8 @@ from fastrnn._layers.scan_layer import Masks, ScanLayer
 
 __all__ = ["LRU"]
 
-# The least and greatest initial |lambda|, which keep an input for 33 to 200 steps. With phases all
-# round the half circle, the units are a Fourier basis that tells each of those steps from the next.
+# The least and the greatest initial |lambda|, whose time constants are 33 and 200 steps. The phases
+# cover the half circle, so that the units can tell an input of any such age from its neighbours.
 _RING = 0.97, 0.995
 _PHASES = 1e-3, math.pi  # a phase is learnt as its logarithm, so it cannot be zero
 
@@ -72,9 +72,10 @@ class LRU(ScanLayer):
         wide = torch.promote_types(nu.dtype, torch.float32)  # 16 bits would round 0.999 to 1
         radius, phase = (-nu.to(wide).exp()).exp(), theta.to(wide).exp()
         decay = side_by_side(radius * phase.cos(), radius * phase.sin())
-        gamma = log_gamma.exp().repeat_interleave(2)
+        gamma = log_gamma.exp()
+        gamma = side_by_side(gamma, gamma)
         x = gelu(x) if index else x
-        if x.shape[int(self.batch_first)] == 1:  # where B x has fewer numbers to scale than B
+        if x.shape[int(self.batch_first)] == 1:  # one step's B x has fewer numbers to scale than B
             drive = (sums := linear(x, b)) * gamma.to(sums.dtype)
         else:
             drive = linear(x, gamma.unsqueeze(1) * b)

@@ -20,8 +20,20 @@ Pair = tuple[Tensor, Tensor]
 class LSTM(TorchLayer, nn.LSTM):
     """`torch.nn.LSTM`, whose state never crosses an episode boundary.
 
-    It takes torch's arguments and the keyword `backend`: `"auto"`, or the name of the one backend
-    that may serve its calls. Parameters and `state_dict` are torch's.
+    Its parameters, initial values and `state_dict` are torch's, and so are its results when it is
+    given no mask.
+
+    Args:
+        *args: those of `torch.nn.LSTM`, such as `input_size` and `hidden_size`.
+        backend: `"auto"`, or the name of the one backend that may serve its calls.
+        **kwargs: those of `torch.nn.LSTM`, such as `num_layers` and `batch_first`.
+
+    Example:
+        >>> import torch, fastrnn
+        >>> lstm = fastrnn.LSTM(6, 32)
+        >>> out, (h, c) = lstm(torch.randn(16, 4, 6), done=torch.rand(16, 4) < 0.1)
+        >>> out.shape, h.shape
+        (torch.Size([16, 4, 32]), torch.Size([1, 4, 32]))
     """
 
     @overload
@@ -37,11 +49,20 @@ class LSTM(TorchLayer, nn.LSTM):
     ) -> tuple[PackedSequence, Pair]: ...
 
     def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
-        """Runs torch's `forward`, with two optional masks shaped like `input` without its features.
+        """Runs the layer over a sequence, and zeroes the state at each episode boundary.
 
-        `done[t]` says that an episode ended with step t, and `reset[t]` that step t starts one.
-        State that would pass from one episode to the next is zero instead: so `reset[0]` drops
-        `hx`, and `done[T - 1]` zeroes the state returned.
+        A mask is shaped like `input` without its features, and may have a last axis of 1. It may be
+        bool, integer or floating. Either mask may be given, or both.
+
+        Args:
+            input: `[T, B, I]`; or `[B, T, I]` under `batch_first`; or `[T, I]` for one sequence.
+            hx: the initial `(h, c)`, each `[layers * directions, B, H]`, or None for zeros.
+            done: non-zero where an episode ended with that step. `done[T - 1]` zeroes the final
+                state.
+            reset: non-zero where that step starts an episode. `reset[0]` drops `hx`.
+
+        Returns:
+            The output, `[T, B, directions * H]` in the input's layout, and the final `(h, c)`.
         """
         if not torch.jit.is_scripting():
             return self._run(input, hx, done, reset)
@@ -52,7 +73,17 @@ class LSTM(TorchLayer, nn.LSTM):
 
 
 class GRU(TorchLayer, nn.GRU):
-    """`torch.nn.GRU`, whose state never crosses an episode boundary. See `LSTM`."""
+    """`torch.nn.GRU`, whose state never crosses an episode boundary.
+
+    It takes torch's arguments and the keyword `backend`, as `LSTM` does.
+
+    Example:
+        >>> import torch, fastrnn
+        >>> gru = fastrnn.GRU(6, 32, batch_first=True)
+        >>> out, h = gru(torch.randn(4, 16, 6), done=torch.rand(4, 16) < 0.1)
+        >>> out.shape, h.shape
+        (torch.Size([4, 16, 32]), torch.Size([1, 4, 32]))
+    """
 
     @overload
     @overload_method
@@ -67,7 +98,7 @@ class GRU(TorchLayer, nn.GRU):
     ) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
-        """See `LSTM.forward`."""
+        """Runs the layer as `LSTM.forward` does, with one tensor `h` as the state."""
         if not torch.jit.is_scripting():
             return self._run(input, hx, done, reset)
         elif isinstance(input, PackedSequence):
@@ -77,7 +108,17 @@ class GRU(TorchLayer, nn.GRU):
 
 
 class RNN(TorchLayer, nn.RNN):
-    """`torch.nn.RNN`, whose state never crosses an episode boundary. See `LSTM`."""
+    """`torch.nn.RNN`, whose state never crosses an episode boundary.
+
+    It takes torch's arguments and the keyword `backend`, as `LSTM` does.
+
+    Example:
+        >>> import torch, fastrnn
+        >>> rnn = fastrnn.RNN(6, 32, nonlinearity="relu")
+        >>> out, h = rnn(torch.randn(16, 4, 6), reset=torch.rand(16, 4) < 0.1)
+        >>> out.shape, h.shape
+        (torch.Size([16, 4, 32]), torch.Size([1, 4, 32]))
+    """
 
     @overload
     @overload_method
@@ -92,7 +133,7 @@ class RNN(TorchLayer, nn.RNN):
     ) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(self, input: Any, hx: Any = None, done: Any = None, reset: Any = None) -> Any:
-        """See `LSTM.forward`."""
+        """Runs the layer as `LSTM.forward` does, with one tensor `h` as the state."""
         if not torch.jit.is_scripting():
             return self._run(input, hx, done, reset)
         elif isinstance(input, PackedSequence):

@@ -43,7 +43,7 @@ def ours(backend: str) -> Arm:
     return Arm(prepare, backend)
 
 
-def _call(layer: nn.RNNBase, x: Tensor, state: State, **masks: Tensor) -> tuple[Tensor, State]:
+def _call(layer: nn.Module, x: Tensor, state: State, **masks: Tensor) -> tuple[Tensor, State]:
     if len(state) == 2:
         out, state = layer(x, state, **masks)
         return out, state
@@ -63,7 +63,7 @@ def _in_pieces(layer: nn.RNNBase, x: Tensor, state: State, done: Tensor, cuts: l
 
 
 def plain(layer: nn.RNNBase, done: Tensor) -> Forward:
-    """No resets, so less work than any other: cuDNN on a GPU."""
+    """Calls the layer once, with no resets, which is less work. On a GPU, torch calls cuDNN."""
     return lambda x, state: _call(layer, x, state)[0]
 
 
@@ -78,12 +78,12 @@ def segment_loop(layer: nn.RNNBase, done: Tensor) -> Forward:
 
 
 def step_loop(layer: nn.RNNBase, done: Tensor) -> Forward:
-    """One call a step, as CleanRL and sb3-contrib do."""
+    """Calls the layer once for each step, as CleanRL and sb3-contrib do."""
     return lambda x, state: _in_pieces(layer, x, state, done, list(range(1, len(x))))
 
 
 def split_and_pad(layer: nn.RNNBase, done: Tensor) -> Forward:
-    """Each episode is a padded row of one call, as in rsl_rl. Finding the episodes is not timed."""
+    """Pads each episode into a row of its own, as rsl_rl does. Finding them is not timed."""
     steps, rows = done.shape
     starts = torch.cat([torch.ones_like(done[:1]), done[:-1]])
     step = torch.arange(steps, device=done.device)[:, None]

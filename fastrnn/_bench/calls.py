@@ -16,7 +16,7 @@ PRECISIONS = {"tf32": 5e-3, "float32": 1e-4, "bfloat16": 5e-2}
 
 
 class Case:
-    """The numbers that every arm gets.
+    """The layer and the inputs that every arm of a workload is given.
 
     They are drawn on the CPU, since a graph capture that fails leaves a GPU's generator unusable.
     """
@@ -41,7 +41,7 @@ class Case:
         self._expected: dict[bool, list[Tensor]] = {}
 
     def expected(self, resets: bool) -> list[Tensor]:
-        """What the reference gives in float64."""
+        """Returns the reference's output and gradients, in float64."""
         resets = resets and bool(self.done[:-1].any())  # the last step's changes no output
         if resets not in self._expected:
             reference = ours("reference")._replace(resets=resets)
@@ -50,7 +50,7 @@ class Case:
 
 
 class ArmCall:
-    """Gives the output, then the gradients of the input and the weights."""
+    """One arm on one case. A call returns the output, then the input's and weights' gradients."""
 
     def __init__(self, case: Case, arm: Arm, dtype: torch.dtype | None = None) -> None:
         self.case, self.arm, self.backward = case, arm, case.workload.backward
@@ -72,7 +72,7 @@ class ArmCall:
         return [out.detach(), *torch.autograd.grad(out, self.leaves, self.grad)]
 
     def error(self, results: list[Tensor]) -> float:
-        """The worst relative error among the results, or NaN.
+        """Returns the worst relative error among the results, or NaN.
 
         A ReLU's gradients are left out: a sum that rounds across zero changes them in any arm.
         """

@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 
 def wall_seconds(function: Callable[[], object], device: str) -> float:
-    """Until the device has finished too."""
+    """Times one call, until the device has finished it."""
     wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -28,7 +28,7 @@ def wall_seconds(function: Callable[[], object], device: str) -> float:
 
 
 def device_seconds(replay: Callable[[], object], seconds: float) -> float:
-    """A replay's time by the GPU's own clock, measured for about `seconds`."""
+    """Times a graph's replay by the GPU's own clock, repeating it for about `seconds`."""
 
     def mean(count: int) -> float:
         event: Any = torch.cuda.Event
@@ -46,7 +46,7 @@ def device_seconds(replay: Callable[[], object], seconds: float) -> float:
 
 
 def capture(function: Callable[[], _Result]) -> tuple[Callable[[], None], _Result]:
-    """A CUDA graph's replay, and the results that it writes."""
+    """Captures a function as a CUDA graph. Returns its replay, and the results that it writes."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     gc.collect()  # an earlier graph that was freed during the capture would break it
     torch.cuda.synchronize()
@@ -60,7 +60,7 @@ def capture(function: Callable[[], _Result]) -> tuple[Callable[[], None], _Resul
 
 @contextlib.contextmanager
 def peak_memory(device: str) -> Iterator[list[int]]:
-    """Leaves in the list the most bytes that were in use beyond those at the start.
+    """Yields a list, which then receives the block's peak memory in bytes above its start.
 
     On the CPU that is resident memory, so it counts what libraries allocate behind torch's back.
     It needs Linux and glibc, or the list stays empty.

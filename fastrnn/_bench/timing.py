@@ -29,7 +29,7 @@ class Timer:
         self.first_seconds = 0.0
 
     def warm_up(self) -> Any:
-        """Returns what the function does."""
+        """Calls the function once, measures its peak memory, and returns its result."""
         results: list[object] = []
         with meters.peak_memory(self.device) as self.peak:
             seconds = meters.wall_seconds(lambda: results.append(self.function()), self.device)
@@ -37,7 +37,7 @@ class Timer:
         return results[0]
 
     def take_turn(self, turn: int, seconds: float, limit: float) -> None:
-        """One turn of `seconds`, unless it would take all the turns beyond `limit`."""
+        """Times calls for `seconds`, unless this turn would take the total past `limit`."""
         if self.first_seconds > _ONCE_ABOVE or (turn and (turn + 1) * min(self.times) > limit):
             return
         spent = 0.0
@@ -62,7 +62,7 @@ class Timer:
 
 
 def take_turns(timers: list[Timer], seconds: float, round_limit: float = ROUND_LIMIT) -> None:
-    """Gives each timer `seconds` in all, or a call in each round if that is more."""
+    """Times each function for `seconds` in all, and at least once in each round."""
     rounds = max(_FEWEST_ROUNDS, round(seconds / _LONGEST_TURN))
     for turn in range(rounds):
         for timer in timers:
@@ -103,7 +103,7 @@ def compare(
 
 
 def cause(failure: BaseException) -> str:
-    """In one line."""
+    """Describes an exception in one line."""
     return f"{type(failure).__name__}: {failure}".splitlines()[0]
 
 

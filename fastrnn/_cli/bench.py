@@ -1,4 +1,4 @@
-"""`fastrnn bench`: every route beside torch's layer and the loops that reset it."""
+"""`fastrnn bench` times every route beside torch's layer and the loops that reset it."""
 
 import json
 import tempfile
@@ -28,7 +28,8 @@ over plain  the speed over torch's layer with no resets (for MinGRU and LRU, a l
 over loops  the speed over the fastest baseline that resets
 error       the worst relative error of the output and the gradients, against float64
 device, ms  on a GPU, the time of the call's replay as a CUDA graph
-auto marks the route that backend="auto" takes."""
+auto        the route that backend="auto" takes
+fastest     the route with the least wall time plus, on a GPU, device time"""
 
 
 class Shape(NamedTuple):
@@ -117,7 +118,7 @@ def _check_saving() -> None:
 
 
 def _measure(shape: Shape, seconds: float) -> Row:
-    """Each arm's figures, and the names of the fastest route and of the one that "auto" takes."""
+    """Times a shape's arms, and names the fastest route and the one that "auto" takes."""
     first = shape.jobs[0]
     backends = choice.backends_for(first.device)
     offered = [

@@ -1,4 +1,4 @@
-"""`Layer`, the base of every layer: all that the mixin, the agents and the exporter know of one."""
+"""`Layer`, the base of every layer. The mixin, the agents and the exporter use only this class."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from fastrnn._layers import arguments
 class Layer(nn.Module):
     """A recurrent layer that takes `done` and `reset`.
 
-    A subclass sets the attributes below, and writes `_unroll`. The layers that torch has too write
-    a `forward` of their own in its place.
+    A subclass sets the attributes below, and writes `_unroll`. `LSTM`, `GRU` and `RNN` write a
+    `forward` of their own instead.
     """
 
     backend: str
@@ -73,5 +73,5 @@ class Layer(nn.Module):
         )
 
     def _as_node(self, x: Any, *rest: Any) -> Any:
-        """Records the call as one node of `torch.fx`, which does so unasked only for torch's."""
+        """Records the call as one node, as `torch.fx` does by itself for torch's layers."""
         return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x, *rest), {})

@@ -12,14 +12,32 @@ from fastrnn._layers.base import Layer
 
 
 class Recurrent(Layer):
-    """Makes a recurrent layer of one step in plain torch. A subclass writes `step`.
+    """The base of a recurrent layer whose step you write in plain torch, as the method `step`.
 
     The layer is called as fastrnn's others are, `layer(input, hx, done, reset)`, under the same
     mask rule. Its state is one tensor `[1, B, S]`, or a tuple where it has several parts.
 
+    The steps run in a Python loop, at about the speed of a loop over `nn.GRUCell`. `torch.fx`
+    records the layer as one node. `torch.compile`, `torch.export` and a trace unroll it for the
+    example's T, and `torch.jit.script` refuses it. Under the skrl mixin, compile it in place, with
+    `layer.compile()`.
+
     Args:
         state_sizes: the width S of each part of the state, such as `[hidden]`.
         batch_first: whether the input, the masks and the output are `[B, T, ...]`.
+
+    Example:
+        >>> import torch, fastrnn
+        >>> class Leaky(fastrnn.Recurrent):
+        ...     def __init__(self, inputs, hidden):
+        ...         super().__init__(state_sizes=[hidden])
+        ...         self.linear = torch.nn.Linear(inputs, hidden)
+        ...     def step(self, x, state):
+        ...         h = 0.9 * state[0] + 0.1 * self.linear(x)
+        ...         return h, [h]
+        >>> out, h = Leaky(6, 32)(torch.randn(16, 4, 6), done=torch.rand(16, 4) < 0.1)
+        >>> out.shape, h.shape
+        (torch.Size([16, 4, 32]), torch.Size([1, 4, 32]))
     """
 
     backend, bidirectional, state_layers = "reference", False, 1
@@ -37,7 +55,15 @@ class Recurrent(Layer):
         self.state_sizes, self.batch_first = sizes, batch_first
 
     def step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Takes `x` of `[B, I]` and a state of `[B, S]` each. Returns the output and the state."""
+        """Computes one step. It must treat each row by itself, with no BatchNorm or dropout.
+
+        Args:
+            x: the step's input, `[B, I]`.
+            state: a list with a tensor of `[B, S]` for each S in `state_sizes`.
+
+        Returns:
+            The output, of B rows and any width, and the new state as such a list.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define step(self, x, state)")
 
     def _unroll(

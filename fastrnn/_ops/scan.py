@@ -70,7 +70,7 @@ def _run_traced(backend: str, call: ScanCall, gradients: bool) -> tuple[Tensor, 
         return reference.unroll(call)
     if gradients:  # Dynamo refuses a tensor that is given twice
         views = [tensor.view_as(tensor) for tensor in fields[2:5]]
-        return _Scan.apply(None, name, *fields[:2], *views, *fields[5:])  # type: ignore[no-any-return, no-untyped-call]
+        return _Scan.apply(None, name, *fields[:2], *views, *fields[5:])  # type: ignore[no-any-return]
     out, h_n = _forward_op(name, False, *fields)
     return out, h_n
 
