@@ -22,7 +22,8 @@ ACROSS_SKRL := tests/skrl/models tests/cli/test_stored.py \
     $(patsubst %,tests/skrl/test_%.py,environments evaluation previous_step) \
     $(patsubst %,tests/skrl/agents/test_%.py,agents checkpoints deterministic ppo sac time_limits) \
     $(patsubst %,tests/skrl/runner/test_%.py,configuration deterministic runner)
-COMPILES := tests/backends/cuda/test_compiles.py tests/backends/test_triton_compiles.py
+COMPILES := tests/backends/cuda/test_compiles.py tests/backends/test_triton_compiles.py \
+  tests/backends/test_scan_compiles.py
 # Later releases want torch 2.8 or 2.11, and pip gives up before it finds these.
 FOR_OLD_TORCH := 'sb3-contrib<2.9' 'tensordict<0.15'
 # Workers share the cores, so an idle thread must not spin.
