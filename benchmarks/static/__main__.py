@@ -15,7 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.static", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="write the counted CUBINs there")
-    parser.add_argument("--backend", default="auto", help="or cuda, triton, or a route: cuda/tile")
+    parser.add_argument("--backend", default="auto", help="or cuda, triton, or a route: cuda/team")
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), metavar="NAME")
     args = parser.parse_args()
     try:

@@ -5,7 +5,9 @@ All is real down to the launch: the module, the choice of a route, and the compi
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -15,11 +17,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from benchmarks.static import sass
 from fastrnn import _native
 from fastrnn._kernels import gpu
-from fastrnn._kernels.cuda import card, nvrtc, programs
+from fastrnn._kernels.cuda import arguments, card, nvrtc, programs
 from fastrnn._kernels.triton import plan, toolchain
 from fastrnn._ops import choice, preferences, verify
+
+_REGISTERS, _SHARED_BYTES = (
+    1 << 16,
+    100 << 10,
+)  # of a multiprocessor; an H100 has more of the latter
 
 
 class Gpu(NamedTuple):
@@ -36,6 +44,8 @@ class Launch(NamedTuple):
     shared_bytes: int = 0  # dynamic
     # How often the loops within a persistent kernel's step go round, the outermost first.
     trips: tuple[int, ...] = ()
+    sizes: Mapping[str, int] = MappingProxyType({})  # a team's: its argument's, and its constants
+    cooperative: bool = False
 
 
 @contextlib.contextmanager
@@ -74,21 +84,39 @@ def _cuda_recorded(absent: Gpu, launches: list[Launch]) -> Iterator[None]:
         raise RuntimeError(compiler)
 
     def function(its_card: card.Card, kernel: programs.Kernel) -> Launch:
-        return Launch(kernel.name, programs.build(compiler, absent.arch, kernel.program))
+        cubin = programs.build(compiler, absent.arch, kernel.program)
+        return Launch(kernel.name, cubin, sizes=dict(kernel.program.constants))
 
-    def enqueue(given: tuple[tuple[Any, ...], ...], *queue_and_arguments: object) -> None:
-        for first, *rest in given:
-            is_kernel = isinstance(first, Launch)
-            launches.append(
-                first._replace(blocks=rest[0], shared_bytes=rest[2])
-                if is_kernel
-                else Launch("gemm")
+    def occupancy(context: int, kernel: Launch, threads: int, shared_bytes: int) -> int:
+        used = sass.resources(kernel.cubin or b"")[kernel.name]
+        by_registers = _REGISTERS // (threads * arguments.padded(used["registers"], 8))
+        return min(by_registers, _SHARED_BYTES // (used["static_shared"] + shared_bytes + 1024))
+
+    def enqueue(given: tuple[tuple[Any, ...], ...], stream: int, blas: int, packed: bytes) -> None:
+        for kernel, *rest in given:
+            if not isinstance(kernel, Launch):
+                launches.append(Launch("gemm"))
+                continue
+            blocks, _, shared_bytes, _, _, cooperative = rest
+            kernel = kernel._replace(
+                blocks=blocks, shared_bytes=shared_bytes, cooperative=cooperative
             )
+            if kernel.name.startswith("team_"):
+                values = struct.unpack_from(f"{len(arguments.SIZES)}i", packed)
+                kernel = kernel._replace(
+                    sizes={**kernel.sizes, **dict(zip(arguments.SIZES, values, strict=True))}
+                )
+            launches.append(kernel)
 
     with (
         mock.patch.object(card, "find", return_value=_AbsentCard(0, *absent, compiler)),
         mock.patch.multiple(programs, function=function, context=lambda its_card: 0),
-        mock.patch.multiple(_native, cuda_pass=lambda _, *given: given, cuda_enqueue=enqueue),
+        mock.patch.multiple(
+            _native,
+            cuda_pass=lambda _, *given: given,
+            cuda_enqueue=enqueue,
+            cuda_occupancy=occupancy,
+        ),
     ):
         yield
 

@@ -26,14 +26,16 @@ class Instruction(NamedTuple):
 
     @property
     def target(self) -> int | None:
-        """Where it may jump to, in a warp that has not diverged."""
-        jumps = self.opcode in ("BRA", "CALL") and not self.mnemonic.startswith("BRA.DIV")
+        """Where it may jump to, in a warp that has not diverged. An absolute call is a failure."""
+        elsewhere = self.mnemonic.startswith(("BRA.DIV", "CALL.ABS"))
+        jumps = self.opcode in ("BRA", "CALL") and not elsewhere
         return int(self.operands.split()[-1], 16) if jumps else None
 
     @property
     def falls_through(self) -> bool:
         always = not self.predicate and "," not in self.operands
-        return not (always and self.opcode in ("BRA", "EXIT", "RET"))
+        ends = self.opcode in ("BRA", "EXIT", "RET") or self.mnemonic.startswith("CALL.ABS")
+        return not (always and ends)
 
 
 class Loop(NamedTuple):

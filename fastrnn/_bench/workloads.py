@@ -50,15 +50,18 @@ WORKLOADS = {
     "legged": Workload("LSTM", 1024, 24, 48, 256),  # locomotion
     "hand": Workload("LSTM", 4096, 4, 256, 1024, gpu_only=True),  # Isaac Lab's Shadow Hand
     "factory": Workload("LSTM", 4, 128, 64, 1024, layers=2),  # Isaac Lab's Factory
+    "gear": Workload("LSTM", 64, 512, 64, 256, layers=2),  # Isaac Lab's Gear assembly
     "long_gru": Workload("GRU", 32, 512, 64, 128),  # memory tasks
     "long_lstm": Workload("LSTM", 32, 512, 64, 128),
     "step": Workload("LSTM", 4096, 1, 48, 256, backward=False),  # a rollout step
+    "wide_step": Workload("LSTM", 128, 1, 64, 1024, layers=2, backward=False),  # Factory's rollout
 }
 
 
 def quick(device: str) -> list[str]:
     """The workloads whose baselines and reference take seconds on a device, and not minutes."""
-    return [name for name in WORKLOADS if device == "cuda" or name not in ("hand", "factory")]
+    slow = "hand", "factory", "gear", "wide_step"
+    return [name for name in WORKLOADS if device == "cuda" or name not in slow]
 
 
 def named(name: str) -> Workload:

@@ -7,7 +7,7 @@ A `Backend` offers `Route`s for a `Job`. The first that agrees with the referenc
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -131,6 +131,15 @@ class Route(Protocol):
 
     def prepare(self, job: Job) -> Launcher:
         """Compiles and loads what the job needs. Recent jobs keep their launchers."""
+
+
+@runtime_checkable
+class MeetingRoute(Route, Protocol):
+    """A route whose blocks wait for each other within a launch."""
+
+    @property
+    def in_steps(self) -> Route:
+        """The route that launches the same kernels a step at a time, and gives the same bits."""
 
 
 class Backend(Protocol):

@@ -15,13 +15,14 @@ _threads = threading.local()
 
 
 @functools.cache
-def device_refusal(device: torch.device) -> str | None:
+def device_refusal(device: torch.device, oldest: tuple[int, int] = (7, 5)) -> str | None:
+    """Says why a device is no NVIDIA GPU of at least that compute capability, or returns None."""
     if device.type != "cuda":
         return f"expected tensors on a GPU, found them on {device}"
     if torch.version.hip:
         return "expected an NVIDIA GPU, found ROCm"
-    if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-        return "expected a GPU of sm_80 or later, found sm_{}{}".format(*capability)
+    if (capability := torch.cuda.get_device_capability(device)) < oldest:
+        return "expected a GPU of sm_{}{} or later, found sm_{}{}".format(*oldest, *capability)
     return None
 
 
@@ -73,13 +74,13 @@ def aligned(fields: Iterable[Any]) -> list[Any]:
     return found
 
 
-def saved_layout(job: Job, weights: Layout) -> Layout:
+def saved_layout(job: Job, weights: Layout, h_width: int | None = None) -> Layout:
     """Lays out the cell's slots, each step's entering state, any weights, and the boundaries."""
     steps, rows, _, hidden, _ = job.sizes
     cell = CELLS[job.cell]
     layout: Layout = [
         ((steps * rows, cell.slots * hidden), torch.float32),
-        ((steps * rows, hidden), job.dtype),
+        ((steps * rows, h_width or hidden), job.dtype),
     ]
     if cell.states == 2:
         layout.append(((steps * rows, hidden), torch.float32))

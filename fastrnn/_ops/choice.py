@@ -59,7 +59,10 @@ def load(name: str) -> Backend | str:
         if name == "triton":
             return f"Triton did not load ({error}); it comes with torch's CUDA builds for Linux"
         if sys.platform == "win32":
-            return "the C++ extension does not build on Windows; it needs Linux, such as WSL 2"
+            return (
+                f"the C++ extension did not load ({error}); install fastrnn again with pip's "
+                "--verbose --force-reinstall --no-deps --no-cache-dir, which shows why"
+            )
         return (
             f"the C++ extension did not load ({error}); install g++ or clang++, and Python's "
             "headers (python3-dev on Ubuntu), then install fastrnn again with pip's "
@@ -169,8 +172,9 @@ def _choose(name: str, job: Job) -> Choice | None:
 
     if named and choice is None:
         raise refused(name, "; ".join(passed_over.values()) or "it has no such route")
+    instead = f". It takes route {choice.candidate.name!r} instead" if choice else ""
     for each, message in passed_over.items():
-        _warn_once(each, f"fastrnn is passing over its {message}")
+        _warn_once(each, f"fastrnn is passing over its {message}{instead}")
     if choice is not None and job.gradients:
         # A warm-up often keeps the gradients that the captured call then goes without.
         for candidate in _in_order(name, job._replace(gradients=False)):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastrnn._cells import CELLS
 from fastrnn._kernels import reference
-from fastrnn._kernels.contract import Call, Job, KernelFailure, Results
+from fastrnn._kernels.contract import Call, Job, KernelFailure, MeetingRoute, Results
 from fastrnn._kernels.scan import reference as scan_reference
 from fastrnn._kernels.scan.contract import SCANS, ScanCall
 from fastrnn._ops import scan_check, shapes
@@ -22,6 +22,8 @@ from fastrnn._ops.launch import Candidate
 
 # Relative to the reference in float64. Below float32, eight times an operand's rounding step.
 TOLERANCES = {"float32": 1e-4, "tf32": 2**-8, "float16": 2**-8, "bfloat16": 2**-5}
+
+_RACE_STEPS, _RACE_REPEATS = 6, 3
 
 
 class DeviceFault(RuntimeError):
@@ -42,7 +44,13 @@ def fault(candidate: Candidate) -> str | None:
 
 def error(candidate: Candidate) -> float:
     """Measures the worst relative error among a route's results and gradients, or NaN."""
-    return _on_a_new_thread(lambda: _compare(candidate.job, candidate))
+
+    def measure() -> float:
+        if isinstance(candidate.route, MeetingRoute):
+            _look_for_a_race(candidate, candidate._replace(route=candidate.route.in_steps))
+        return _compare(candidate.job, candidate)
+
+    return _on_a_new_thread(measure)
 
 
 def error_of_the_reference(job: Job) -> float:
@@ -104,6 +112,29 @@ def _compare(job: Job, candidate: Candidate | None) -> float:
     return worst_error(found, _by_reference(job, exact_call, exact_incoming, cell))
 
 
+def _look_for_a_race(*candidates: Candidate) -> None:
+    """Raises unless one launch gives the bits of a launch for each step.
+
+    Each repeat has new values, or memory that a block read too early would hold the right ones.
+    """
+    job = candidates[0].job
+    job = job._replace(sizes=job.sizes._replace(steps=_RACE_STEPS))
+    for seed in range(1, _RACE_REPEATS + 1):
+        call, incoming = (_moved(each, job.device) for each in _draw(job, seed))
+        try:
+            one, steps = (
+                _by_kernels(each._replace(job=job), Call(*call), incoming) for each in candidates
+            )
+            are_equal = all(map(torch.equal, one, steps))
+        except Exception:
+            _raise_if_the_device_is_lost(candidates[0])
+            raise
+        if not are_equal:
+            raise KernelFailure(
+                f"one launch differs from a launch a step on this machine, for {in_words(job)}"
+            )
+
+
 def _with_the_slopes_of(out: Tensor, job: Job) -> reference.Step:
     """Makes a ReLU cell with the reference's values, whose gradient passes where `out` > 0.
 
@@ -119,9 +150,9 @@ def _with_the_slopes_of(out: Tensor, job: Job) -> reference.Step:
     return cell
 
 
-def _draw(job: Job) -> tuple[Call, list[Any]]:
+def _draw(job: Job, seed: int = 0) -> tuple[Call, list[Any]]:
     """Draws a call on the CPU and its results' gradients, from a generator of its own."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     _, rows, inputs, hidden, gates = job.sizes
     positions, has_c = shapes.positions(job.sizes, job.batch_first), CELLS[job.cell].states == 2
 

@@ -88,7 +88,7 @@ def _no_extension(monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "hip", "compiler", "expected", "reason"),
     [
-        ((7, 5), None, None, None, "sm_80 or later, found sm_75"),
+        ((7, 0), None, None, None, "sm_75 or later, found sm_70"),
         ((9, 4), "6.2", None, None, "found ROCm"),
         ((8, 6), None, "NVRTC did not load", "triton", "NVRTC did not load"),
         ((99, 0), None, None, "triton", "cannot compile for sm_990"),
@@ -106,7 +106,7 @@ def test_what_a_machine_lacks_gives_the_next_backend(
 
 @pytest.mark.parametrize(
     ("capability", "arch"),
-    [((10, 3), 100), ((10, 1), 101), ((8, 8), 80), ((8, 9), 89), ((12, 1), 120)],
+    [((7, 5), 75), ((10, 3), 100), ((10, 1), 101), ((8, 8), 80), ((8, 9), 89), ((12, 1), 120)],
 )
 def test_a_card_that_nvrtc_does_not_know_gets_no_jetsons_code(
     monkeypatch, machine, capability, arch
@@ -129,10 +129,20 @@ def test_a_triton_that_would_abort_on_the_card_is_refused(machine, capability, v
     assert choice.refusal("triton", CUDA, torch.float32) == (message if refused else None)
 
 
+def test_a_t4_has_the_cuda_kernels_in_all_but_bfloat16_and_never_tritons(monkeypatch, machine):
+    machine((7, 5))
+    monkeypatch.setattr(card, "_open_libraries", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", mock.Mock())
+    assert choice.refusal("cuda", CUDA, torch.float32) is None
+    assert choice.refusal("cuda", CUDA, torch.float16) is None
+    assert "on sm_75, found torch.bfloat16" in choice.refusal("cuda", CUDA, torch.bfloat16)
+    assert "sm_80 or later, found sm_75" in choice.refusal("triton", CUDA, torch.float32)
+
+
 @pytest.mark.usefixtures("_no_extension")
 def test_an_old_card_is_not_told_to_reinstall(machine):
-    machine((7, 5))
-    with one_warning("sm_80 or later, found sm_75"):
+    machine((7, 0))
+    with one_warning("sm_75 or later, found sm_70"):
         assert chosen(CUDA) is None
 
 
@@ -142,10 +152,9 @@ def test_windows_is_not_told_to_install_a_compiler(monkeypatch, machine):
     monkeypatch.setattr(choice, "sys", mock.Mock(platform="win32"))
     with warnings_of_ours() as ours:
         assert chosen(CPU) is None
-    assert ours == [
-        "fastrnn is taking a slower path: the C++ extension does not build on Windows; it needs "
-        "Linux, such as WSL 2"
-    ]
+    (message,) = ours
+    assert "install fastrnn again with pip's --verbose" in message
+    assert "g++" not in message
 
 
 @pytest.mark.usefixtures("_no_extension")

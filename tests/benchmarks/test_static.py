@@ -1,5 +1,6 @@
 """The counts of compiled kernels: the instrument, then what it must find."""
 
+import ctypes
 import json
 
 import pytest
@@ -105,12 +106,28 @@ def test_the_recorded_launches_are_those_that_the_driver_gets():
     assert [launch.name for launch in recorded] == made
 
 
+@pytest.mark.emulated
+def test_the_counted_operand_bytes_are_those_that_the_kernels_load():
+    """One more step loads a step's operands. Backward stores as many bytes as it loads."""
+
+    def loaded(steps, frozen):
+        with emulator.setting("fresh_bytes", 0, ctypes.c_long) as counter, tf32():
+            Problem("lstm", steps, 37, 48, 256, frozen=frozen).solve("cuda/team")
+            return counter.value
+
+    forward, both = (loaded(3, frozen) - loaded(2, frozen) for frozen in (("",), ()))
+    workload = named("LSTM,B=37,T=2,I=48,H=256")
+    found = counts.count(workload, counts.record(workload, Gpu(86, 8)))
+    assert (found.step_bytes, found.backward_step_bytes) == (forward, 2 * (both - forward))
+
+
 def test_torchs_own_launches_count():
     recorded = counts.record(named("GRU,B=2,T=3,I=4,H=6,layers=2,forward"), Gpu(86, 8))
     assert [launch.name for launch in recorded if not launch.cubin] == ["cat"]  # of states
 
 
-MOST_LAUNCHES = {"sac": 8, "ant": 8, "long_gru": 8, "long_lstm": 8, "legged": 56, "factory": 560}
+MOST_LAUNCHES = {"sac": 8, "ant": 8, "long_gru": 8, "long_lstm": 8, "hand": 20}
+MOST_LAUNCHES |= {"legged": 8, "gear": 18, "factory": 18, "step": 1, "wide_step": 2}
 
 
 def counted(*options):
@@ -123,7 +140,9 @@ def test_the_counts_meet_their_targets(tmp_path):
     assert list(found) == ["sm_89", "sm_90"]
     for arch, of in found.items():
         assert all(of[name]["launches"] <= most for name, most in MOST_LAUNCHES.items())
-        assert of["step"]["launches"] <= 2
+        assert of["legged"]["step_bytes"] <= 11e6
+        assert of["legged"]["backward_step_bytes"] <= 17e6
+        assert all(each["shared_bytes"] <= 99 << 10 for each in of.values())
         assert of["sac"]["blocks"] >= 64
         assert min(of["long_gru"]["blocks"], of["long_lstm"]["blocks"]) >= 32
         assert all(of[name]["step_instructions"] <= 350 for name in ("sac", "ant", "long_gru"))

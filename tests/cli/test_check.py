@@ -87,7 +87,7 @@ def test_checks_every_cell_on_the_cpu_and_in_the_reference(monkeypatch, capsys):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize(("backend", "routes", "most"), [("cuda", 5, 50), ("triton", 3, 110)])
+@pytest.mark.parametrize(("backend", "routes", "most"), [("cuda", 5, 70), ("triton", 3, 110)])
 def test_few_programs_give_each_gpu_route_every_cell_and_precision(backend, routes, most):
     """Each takes about 0.4 s to compile, so two minutes leave room for a slower processor."""
     found, programs = check._check_jobs(backend), set()

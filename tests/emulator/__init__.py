@@ -1,7 +1,7 @@
 """A GPU on the CPU: the shipped CUDA sources, compiled by g++, behind a mock driver.
 
 The real launcher runs them. This shows wrong arithmetic and indices, misaligned accesses, and races
-within a block. It shows nothing of speed, nor of races between blocks.
+within a block or a cooperative launch. It shows nothing of speed.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ def run_compiler(sources, *arguments):
 class HostCompiler:
     """Stands in for NVRTC."""
 
-    archs = (80, 86, 89, 90, 100, 120)
+    archs = (75, 80, 86, 89, 90, 100, 120)
     _inputs = repr((CXX, SANITIZER, own_sources(), Path(__file__).read_text()))
     version = f"g++ in the emulator ({hashlib.sha256(_inputs.encode()).hexdigest()[:16]})"
 
@@ -120,9 +120,22 @@ def setting(name, value, kind=ctypes.c_int):
     variable = kind.in_dll(driver(), f"mock_{name}")
     before, variable.value = variable.value, value
     try:
-        yield
+        yield variable
     finally:
         variable.value = before
+
+
+@contextlib.contextmanager
+def card_of(arch=CARD.arch, multiprocessors=CARD.multiprocessors):
+    """Puts another card in the place of `CARD`."""
+    other = CARD._replace(arch=arch, multiprocessors=multiprocessors)
+    with (
+        mock.patch.object(card, "find", lambda device: other),  # noqa: PT008
+        setting("multiprocessors", multiprocessors),
+    ):
+        choice.forget()
+        yield
+    choice.forget()
 
 
 @contextlib.contextmanager
@@ -136,10 +149,13 @@ def recorded_calls():
 
 @contextlib.contextmanager
 def reloaded(edits=None):
-    """Forgets loaded programs. `edits` maps a kernels' file to a function of its text."""
-    sources = dict(programs.sources())
+    """Forgets loaded programs. `edits` maps a kernels' file to a function of its text. The
+    file "ptx.cuh" is the emulator's."""
+    sources = (
+        programs.sources() | {"ptx.cuh": own_sources()["ptx.cuh"]} if edits else programs.sources()
+    )
     for file, edit in (edits or {}).items():
-        name = f"cuda/kernels/{file}"
+        name = file if file == "ptx.cuh" else f"cuda/kernels/{file}"
         assert edit(sources[name]) != sources[name]
         sources[name] = edit(sources[name])
     cached = ("function", "context", "_module")

@@ -84,19 +84,18 @@ inline float fast_exp2(float x) { return __builtin_exp2f(x); }
 inline float fast_reciprocal(float x) { return 1.0f / x; }
 
 inline float exchange(float x, int bits) {
-  const Word mine = __float_as_uint(x);
-  return __uint_as_float(emulator::share(&mine, 1)[(threadIdx.x % 32) ^ bits]);
+  return __uint_as_float(emulator::share(__float_as_uint(x))[(threadIdx.x % 32) ^ bits]);
 }
 
 inline Word ballot(bool vote) {
-  const Word mine = vote, *votes = emulator::share(&mine, 1);
+  const Word* votes = emulator::share(vote);
   Word bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= votes[lane] << lane;
   return bits;
 }
 
 template <class T>
-T* opaque(T* address) {
+T opaque(T address) {
   return address;
 }
 
@@ -112,11 +111,20 @@ void store_if(bool wanted, T* to, const T& value) {
   if (wanted) *to = value;
 }
 
-inline Piece load_matrices(const Piece* piece) {
-  const Piece mine = *piece;
-  const Word* all = emulator::share(mine.words, 4) + threadIdx.x % 32;
-  return {all[0], all[32], all[64], all[96]};
+template <class T>
+void load_fresh_if(bool wanted, T& to, const T* from) {
+  load_if(wanted, to, from);
+  emulator::count_fresh_bytes(wanted ? sizeof(T) : 0);
 }
+
+inline void add_one_and_release(Word* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE); }
+
+inline Word load_and_acquire(const Word* counter) {
+  emulator::poll();
+  return __atomic_load_n(counter, __ATOMIC_ACQUIRE);
+}
+
+using emulator::fail;
 
 template <emulator::Format kFormat>
 void mma(float (&sums)[4], const Word (&a)[4], const Word (&b)[2]) {
@@ -125,20 +133,5 @@ void mma(float (&sums)[4], const Word (&a)[4], const Word (&b)[2]) {
 constexpr auto mma_tf32 = mma<emulator::kTf32>;
 constexpr auto mma_float16 = mma<emulator::kFloat16>;
 constexpr auto mma_bfloat16 = mma<emulator::kBfloat16>;
-
-// A copy may land at any time from its start to its wait. So NaN lands at once, and the data last.
-inline void start_copy(Piece* to, const Piece* from) {
-  const Piece data = *from;
-  *to = {~0u, ~0u, ~0u, ~0u};
-  emulator::defer_copy(to, data.words);
-}
-
-using emulator::end_group_of_copies;
-
-template <int kNewestGroups>
-void wait_for_copies_except() {
-  Piece data;
-  while (void* to = emulator::take_copy(kNewestGroups, data.words)) *static_cast<Piece*>(to) = data;
-}
 
 }  // namespace fastrnn::cuda

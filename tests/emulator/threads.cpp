@@ -16,6 +16,7 @@
 #include "mma.h"
 
 extern "C" {
+long mock_fresh_bytes = 0;  // that kernels have loaded past L1
 [[gnu::weak]] void* __tsan_get_current_fiber();
 [[gnu::weak]] void* __tsan_create_fiber(unsigned flags);
 [[gnu::weak]] void __tsan_switch_to_fiber(void* fiber, unsigned flags);
@@ -33,19 +34,11 @@ constexpr unsigned kMostIdleRounds = 1000;  // in which every block polls in vai
 
 enum class Waits { kForEver, kForWarp, kForBlock, kForGrid, kForLaunch };
 
-struct Copy {
-  void* to;
-  std::array<unsigned, 4> data;
-  int group;
-};
-
 struct Fiber {
   void* jump[5];
   void* tsan;
   Waits waits;
   unsigned barriers, polls;  // the polls are those since its last barrier
-  int groups;
-  std::deque<Copy> copies;
 };
 
 // What the lanes of a block's running warp have brought to an instruction that they share.
@@ -53,7 +46,7 @@ struct Warp {
   void (*execute)(Warp&);
   Format format;
   Fragments lanes[kWarp];
-  std::array<unsigned, 4 * kWarp> given, shared;
+  std::array<unsigned, kWarp> given, shared;
 };
 
 struct Block {
@@ -117,7 +110,7 @@ void live() {
 void begin(Block& block, unsigned index, Grid grid) {
   now.block = &block;
   while (block.fibers.size() < grid.threads) add_fiber();
-  for (Fiber& fiber : block.fibers) fiber.barriers = fiber.polls = 0, fiber.copies.clear();
+  for (Fiber& fiber : block.fibers) fiber.barriers = fiber.polls = 0;
   block.index = index, block.thread = 0, block.waits = Waits::kForGrid;
   block.static_shared = std::vector<char>();
   block.dynamic_shared = std::vector<char>(grid.shared_bytes, kNan);
@@ -204,6 +197,8 @@ void poll() {
   if (me().polls++) wait(Waits::kForGrid);
 }
 
+void count_fresh_bytes(unsigned bytes) { mock_fresh_bytes += bytes; }
+
 void fail(const char* message) {
   std::fprintf(stderr, "%s\n", message);
   wait(Waits::kForEver);
@@ -217,29 +212,13 @@ void mma(Format format, float* sums, const unsigned* a, const unsigned* b) {
   wait(Waits::kForWarp);
 }
 
-const unsigned* share(const unsigned* words, int count) {
+const unsigned* share(unsigned word) {
   Warp& warp = now.block->warp;
-  for (int i = 0; i < count; ++i) warp.given[thread() % kWarp * count + i] = words[i];
+  warp.given[thread() % kWarp] = word;
   // A lane runs on to its next instruction before its neighbour has read this one's.
   warp.execute = [](Warp& warp) { warp.shared = warp.given; };
   wait(Waits::kForWarp);
   return warp.shared.data();
-}
-
-void defer_copy(void* to, const unsigned* data) {
-  me().copies.push_back({to, {data[0], data[1], data[2], data[3]}, me().groups});
-}
-
-void end_group_of_copies() { ++me().groups; }
-
-void* take_copy(int newest_groups_to_leave, unsigned* data) {
-  auto& copies = me().copies;
-  if (copies.empty() || copies.front().group >= me().groups - newest_groups_to_leave)
-    return nullptr;
-  const Copy copy = copies.front();
-  copies.pop_front();
-  for (int i = 0; i < 4; ++i) data[i] = copy.data[i];
-  return copy.to;
 }
 
 }  // namespace emulator

@@ -26,15 +26,11 @@ void* dynamic_shared_memory();
 void block_barrier();
 void poll();  // before each look at memory that another block writes
 void fail(const char* message);
+void count_fresh_bytes(unsigned bytes);  // in `mock_fresh_bytes`
 
 enum Format { kTf32, kFloat16, kBfloat16 };
 void mma(Format format, float* sums, const unsigned* a, const unsigned* b);
-// Each lane gives the warp up to four words, and gets those of all 32 lanes, end to end.
-const unsigned* share(const unsigned* words, int count);
-
-// The calling thread's copies of 16 bytes that have not landed.
-void defer_copy(void* to, const unsigned* data);
-void end_group_of_copies();
-void* take_copy(int newest_groups_to_leave, unsigned* data);
+// Each lane gives the warp a word, and gets those of all 32 lanes.
+const unsigned* share(unsigned word);
 
 }  // namespace emulator

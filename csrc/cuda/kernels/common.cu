@@ -1,16 +1,21 @@
 // What runs before and after a time loop, whichever the route.
-#include "cuda/kernels/step.cuh"
-#include "cuda/kernels/tile.cuh"
+#include "cuda/kernels/units.cuh"
 
 namespace fastrnn::cuda {
 
-constexpr int kThreads = 256, kStateRows = 4;
+constexpr int kThreads = 256, kStateRows = 4, kBiasUnits = 8;
 
-// Hands each thread one item of several tables, which lie end to end.
+// What `pack` can fill, in the order of `Table` in `fastrnn/_kernels/cuda/route.py`.
+enum Table { kState, kWeights, kInputs, kSavedInputs, kBoundaries, kTransposed, kCounters };
+
+// Hands each thread one item of the wanted tables, which lie end to end.
 class ItemOfThread {
  public:
+  explicit FASTRNN_INLINE ItemOfThread(int wanted) : wanted_(wanted) {}
+
   // Whether this thread's item is in the next table. If so, it is at `line` and `column`.
-  FASTRNN_INLINE bool in_table(Index lines, int columns) {
+  FASTRNN_INLINE bool is_in(Table table, Index lines, int columns) {
+    if (!(wanted_ >> table & 1)) return false;
     if (index_ >= lines * columns) return index_ -= lines * columns, false;
     line = index_ / columns, column = index_ % columns;
     return true;
@@ -19,25 +24,41 @@ class ItemOfThread {
   int line, column;
 
  private:
+  int wanted_;
   Index index_ = Index{blockIdx.x} * kThreads + thread();
 };
 
+// Takes the caller's state over the first boundary.
+FASTRNN_INLINE void pack_initial_state(const Forward& p, int first_row, int unit) {
+  State states[kStateRows];
+  Word reset[kStateRows] = {};
+  FASTRNN_UNROLL for (int i = 0; i < kStateRows; ++i) {
+    const Place place{p, first_row + i, unit};
+    states[i] = fetch_initial_state(p, place);
+    load_if(place.inside() & (p.reset != nullptr), reset[i], p.reset + position(p, 0, place.row));
+  }
+  FASTRNN_UNROLL for (int i = 0; i < kStateRows; ++i) {
+    const Place place{p, first_row + i, unit};
+    const State state = states[i].cross(reset[i]);
+    if (p.saved_h) save_entering(p, place.at(0), state);
+    if (!p.operands) continue;
+    pack_state(p, place, 0, state.h);
+    if (kCarries) store_if(place.inside(), place.in(p.carries), state.carry);
+  }
+}
+
 FASTRNN_INLINE void pack_weights(const Forward& p, int line, int k) {
   const int unit = line % p.padded_hidden, from = line / p.padded_hidden * p.hidden + unit;
-  const bool of_x = k < p.padded_inputs;
-  const int depth = of_x ? p.inputs : p.hidden, first = of_x ? k : k - p.padded_inputs;
-  *pieces(p.weights + Index{line} * (p.padded_inputs + p.padded_hidden) + k) = gather(
+  const bool of_x = k < p.packed_inputs;
+  const int depth = of_x ? p.inputs : p.hidden, first = of_x ? k : k - p.packed_inputs;
+  *pieces(p.weights + Index{line} * (p.packed_inputs + p.padded_hidden) + k) = gather(
       of_x ? p.w_ih : p.w_hh, Index{from} * depth + first, unit < p.hidden ? depth - first : 0);
 }
 
-FASTRNN_INLINE void pack_biases(const Forward& p, int unit) {
-  Slots sums{};
-  FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
-    const int i = gate * p.hidden + unit;
-    if (p.b_ih && unit < p.hidden) sums.values[gate] += p.b_ih[i];
-    if (p.b_hh && unit < p.hidden) sums.values[Cell::hidden_slot(gate)] += p.b_hh[i];
-  }
-  p.biases[unit] = sums;
+// Copies a piece of x into `operands` or `saved_h`, beside the h that enters the same step.
+FASTRNN_INLINE void pack_input(const Forward& p, Stored* to, Index position, int k) {
+  *pieces(to + position * (p.padded_inputs + p.padded_hidden) + k) =
+      gather(p.x, position * p.inputs + k, p.inputs - k);
 }
 
 FASTRNN_INLINE void pack_boundary(const Forward& p, int boundary, int row) {
@@ -46,79 +67,57 @@ FASTRNN_INLINE void pack_boundary(const Forward& p, int boundary, int row) {
   p.closed[Index{boundary} * p.rows + row] = done || reset;
 }
 
-// Threads take units side by side, as they lie in w_hh.
-FASTRNN_INLINE void pack_transposed(const Layer& p, ItemOfThread item) {
-  const int width = kGates * p.padded_hidden;
-  if (!item.in_table(width / kPerPiece, p.padded_hidden)) return;
-  const int unit = item.column, k = item.line * kPerPiece, first = k % p.padded_hidden;
+FASTRNN_INLINE void pack_transposed(const Layer& p, int unit, int k) {
+  const int first = k % p.padded_hidden;
   const Index from = k / p.padded_hidden * p.hidden + first;
-  *pieces(p.transposed + Index{unit} * width + k) =
+  *pieces(p.transposed + Index{unit} * (kGates * p.padded_hidden) + k) =
       gather(p.w_hh, from * p.hidden + unit, unit < p.hidden ? p.hidden - first : 0, p.hidden);
 }
 
-// Rounds, pads and aligns what the other kernels multiply, so that none meets a ragged operand, and
-// merges the masks.
-extern "C" __global__ void __launch_bounds__(kThreads) pack(const Forward p, int) {
-  ItemOfThread item;
-  // The state comes first, where whole warps fall to it.
-  const bool h_is_packed = p.operand_width > p.padded_inputs;
-  if (h_is_packed && item.in_table(ceil_div(p.rows, kStateRows), p.padded_hidden)) {
-    FirstStep(p, WholeRows<kStateRows>{item.line * kStateRows, item.column});
-  } else if (item.in_table(1, p.padded_hidden)) {
-    pack_biases(p, item.column);
-  } else if (item.in_table(kGates * p.padded_hidden,
-                           (p.padded_inputs + p.padded_hidden) / kPerPiece)) {
+// Fills the tables that have their bit in `wanted`. It rounds, pads and aligns what it copies.
+extern "C" __global__ void __launch_bounds__(kThreads) pack(const Forward p, const int wanted) {
+  const int lines = kGates * p.padded_hidden, positions = p.steps * p.rows;
+  ItemOfThread item(wanted);
+  if (item.is_in(kState, ceil_div(p.rows, kStateRows), p.padded_hidden)) {
+    pack_initial_state(p, item.line * kStateRows, item.column);
+  } else if (item.is_in(kWeights, lines, (p.packed_inputs + p.padded_hidden) / kPerPiece)) {
     pack_weights(p, item.line, item.column * kPerPiece);
-  } else if (item.in_table(p.steps * p.rows, p.padded_inputs / kPerPiece)) {
-    const Index position = item.line, k = item.column * kPerPiece;
-    *pieces(p.operands + position * p.operand_width + k) =
-        gather(p.x, position * p.inputs + k, p.inputs - k);
-  } else if (item.in_table(p.steps + 1, p.rows)) {
+  } else if (item.is_in(kInputs, positions, p.padded_inputs / kPerPiece)) {
+    pack_input(p, p.operands, item.line, item.column * kPerPiece);
+  } else if (item.is_in(kSavedInputs, positions, p.padded_inputs / kPerPiece)) {
+    pack_input(p, p.saved_h, item.line, item.column * kPerPiece);
+  } else if (item.is_in(kBoundaries, p.steps + 1, p.rows)) {
     pack_boundary(p, item.line, item.column);
-  } else if (p.transposed) {
-    pack_transposed(p, item);
+  } else if (item.is_in(kTransposed, lines / kPerPiece, p.padded_hidden)) {
+    pack_transposed(p, item.column, item.line * kPerPiece);  // neighbours read neighbours in w_hh
+  } else if (item.is_in(kCounters, 1, p.teams)) {
+    p.counters[item.column * kCounterStride] = 0;
   }
 }
 
-// For a backward pass whose forward has not left them.
-extern "C" __global__ void __launch_bounds__(kThreads) transpose(const Backward p, int) {
-  pack_transposed(p, ItemOfThread());
-}
-
-// Fills `slots` with the biases and the input's products, at every position.
-extern "C" __global__ void __launch_bounds__(tile::kThreads, 2) project(const Forward p, int) {
-  const int positions = p.steps * p.rows;
-  const tile::Origin origin(p);
-  tile::Product<kGates> product(
-      p, origin, p.weights, p.padded_inputs + p.padded_hidden, p.padded_inputs, positions,
-      [&](int position) { return p.operands + Index{position} * p.operand_width; });
-  tile::Sums<kSlots> sums = tile::biased_sums(p, origin);
-  product.add_to(sums, p.padded_inputs, [](int gate) { return gate; });
-  FASTRNN_UNROLL for (int i = 0; i < tile::kCells; ++i) {
-    const int position = origin.warp_row + origin.row(i / 2), offset = i % 2 * 8;
-    store_if((position < positions) & (origin.unit + offset < p.hidden),
-             p.slots + Index{position} * p.hidden + origin.unit + offset, tile::slots_of(sums, i));
-  }
+extern "C" __global__ void __launch_bounds__(kThreads) clear_counters(const Backward p) {
+  const int team = blockIdx.x * kThreads + thread();
+  if (team < p.teams) p.counters[team * kCounterStride] = 0;
 }
 
 // Adds up `bias_partials` in a fixed order. A block takes 8 units, whose partials fill whole
 // sectors.
-extern "C" __global__ void __launch_bounds__(kThreads) sum_biases(const Backward p, int) {
-  constexpr int kUnits = 8, kParts = kThreads / kUnits;
-  const int unit = blockIdx.x * kUnits + thread() % kUnits;
+FASTRNN_INLINE void sum_biases(const Backward& p) {
+  constexpr int kParts = kThreads / kBiasUnits;
+  const int unit = blockIdx.x * kBiasUnits + thread() % kBiasUnits;
   Slots total{};
   auto add = [&](Slots part) {
     FASTRNN_UNROLL for (int s = 0; s < kSlots; ++s) total.values[s] += part.values[s];
   };
-  for (int partial = thread() / kUnits; partial < p.partial_count && unit < p.hidden;
+  for (int partial = thread() / kBiasUnits; partial < p.partial_count && unit < p.hidden;
        partial += kParts) {
     add(p.bias_partials[Index{partial} * p.hidden + unit]);
   }
   auto& parts = shared_memory<Slots[kThreads]>();
   parts[thread()] = total;
   __syncthreads();  // a unit's first thread needs the others' parts
-  if (thread() >= kUnits || unit >= p.hidden) return;
-  FASTRNN_UNROLL for (int part = 1; part < kParts; ++part) add(parts[part * kUnits + thread()]);
+  if (thread() >= kBiasUnits || unit >= p.hidden) return;
+  FASTRNN_UNROLL for (int part = 1; part < kParts; ++part) add(parts[part * kBiasUnits + thread()]);
   Stored* grads = p.grad_weights + kGates * p.hidden * (p.inputs + p.hidden) + unit;
   FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
     grads[gate * p.hidden] = total.values[gate];
@@ -126,10 +125,19 @@ extern "C" __global__ void __launch_bounds__(kThreads) sum_biases(const Backward
   }
 }
 
-// cuBLAS might add partial sums in 16 bits if its result had 16, so it gives float32.
-extern "C" __global__ void __launch_bounds__(kThreads) round_weight_sums(const Backward p, int) {
-  const Index i = Index{blockIdx.x} * kThreads + thread();
-  if (i < kGates * p.hidden * (p.inputs + p.hidden)) p.grad_weights[i] = p.weight_sums[i];
+// Moves a line of `weight_sums` into the gradients of w_ih and w_hh, and rounds it to their dtype.
+FASTRNN_INLINE void split_weight_sums(const Backward& p, int line) {
+  const float* sums = p.weight_sums + Index{line} * (p.padded_inputs + p.padded_hidden);
+  Stored* of_x = p.grad_weights + line * p.inputs;
+  Stored* of_h = p.grad_weights + kGates * p.hidden * p.inputs + line * p.hidden;
+  for (int k = thread(); k < p.inputs; k += kThreads) of_x[k] = sums[k];
+  for (int k = thread(); k < p.hidden; k += kThreads) of_h[k] = sums[p.padded_inputs + k];
+}
+
+// The first blocks take the biases. Each of any others takes a line of `weight_sums`.
+extern "C" __global__ void __launch_bounds__(kThreads) finish_gradients(const Backward p) {
+  const int line = int(blockIdx.x) - ceil_div(p.hidden, kBiasUnits);
+  line < 0 ? sum_biases(p) : split_weight_sums(p, line);
 }
 
 }  // namespace fastrnn::cuda

@@ -10,6 +10,28 @@ using Index = long long;
 
 constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
 
+template <bool kFirst, class First, class Second>
+struct Choose {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choose<false, First, Second> {
+  using Type = Second;
+};
+
+// Values that one instruction loads or stores.
+template <class Value, int kCount>
+struct alignas(kCount * sizeof(Value)) Vector {
+  Value values[kCount];
+
+  static FASTRNN_INLINE Vector at(const Value* first) {
+    return *reinterpret_cast<const Vector*>(first);
+  }
+};
+
+template <int kCount>
+using Floats = Vector<float, kCount>;
+
 constexpr Word kTf32Bits = ~0u << 13;
 constexpr float kLargest = 0x1.fffffep127f;
 
@@ -24,7 +46,9 @@ struct Tf32 {
     const float signed_power = __uint_as_float(__float_as_uint(x) & ~0u << 23);
     return __uint_as_float(__float_as_uint(x + signed_power * 0x1p-11f) & kTf32Bits);
   }
-  static constexpr auto multiply = mma_tf32;
+  static FASTRNN_INLINE void multiply(float (&sums)[4], const Word (&a)[4], const Word (&b)[2]) {
+    mma_tf32(sums, a, b);
+  }
 };
 
 // True float32 on tensor cores: each operand is a sum of two tf32s, and three products matter.
@@ -63,7 +87,9 @@ struct Float16 {
     FASTRNN_INLINE operator float() const { return widen_float16(bits); }
   };
   static FASTRNN_INLINE Stored round(Stored x) { return x; }
-  static constexpr auto multiply = mma_float16;
+  static FASTRNN_INLINE void multiply(float (&sums)[4], const Word (&a)[4], const Word (&b)[2]) {
+    mma_float16(sums, a, b);
+  }
 };
 
 struct Bfloat16 {
@@ -74,7 +100,9 @@ struct Bfloat16 {
     FASTRNN_INLINE operator float() const { return __uint_as_float(Word{bits} << 16); }
   };
   static FASTRNN_INLINE Stored round(Stored x) { return x; }
-  static constexpr auto multiply = mma_bfloat16;
+  static FASTRNN_INLINE void multiply(float (&sums)[4], const Word (&a)[4], const Word (&b)[2]) {
+    mma_bfloat16(sums, a, b);
+  }
 };
 
 struct Math {
@@ -125,16 +153,10 @@ struct WideSlab {
   }
 };
 
-template <bool kLongSum = true>
 FASTRNN_INLINE void multiply_slab(float (&sums)[4], const WideSlab& wide, const Piece& narrow) {
-  // Tensor cores truncate as they add, which true float32 would feel over a long sum.
-  constexpr bool kApart = kLongSum && kIsTrueFloat32<Precision>;
-  float apart[4] = {};
   FASTRNN_UNROLL for (int i = 0; i < 2; ++i) {
-    Precision::multiply(kApart ? apart : sums, wide.halves[i].words,
-                        {narrow.words[2 * i], narrow.words[2 * i + 1]});
+    Precision::multiply(sums, wide.halves[i].words, {narrow.words[2 * i], narrow.words[2 * i + 1]});
   }
-  FASTRNN_UNROLL for (int i = 0; i < 4 && kApart; ++i) sums[i] += apart[i];
 }
 
 FASTRNN_INLINE Word bits_of(float x) { return __float_as_uint(x); }
@@ -143,15 +165,29 @@ FASTRNN_INLINE Word bits_of(Half x) {
   return x.bits;
 }
 
+FASTRNN_INLINE Stored rounded(Stored x) { return Precision::round(x); }
+
+FASTRNN_INLINE Piece rounded(Piece piece) {
+  FASTRNN_UNROLL for (Word& word : piece.words) {
+    if (sizeof(Stored) == sizeof(Word)) word = bits_of(rounded(Stored(__uint_as_float(word))));
+  }
+  return piece;
+}
+
+// Sets element `i` of a piece, which must be zero.
+FASTRNN_INLINE void insert(Piece& piece, int i, Stored value) {
+  constexpr int kPerWord = kPerPiece / 4;
+  piece.words[i / kPerWord] |= bits_of(value) << i % kPerWord * 16;
+}
+
 // A piece of an operand from an array of any alignment: `count` values, `stride` apart from `first`
 // on, rounded, and then zeros.
 FASTRNN_INLINE Piece gather(const Stored* array, Index first, int count, int stride = 1) {
-  constexpr int kPerWord = kPerPiece / 4;
   Piece piece{};
   FASTRNN_UNROLL for (int i = 0; i < kPerPiece; ++i) {
     Stored value{};
     load_if(i < count, value, array + first + i * stride);
-    piece.words[i / kPerWord] |= bits_of(Precision::round(value)) << i % kPerWord * 16;
+    insert(piece, i, rounded(value));
   }
   return piece;
 }

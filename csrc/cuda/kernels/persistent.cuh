@@ -23,7 +23,7 @@ constexpr int kThreads = kHidden / kMmaWide * kWarp;
 
 // The line of weights that gives a unit its product with a gate's operand.
 FASTRNN_INLINE Stored* weights_line(const Forward& p, int gate, int unit) {
-  return p.weights + Index{gate * kHidden + unit} * (p.padded_inputs + kHidden) + p.padded_inputs;
+  return p.weights + (gate * kHidden + unit) * kHidden;
 }
 
 FASTRNN_INLINE Stored* weights_line(const Backward& p, int gate, int unit) {
@@ -45,7 +45,11 @@ class Cells {
     return {p_, row, Product::first_unit(), i / kRows * 8};
   }
 
-  FASTRNN_INLINE Element at(int step, int i) const { return place(i).at(step); }
+  FASTRNN_INLINE Element at(int step, int i) const {
+    Element element = place(i).at(step);
+    element.saved_index = element.index;  // as it is for such an H, which the compiler cannot know
+    return element;
+  }
 
   FASTRNN_INLINE void fetch_boundary(int boundary) { boundary_.fetch(boundary); }
 

@@ -2,9 +2,9 @@
 //
 // T steps, B rows, I inputs, H hidden units, G gates. A position is one row at one step, and there
 // are fewer than 2^31. I' is I padded to whole slabs, and H' is H padded to a multiple of 32.
-// Arrays are contiguous, and no output overlaps another array. `slots`, `transposed` and the
-// scratch arrays are aligned to 16 bytes; the others need not be. A route has only the scratch that
-// it uses.
+// Arrays are contiguous, and no output overlaps another array. The results, the saved arrays and
+// the scratch are aligned to 16 bytes. The others are only if a kernel is compiled for that. A
+// route has only the scratch that it uses, and the rest is null.
 //
 // NVRTC has no standard library, so nothing in this folder includes one.
 #pragma once
@@ -24,18 +24,25 @@ struct alignas(kSlots == 4 ? 16 : 4) Slots {
   float values[kSlots];
 };
 
+// Words from one team's counter to the next: a cache line, so that teams do not slow each other.
+constexpr int kCounterStride = 32;
+
 struct Layer {
   int steps, rows, inputs, hidden;
   int step_stride, row_stride;  // in positions, which serves either `batch_first`
   int padded_inputs, padded_hidden;
-  int operand_width;   // of `operands`: I' + H', or I' where h stays on chip
-  int partial_count;   // of `bias_partials`
-  const Stored* x;     // [positions, I]
-  const Stored* w_ih;  // [G * H, I]
-  const Stored* w_hh;  // [G * H, H]
-  Stored* saved_h;     // [positions, H]: the h that entered each step; null saves nothing
-  float* saved_c;      // [positions, H]: likewise, if `kHasC`
-  Slots* slots;        // [positions, H]
+  int packed_inputs;                // of `weights` and `operands`: I' on the cublas route, or 0
+  int saved_inputs, saved_width;    // of `saved_h`: I' and I' + H', or 0 and H
+  int partial_count;                // of `bias_partials`
+  int teams, team_size, team_rows;  // see team.cuh
+  const Stored* x;                  // [positions, I]
+  const Stored* w_ih;               // [G * H, I]
+  const Stored* w_hh;               // [G * H, H]
+  // [positions, saved_width]: the h that entered each step, after any copy of x. Null saves
+  // nothing.
+  Stored* saved_h;
+  float* saved_c;  // [positions, H]: the c that entered each step, if `kHasC`
+  Slots* slots;    // [positions, H]
   // [H', G * H']: w_hh for backward, packed as the `weights` are. Forward fills it unless null.
   Stored* transposed;
   // [T + 1, B]: whether `done` of the step before, or `reset` of the step after. Forward fills it.
@@ -50,11 +57,11 @@ struct Forward : Layer {
   Stored* out;                        // [positions, H]
   Stored *h_n, *c_n;                  // [B, H]
   // Scratch. The first two are rounded for the products, and padded with zeros.
-  Stored* weights;   // [G * H', I' + H']: w_ih beside w_hh
-  Stored* operands;  // [positions, operand_width]: x beside the h that enters the step
-  Slots* biases;     // [H']
-  float* carries;    // [B, H]: from one launch to the next, if `kCarries`
+  Stored* weights;   // [G * H', packed_inputs + H']: any w_ih beside w_hh
+  Stored* operands;  // [positions, I' + H']: x beside the h that enters the step
+  float* carries;    // [B, H]: from one step to the next, if `kCarries`
   float* products;   // [B, G * H'] from cuBLAS; if `kSplitsProducts`, x's and then h's
+  Word* counters;    // [teams, kCounterStride]
 };
 
 // A null input gradient counts as zero; a null output gradient is not computed.
@@ -64,14 +71,15 @@ struct Backward : Layer {
   Stored* grad_x;                     // [positions, I]
   Stored *grad_h0, *grad_c0;          // [B, H]
   Stored* grad_weights;               // w_ih, w_hh, b_ih and b_hh, end to end
-  // Scratch. The first is rounded for the products, and padded with zeros.
-  Stored* operands;      // [2, B, G * H']: a step of `grad_from_h`, even and odd steps apart
+  // Scratch.
   Stored* grad_from_x;   // [positions, G * H]: of the input's products
   Stored* grad_from_h;   // likewise of the hidden state's, if `kSplitsProducts`
   Slots* bias_partials;  // [partial_count, H]: each line sums the gradients of some rows
-  float* carries;        // [B, H]: the carry's gradient, from one launch to the next
+  float* carries;        // [B, H]: the carry's gradient, from one step to the next
   float* products;       // [B, H] from cuBLAS
-  float* weight_sums;    // in 16 bits, the gradients of w_ih and w_hh before they are rounded
+  float* partials;       // [2, B, team_size, padded H]: each member's part of the gradient of h
+  Word* counters;        // [teams, kCounterStride]
+  float* weight_sums;    // [G * H, I' + H'] from cuBLAS: the gradient of w_ih beside that of w_hh
 };
 
 }  // namespace fastrnn::cuda

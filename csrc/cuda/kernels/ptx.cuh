@@ -73,6 +73,12 @@ FASTRNN_INLINE T* opaque(T* address) {
   return address;
 }
 
+// The same for an index into shared memory.
+FASTRNN_INLINE int opaque(int index) {
+  asm("" : "+r"(index));
+  return index;
+}
+
 // The same value, made just here: the compiler moves neither it nor what follows from it.
 FASTRNN_INLINE float pinned(float x) {
   asm volatile("" : "+f"(x));
@@ -128,16 +134,40 @@ FASTRNN_INLINE void store_if(bool wanted, T* to, const T& value) {
   }
 }
 
-// Four matrices of 8 pieces, from shared memory. Lane 8m + i names piece i of matrix m. The lane
-// 4g + t is given word t of piece g, of each matrix.
-FASTRNN_INLINE Piece load_matrices(const Piece* piece) {
-  Piece loaded;
-  auto& [a, b, c, d] = loaded.words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-               : "r"(static_cast<unsigned>(__cvta_generic_to_shared(piece)))
-               : "memory");
-  return loaded;
+// Loads a number or a `Piece` from L2, so that it sees what another block has written. L1 is not
+// kept coherent.
+template <class T>
+FASTRNN_INLINE void load_fresh_if(bool wanted, T& to, const T* from) {
+  const int flag = wanted;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(FASTRNN_IF("ld.global.cg.b16 %0, [%2]") : "+h"(to.bits) : "r"(flag), "l"(from));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile(FASTRNN_IF("ld.global.cg.f32 %0, [%2]") : "+f"(to) : "r"(flag), "l"(from));
+  } else {
+    auto& [a, b, c, d] = to.words;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+        : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
+        : "r"(flag), "l"(from));
+  }
+}
+
+// Atomics among all blocks of the card, with the orders of C++.
+FASTRNN_INLINE void add_one_and_release(Word* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+FASTRNN_INLINE Word load_and_acquire(const Word* counter) {
+  Word value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Prints the message and stops the kernel. As after one of torch's own device-side assertions, each
+// later call on the device is an error, so nobody can read a half-made result.
+FASTRNN_INLINE void fail(const char* message) {
+  __assertfail(message, "fastrnn", 0, "", 1);
+  __builtin_unreachable();
 }
 
 // sums[16, 8] += a[16, 8 words] b[8 words, 8], across a warp. A word is one tf32 or two halves.
@@ -154,20 +184,20 @@ FASTRNN_INLINE Piece load_matrices(const Piece* piece) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));   \
   }
 FASTRNN_MMA(mma_tf32, "m16n8k8", "tf32")
-FASTRNN_MMA(mma_float16, "m16n8k16", "f16")
 FASTRNN_MMA(mma_bfloat16, "m16n8k16", "bf16")
-
-// From global to shared memory. A thread's copies have landed only once it has waited for them.
-FASTRNN_INLINE void start_copy(Piece* to, const Piece* from) {
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(to));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+#if __CUDA_ARCH__ >= 800
+FASTRNN_MMA(mma_float16, "m16n8k16", "f16")
+#else
+// sm_75 has only float16, at half the depth.
+FASTRNN_INLINE void mma_float16(float (&sums)[4], const Word (&a)[4], const Word (&b)[2]) {
+  FASTRNN_UNROLL for (int i = 0; i < 2; ++i) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
+  }
 }
-
-FASTRNN_INLINE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kNewestGroups>
-FASTRNN_INLINE void wait_for_copies_except() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kNewestGroups) : "memory");
-}
+#endif
 
 }  // namespace fastrnn::cuda

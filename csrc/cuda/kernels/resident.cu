@@ -3,12 +3,12 @@
 
 namespace fastrnn::cuda::persistent {
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) resident_forward(const Forward p, int) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) resident_forward(const Forward p) {
   ResidentProduct<1> product(p);
   forward(p, product);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) resident_backward(const Backward p, int) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) resident_backward(const Backward p) {
   ResidentProduct<kGates> product(p);
   backward(p, product);
 }

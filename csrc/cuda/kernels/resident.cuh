@@ -61,7 +61,7 @@ class PlainProduct : public MmaCells {
       Piece rows;
       FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
         if (gate < kOperands) rows = at(step, gate, slab, lane_g(), lane_t());
-        multiply_slab<false>(sums[gate], weights_[gate][slab], rows);
+        multiply_slab(sums[gate], weights_[gate][slab], rows);
       }
     }
     FASTRNN_UNROLL for (int i = 0; i < kGates * kCells; ++i) {

@@ -7,13 +7,7 @@
 namespace fastrnn::cuda::persistent {
 
 template <class Value>
-struct alignas(4 * sizeof(Value)) Four {
-  Value values[4];
-
-  static FASTRNN_INLINE Four at(const Value* first) {
-    return *reinterpret_cast<const Four*>(first);
-  }
-};
+using Four = Vector<Value, 4>;
 
 // A thread's weights come in fours: for each gate and each of its 2 units, one to 16 of the depth.
 // Those that the registers have no room for, in an LSTM of 128, lie in shared memory.
@@ -98,12 +92,12 @@ class RowProduct {
   Four<float> kept_[kInRegisters];
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) row_forward(const Forward p, int) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) row_forward(const Forward p) {
   RowProduct<1> product(p);
   forward(p, product);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) row_backward(const Backward p, int) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) row_backward(const Backward p) {
   RowProduct<kGates> product(p);
   backward(p, product);
 }

@@ -46,15 +46,6 @@ using Kind = FASTRNN_CELL<Numbers>;
 constexpr int kCoefficients = Kind::kCoefficients;
 constexpr bool kFixed = Kind::kFixed, kGated = Kind::kGated;
 
-template <bool kFirst, class First, class Second>
-struct Choose {
-  using Type = First;
-};
-template <class First, class Second>
-struct Choose<false, First, Second> {
-  using Type = Second;
-};
-
 using Coefficient = Choose<kFixed, float, Stored>::Type;
 using State = Choose<kGated, float, Stored>::Type;
 

@@ -33,11 +33,6 @@ class Boundary {
     load_if(inside_, flag_, p_.closed + row_ + Index{boundary} * p_.rows);
   }
 
-  // The first one, for the launch that is still writing `closed`.
-  FASTRNN_INLINE void fetch_first(const Forward& p) {
-    load_if(inside_ & (p.reset != nullptr), flag_, p.reset + position(p, 0, row_));
-  }
-
   // A bit for each row. The whole warp must ask.
   FASTRNN_INLINE Word closed() const { return ballot(flag_); }
 
@@ -51,13 +46,18 @@ class Boundary {
 // A unit at a position. Outside the problem it fetches nothing and stores nothing.
 struct Element {
   bool inside;
-  Index index;       // into arrays of [positions, H]
-  Index gate_index;  // of the first gate, into arrays of [positions, G * H]
+  Index index;        // into arrays of [positions, H]
+  Index gate_index;   // of the first gate, into arrays of [positions, G * H]
+  Index saved_index;  // into `saved_h`
   int offset;
 
   template <class T>
   FASTRNN_INLINE T* in(T* array) const {
     return opaque(array + index) + offset;
+  }
+
+  FASTRNN_INLINE Stored* saved_h(const Layer& p) const {
+    return opaque(p.saved_h + saved_index) + offset;
   }
 };
 
@@ -76,7 +76,8 @@ struct Place {
 
   FASTRNN_INLINE Element at(int step) const {
     const Index at = position(p, step, row);
-    return {inside(), at * p.hidden + unit, at * (kGates * p.hidden) + unit, offset};
+    return {inside(), at * p.hidden + unit, at * (kGates * p.hidden) + unit,
+            at * p.saved_width + (p.saved_inputs + unit), offset};
   }
 
   // A null array reads as zeros, and takes no store.
@@ -98,7 +99,18 @@ FASTRNN_INLINE State fetch_initial_state(const Forward& p, Place place) {
   return place.get(p.h0, kHasC ? p.c0 : p.h0);
 }
 
-// The biases and the input's products, on the routes that begin with `project`.
+FASTRNN_INLINE Slots summed_biases(const Forward& p, int unit) {
+  Slots sums{};
+  FASTRNN_UNROLL for (int gate = 0; gate < kGates; ++gate) {
+    Stored of_x{}, of_h{};
+    load_if((p.b_ih != nullptr) & (unit < p.hidden), of_x, p.b_ih + (gate * p.hidden + unit));
+    load_if((p.b_hh != nullptr) & (unit < p.hidden), of_h, p.b_hh + (gate * p.hidden + unit));
+    sums.values[gate] += of_x, sums.values[Cell::hidden_slot(gate)] += of_h;
+  }
+  return sums;
+}
+
+// The biases and the input's products, where `project_inputs` has made them beforehand.
 FASTRNN_INLINE void fetch_projected(const Forward& p, Element at, Slots& sums) {
   load_if(at.inside, sums, at.in(p.slots));
 }
@@ -118,8 +130,29 @@ FASTRNN_INLINE void save_slots(const Forward& p, Element at, const Slots& slots)
 }
 
 FASTRNN_INLINE void save_entering(const Forward& p, Element at, State state) {
-  store_if<Stored>(at.inside, at.in(p.saved_h), state.h);
+  store_if<Stored>(at.inside, at.saved_h(p), state.h);
   if (kHasC) store_if(at.inside, at.in(p.saved_c), state.carry);
+}
+
+// Writes the h that enters a step into `operands`. Padding is multiplied too, so it is written.
+FASTRNN_INLINE void pack_state(const Forward& p, Place place, int step, float h) {
+  const Index line = Index{position(p, step, place.row)} * (p.padded_inputs + p.padded_hidden);
+  store_if(place.row < p.rows, p.operands + line + p.padded_inputs + place.unit,
+           rounded(Stored(place.inside() ? h : 0.0f)));
+}
+
+// Stores what backward needs of a step, and the states that have crossed the boundary after it, on
+// the routes whose states pass through memory. `place(i)` is the place of cell i.
+template <int kCells, class Places>
+FASTRNN_INLINE void leave_step(const Forward& p, int step, const Slots (&slots)[kCells],
+                               const State (&states)[kCells], Places place) {
+  auto each_cell = [](auto work) { FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) work(i); };
+  if (p.saved_h) each_cell([&](int i) { save_slots(p, place(i).at(step), slots[i]); });
+  if (step + 1 == p.steps) return each_cell([&](int i) { place(i).put(p.h_n, p.c_n, states[i]); });
+  each_cell([&](int i) {
+    if (kCarries) store_if(place(i).inside(), place(i).in(p.carries), states[i].carry);
+  });
+  if (p.saved_h) each_cell([&](int i) { save_entering(p, place(i).at(step + 1), states[i]); });
 }
 
 // What backward needs of a step.
@@ -131,7 +164,7 @@ struct Saved {
   FASTRNN_INLINE void fetch(const Backward& p, Element at) {
     load_if(at.inside, slots, at.in(p.slots));
     if (kHasC) load_if(at.inside, c, at.in(p.saved_c));
-    if (kCarries && !kHasC) load_if(at.inside, h, at.in(p.saved_h));
+    if (kCarries && !kHasC) load_if(at.inside, h, at.saved_h(p));
     load_if(at.inside & (p.grad_out != nullptr), grad_out, at.in(p.grad_out));
   }
 };
@@ -156,6 +189,24 @@ FASTRNN_INLINE void store_gradients(const Backward& p, Element at, const Slots& 
 
 FASTRNN_INLINE void store_initial_gradient(const Backward& p, Place place, State grad) {
   place.put(p.grad_h0, p.grad_c0, kHasC ? grad : State{grad.h + grad.carry, 0.0f});
+}
+
+// Takes gradients that have crossed a boundary back through the step before it, on the routes whose
+// states pass through memory, and hands those of cell i's sums to `use(i, sums)`. After the first
+// boundary they go to the caller instead.
+template <int kCells, class Places, class Use>
+FASTRNN_INLINE void go_through_step(const Backward& p, int boundary, const Saved (&saved)[kCells],
+                                    State (&grads)[kCells], Slots& total, Places place, Use use) {
+  if (boundary == 0) {
+    FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) store_initial_gradient(p, place(i), grads[i]);
+    return;
+  }
+  FASTRNN_UNROLL for (int i = 0; i < kCells; ++i) {
+    const Slots of_sums = cell_backward(saved[i], grads[i], total);
+    use(i, of_sums);
+    store_gradients(p, place(i).at(boundary - 1), of_sums);
+    if (kCarries) store_if(place(i).inside(), place(i).in(p.carries), grads[i].carry);
+  }
 }
 
 // One of a unit's `bias_partials`. Each belongs to one thread.

@@ -3,8 +3,6 @@
 `routes.py` says what runs, `passes.py` hands that to the launcher, and `programs.py` compiles it.
 """
 
-from typing import cast
-
 import torch
 
 from fastrnn._kernels import gpu
@@ -17,16 +15,21 @@ from fastrnn._kernels.cuda.routes import ROUTES
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     found = card.find(device)
-    return found if isinstance(found, str) else dtype_refusal(dtype)
+    if isinstance(found, str):
+        return found
+    if dtype == torch.bfloat16 and not found.has_tf32_and_bfloat16:
+        return f"expected torch.float32 or torch.float16 on sm_{found.arch}, found {dtype}"
+    return dtype_refusal(dtype)
 
 
 def routes_for(job: Job) -> list[Route]:
-    geometry, its_card = Geometry(job), cast(card.Card, card.find(job.device))
+    geometry = Geometry(job)
     able = [route for route in ROUTES if route.serves(geometry)]
-    return sorted(able, key=lambda route: not route.is_preferred(geometry, its_card))
+    return sorted(able, key=lambda route: not route.is_preferred(geometry))
 
 
 def saved_layout(job: Job) -> Layout:
     geometry = Geometry(job)
     transposed = (geometry.padded_hidden, geometry.gate_lines), job.dtype
-    return gpu.saved_layout(job, [transposed] if geometry.fits_on_chip else [])
+    weights = [transposed] if geometry.fits_on_chip else []
+    return gpu.saved_layout(job, weights, geometry.saved_width)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,12 @@ from fastrnn import _native, _torch_private
 from fastrnn._kernels import gpu
 from fastrnn._kernels.cuda import nvrtc
 
-LINKS_CUBLAS = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
+if sys.platform == "win32":  # where torch has loaded cuBLAS, and a look-up stays within one library
+    DRIVER = "nvcuda.dll"
+    LINKS_CUBLAS = Path(f"cublas64_{str(torch.version.cuda).partition('.')[0]}.dll")
+else:
+    DRIVER = "libcuda.so.1"
+    LINKS_CUBLAS = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
 
 
 class Card(NamedTuple):
@@ -24,6 +30,11 @@ class Card(NamedTuple):
     def has_fast_tensor_cores(self) -> bool:
         """Whether tf32 beats plain float32, as in a data centre and not on an RTX card."""
         return self.arch == 80 or 90 <= self.arch < 110
+
+    @property
+    def has_tf32_and_bfloat16(self) -> bool:
+        """Whether its tensor cores take more than float16, as a T4's and an RTX 20's do not."""
+        return self.arch >= 80
 
     def stream(self) -> int:
         if _torch_private.MISSING:
@@ -60,7 +71,7 @@ def find(device: torch.device) -> Card | str:
 @functools.cache
 def _open_libraries() -> str | None:
     try:
-        _native.cuda_open(b"libcuda.so.1", os.fsencode(LINKS_CUBLAS))
+        _native.cuda_open(os.fsencode(DRIVER), os.fsencode(LINKS_CUBLAS))
     except RuntimeError as error:
         return f"CUDA's driver or cuBLAS did not load ({error})"
     return None

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,7 @@ from fastrnn import _native
 from fastrnn._kernels import gpu
 from fastrnn._kernels.contract import Call, Gradients, Results, addresses
 from fastrnn._kernels.cuda import arguments, programs
-from fastrnn._kernels.cuda.arguments import Geometry, padded
-from fastrnn._kernels.cuda.card import Card
+from fastrnn._kernels.cuda.arguments import PIECE_BYTES, Geometry, padded
 from fastrnn._kernels.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
 
 # As cuBLAS numbers them. Each way to compute sums in float32.
@@ -22,14 +22,10 @@ _SCRATCH_ALIGNMENT = 256  # bytes; as torch's own arrays have, which cuBLAS is t
 
 class CudaLauncher:
     def __init__(
-        self,
-        card: Card,
-        geometry: Geometry,
-        forward: Schedule,
-        backward: Callable[[Needs], Schedule],
+        self, geometry: Geometry, forward: Schedule, backward: Callable[[Needs], Schedule]
     ) -> None:
-        self._card, self._geometry, self._schedule_backward = card, geometry, backward
-        self._forward = _Pass(card, geometry, arguments.FORWARD, forward)
+        self._card, self._geometry, self._schedule_backward = geometry.card, geometry, backward
+        self._forward = _Pass(geometry, arguments.FORWARD, forward)
         self._backward: dict[tuple[bool, bool, bool], _Pass] = {}
         self._has_c, self._has_transposed = geometry.cell.states == 2, geometry.fits_on_chip
 
@@ -39,8 +35,7 @@ class CudaLauncher:
         if own.uses_blas:
             gpu.ensure_context(call.x)
             blas = self._card.blas()
-        arrays = addresses(*self._layer(call, saved), *inputs, *results)
-        own.enqueue(call.x, arrays, self._card.stream(), blas)
+        own.enqueue((*self._layer(call, saved), *inputs, *results), self._card.stream(), blas)
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
@@ -48,14 +43,13 @@ class CudaLauncher:
         needs = grads.x is not None, grads.h is not None, grads.weights is not None
         if needs not in self._backward:
             schedule = self._schedule_backward(Needs(*needs))
-            self._backward[needs] = _Pass(self._card, self._geometry, arguments.BACKWARD, schedule)
+            self._backward[needs] = _Pass(self._geometry, arguments.BACKWARD, schedule)
         saved = gpu.aligned(saved)  # a hook on saved tensors may have moved them
         own, blas = self._backward[needs], 0
         if own.uses_blas:
             gpu.ensure_context(call.x)
             blas = self._card.blas()
-        arrays = addresses(*self._layer(call, saved), *incoming, *grads)
-        own.enqueue(call.x, arrays, self._card.stream(), blas)
+        own.enqueue((*self._layer(call, saved), *incoming, *grads), self._card.stream(), blas)
 
     def _layer(self, call: Call, saved: list[Tensor]) -> tuple[Tensor | None, ...]:
         inputs = call.x, call.weight_ih, call.weight_hh
@@ -73,13 +67,12 @@ class CudaLauncher:
 
 
 class _Pass:
-    def __init__(
-        self, card: Card, geometry: Geometry, fields: tuple[str, ...], schedule: Schedule
-    ) -> None:
-        self._card, self._geometry, self._fields = card, geometry, fields
+    def __init__(self, geometry: Geometry, fields: tuple[str, ...], schedule: Schedule) -> None:
+        self._card, self._geometry, self._fields = geometry.card, geometry, fields
         self._pack = struct.Struct(f"{len(arguments.SIZES)}i{len(fields)}P").pack
-        known = vars(geometry) | schedule._asdict()
-        self._sizes = [known[name] for name in arguments.SIZES]
+        known = vars(geometry) | schedule.sizes
+        self._sizes = [known.get(name, 0) for name in arguments.SIZES]
+        self._aligned = [fields.index(name) for name in schedule.aligned]
         self._scratch, end = [], 0
         for name, size in schedule.scratch.items():
             self._scratch.append((fields.index(name), end))
@@ -87,13 +80,18 @@ class _Pass:
         self._scratch_elements = end // geometry.element_bytes
         self.uses_blas = any(isinstance(launch, Gemm) for launch in schedule.launches)
         self._launches = _native.cuda_pass(
-            programs.context(card), *map(self._members, schedule.launches)
+            programs.context(self._card), *map(self._members, schedule.launches)
         )
 
-    def enqueue(self, x: Tensor, arrays: list[int], stream: int, blas: int) -> None:
-        """Launches the pass. `arrays` has the first fields. The others are scratch, or null."""
-        arrays += [0] * (len(self._fields) - len(arrays))
-        scratch = x.new_empty(self._scratch_elements)
+    def enqueue(self, tensors: tuple[Any, ...], stream: int, blas: int) -> None:
+        """Launches the pass. `tensors` has the first fields. The others are scratch, or null."""
+        arrays = addresses(*tensors) + [0] * (len(self._fields) - len(tensors))
+        copies = []
+        for field in self._aligned:
+            if arrays[field] % PIECE_BYTES:  # rare with such sizes, as in a hand-made flat buffer
+                copies.append(tensors[field].clone())
+                arrays[field] = copies[-1].data_ptr()
+        scratch = tensors[0].new_empty(self._scratch_elements)
         first = scratch.data_ptr()
         for field, offset in self._scratch:
             arrays[field] = first + offset
@@ -108,7 +106,7 @@ class _Pass:
         matrices = (
             member for matrix in (launch.c, launch.a, launch.b) for member in self._matrix(matrix)
         )
-        return _COMPUTE[self._geometry.job.precision], *matrices, *launch[3:]
+        return _COMPUTE[self._geometry.precision], *matrices, *launch[3:]
 
     def _matrix(self, matrix: Matrix) -> tuple[int, ...]:
         field = struct.calcsize(f"{len(arguments.SIZES)}i{self._fields.index(matrix.array)}P")

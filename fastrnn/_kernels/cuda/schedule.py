@@ -42,8 +42,8 @@ class Gemm(NamedTuple):
 class Schedule(NamedTuple):
     launches: list[Launch | Gemm]
     scratch: dict[str, int]  # in bytes
-    operand_width: int = 0
-    partial_count: int = 0
+    sizes: dict[str, int]  # those of `arguments.SIZES` that the route sets; the others are zero
+    aligned: tuple[str, ...] = ()  # the caller's arrays that its kernels load 16 bytes at a time
 
 
 class Needs(NamedTuple):

@@ -11,7 +11,7 @@ from fastrnn._kernels import gpu
 
 @functools.cache
 def refusal(device: torch.device) -> str | None:
-    if reason := gpu.device_refusal(device):
+    if reason := gpu.device_refusal(device, oldest=(8, 0)):  # its products need tf32's `mma`
         return reason
     version = tuple(map(int, re.findall(r"\d+", triton.__version__)[:3]))
     major, minor = torch.cuda.get_device_capability(device)

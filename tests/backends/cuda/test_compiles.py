@@ -6,28 +6,75 @@ import itertools
 
 import pytest
 
-from benchmarks.static.sass import resources
+from benchmarks.static.sass import disassemble, resources
+from fastrnn._kernels import cuda
 from fastrnn._kernels.cuda import nvrtc, programs
-from tests.backends.cards import SHARED_KIB
-from tests.backends.cuda.jobs import PRECISIONS, every_kernel
+from fastrnn._kernels.cuda.arguments import Geometry
+from fastrnn._kernels.cuda.teams import Shape
+from tests.backends.cards import CUDA_SHARED_KIB
+from tests.backends.cuda.jobs import PRECISIONS, absent_card, fullest_kernels, job, kernels
 from tests.oracle import ALL_CELLS
 
 
 def cases():
-    for arch, cell, precision in itertools.product(SHARED_KIB, ALL_CELLS, PRECISIONS):
-        yield pytest.param(arch, cell, precision, 1, marks=pytest.mark.slow)
-    yield 86, "lstm", "tf32", 128  # the fullest registers
+    for arch, cell, precision in itertools.product(CUDA_SHARED_KIB, ALL_CELLS, PRECISIONS):
+        if arch >= 80 or precision in ("float32", "float16"):
+            yield pytest.param(arch, cell, precision, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("arch", "cell", "precision", "least_hidden"), list(cases()))
-def test_compiles_without_spills_and_fits_the_card(arch, cell, precision, least_hidden):
+@pytest.mark.parametrize(("arch", "cell", "precision"), list(cases()))
+def test_compiles_without_spills_and_fits_the_card(arch, cell, precision):
+    assert_fits(arch, fullest_kernels(arch, cell, precision))
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision", "rows", "inputs", "hidden"),
+    [
+        (86, "tf32", 8, 32, 128),
+        (86, "tf32", 1024, 64, 128),
+        (86, "tf32", 1024, 64, 256),
+        (75, "tf32", 8, 32, 128),
+        (75, "float16", 1024, 64, 256),
+        (75, "tf32", 4, 64, 1024),
+    ],
+)
+def test_the_fullest_registers_do_not_spill(arch, precision, rows, inputs, hidden):
+    each = job("lstm", rows, 2, inputs, hidden, precision)
+    with absent_card(arch):
+        found = kernels(cuda.routes_for(each)[0], each)
+    assert_fits(arch, found)
+
+
+def test_a_meeting_compiles_to_a_release_and_an_acquire_and_shared_data_passes_l1_by():
+    """The emulator has its own ptx.cuh, so only this test sees the real one's orders."""
+    with absent_card(86):
+        shape = Shape.of(Geometry(job("lstm", 1024, 2, 64, 256)))
+        both = {
+            shape.forward(): 2 * 4,
+            shape.backward(): 2 * 16,
+        }  # for a first tile and a later one
+    for kernel, fresh_loads in both.items():
+        (loop,) = disassemble(programs.build(nvrtc.load(), 86, kernel.program), kernel.name).inner
+        names = [each.mnemonic for each in loop.body]
+        order = [name for name in names if name.startswith(("MEMBAR", "RED", "CCTL", "BAR"))]
+        arrive = order.index("MEMBAR.ALL.GPU")
+        assert order[arrive - 1].startswith("BAR")
+        assert order[arrive + 1 : arrive + 3] == ["RED.E.ADD.STRONG.GPU", "CCTL.IVALL"]
+        after = names[len(names) - names[::-1].index("CCTL.IVALL") :]
+        assert sum(name.endswith(".STRONG.GPU") for name in after) == fresh_loads
+
+
+def assert_fits(arch, found):
     compiler = nvrtc.load()
     if arch not in compiler.archs:
         pytest.skip(f"{compiler.version} is older than sm_{arch}")
-    for kernel in every_kernel(cell, precision, least_hidden):
+    for kernel in found:
         used = resources(programs.build(compiler, arch, kernel.program))[kernel.name]
         assert used["spilled"] == 0, (kernel, used)
-        assert used["static_shared"] + kernel.shared_bytes <= SHARED_KIB[arch] << 10, (kernel, used)
+        assert used["static_shared"] + kernel.shared_bytes <= CUDA_SHARED_KIB[arch] << 10, (
+            kernel,
+            used,
+        )
         assert used["registers"] * kernel.threads <= 1 << 16, (kernel, used)
 
 

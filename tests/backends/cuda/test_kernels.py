@@ -1,4 +1,4 @@
-"""What is particular to the CUDA kernels: large sizes, and their barriers."""
+"""What is particular to the CUDA kernels: large sizes, their barriers and their meetings."""
 
 import functools
 import os
@@ -19,6 +19,20 @@ BARRIERS = [
     for name, text in programs.sources().items()
     for index in range(text.count(BARRIER))
 ]
+# A file, some text in it, and what takes its place.
+WITHOUT_A_MEETING = {
+    "forward": ("team_forward.cu", "if (step > first) meetings.wait(step);", ""),
+    "backward": (
+        "team_backward.cu",
+        "if (boundary < first) meetings.wait(p.steps - boundary);",
+        "",
+    ),
+    "one short": ("team.cuh", "count * p_.team_size) < 0", "count * p_.team_size) < -1"),
+}
+WEAKER_MEETINGS = {
+    "no release": ("ptx.cuh", "__ATOMIC_RELEASE", "__ATOMIC_RELAXED"),
+    "no acquire": ("ptx.cuh", "__ATOMIC_ACQUIRE", "__ATOMIC_RELAXED"),
+}
 
 
 @pytest.mark.slow
@@ -32,7 +46,7 @@ def test_the_largest_hidden_size(backend, steps):
 @pytest.mark.emulated
 @pytest.mark.parametrize("cell", [*CELLS, "rnn_relu"])
 def test_every_barrier_is_met(cell):
-    """For the sanitizers: several warps, steps and stages on each route. It can lack a barrier."""
+    """For the sanitizers: several warps, steps and tiles on each route. It can lack a barrier."""
     file, _, index = os.environ.get("FASTRNN_WITHOUT_BARRIER", "").partition(":")
 
     def remove(text):
@@ -41,9 +55,34 @@ def test_every_barrier_is_met(cell):
 
     with emulator.reloaded({file: remove} if file else None):
         for route in ROUTES:
-            hidden = 32 if route.name == "resident" else 40
-            Problem(cell, 3, 9, 130, hidden).check(f"cuda/{route.name}")
+            rows, hidden = (67, 39) if route.name == "team" else (9, 23)
+            Problem(cell, 3, rows, 5, hidden + 16 * (route.name == "row")).check(
+                f"cuda/{route.name}"
+            )
         assert_error_of_rounded_operands(Problem(cell, 3, 3, 4, 127), "cuda/resident", "tf32")
+
+
+def meet(mutant=None):
+    """Runs a team of five, whose kernels may be a mutant's."""
+    file, text, other = (WITHOUT_A_MEETING | WEAKER_MEETINGS).get(mutant, [None] * 3)
+    with emulator.reloaded(file and {file: lambda source: source.replace(text, other)}):
+        Problem("lstm", 3, 3, 4, 129).check("cuda/team")
+
+
+@pytest.mark.emulated
+def test_a_team_meets():
+    """For the sanitizers."""
+    meet(os.environ.get("FASTRNN_MUTANT"))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "mutant",
+    ["forward", *(pytest.param(m, marks=pytest.mark.slow) for m in ("backward", "one short"))],
+)
+def test_a_missing_meeting_gives_wrong_values(mutant):
+    with pytest.raises(AssertionError, match="nan"):
+        meet(mutant)
 
 
 @functools.cache
@@ -63,6 +102,7 @@ def sanitized(sanitizer):
 PYTEST = "-m", "pytest", "-qx", "--capture=sys", "-p", "no:cacheprovider"
 ROUTES_TESTS = "tests/backends/cuda/test_routes.py"
 BARRIER_TEST = f"{__file__}::test_every_barrier_is_met"
+MEETING_TEST = f"{__file__}::test_a_team_meets"
 
 
 @pytest.mark.slow
@@ -73,6 +113,7 @@ def test_clean_under_a_sanitizer(sanitizer):
         "tests/backends/test_gpu.py",
         ROUTES_TESTS,
         BARRIER_TEST,
+        MEETING_TEST,
     )
     python(*PYTEST, "-m", "emulated", *suite, **sanitized(sanitizer))
 
@@ -84,3 +125,10 @@ def test_a_missing_barrier_is_caught_twice(barrier):
     assert "AssertionError" in python(*PYTEST, BARRIER_TEST, status=1, **mutant).stdout
     report = python(*PYTEST, BARRIER_TEST, status=66, **mutant | sanitized("thread")).stderr
     assert "ThreadSanitizer: data race" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutant", WITHOUT_A_MEETING | WEAKER_MEETINGS)
+def test_a_missing_or_weaker_meeting_is_a_race(mutant):
+    report = python(*PYTEST, MEETING_TEST, status=66, FASTRNN_MUTANT=mutant, **sanitized("thread"))
+    assert "ThreadSanitizer: data race" in report.stderr

@@ -16,7 +16,7 @@ from tests.oracle import Problem, assert_close, tf32
 
 pytestmark = pytest.mark.emulated
 PUSH, POP, GEMM = "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cublasGemmEx"
-GRADIENTS = [GEMM, GEMM, GEMM, "sum_biases"]
+GRADIENTS = [GEMM, GEMM, GEMM, "finish_gradients"]
 
 
 def enqueued(problem, dtype=torch.float32, backend="cuda"):
@@ -38,16 +38,26 @@ def current_context():
 def test_one_launch_a_sequence_up_to_128(route, dtype, steps, done):
     with tf32():
         calls = enqueued(Problem("gru", steps, hidden=128, done=done), dtype, f"cuda/{route}")
-    narrowing = [] if dtype == torch.float32 else ["round_weight_sums"]
     loops = [f"{route}_forward", f"{route}_backward"]
-    assert calls == ["pack", "project", *loops, *GRADIENTS, *narrowing]
+    assert calls == ["pack", "project", *loops, *GRADIENTS]
 
 
-@pytest.mark.parametrize(("route", "before"), [("tile", []), ("skinny", ["project"])])
-def test_one_launch_a_step(route, before):
-    calls = enqueued(Problem("lstm", 3, hidden=129), backend=f"cuda/{route}")
-    forward, backward = [f"{route}_forward"] * 3, [f"{route}_backward"] * 4
-    assert calls == ["pack", *before, *forward, "transpose", *backward, *GRADIENTS]
+def test_one_launch_a_sequence_above_128():
+    calls = enqueued(Problem("lstm", 3, hidden=129))
+    assert calls == ["pack", "team_forward", "clear_counters", "team_backward", *GRADIENTS]
+
+
+def test_a_launch_a_step_on_a_card_too_small_for_the_team():
+    with emulator.card_of(multiprocessors=4):
+        calls = enqueued(Problem("lstm", 3, hidden=129))
+    assert calls == ["pack", *["team_forward"] * 3, *["team_backward"] * 4, *GRADIENTS]
+
+
+@pytest.mark.parametrize("route", ["team", "cublas"])
+def test_one_product_gives_both_weights_gradients_of_many_positions(route):
+    problem = Problem("lstm", 9, 40, hidden=129, options={"batch_first": True}, frozen=("x",))
+    assert enqueued(problem, backend=f"cuda/{route}")[-3:] == [f"{route}_backward", *GRADIENTS[2:]]
+    problem.check(f"cuda/{route}")
 
 
 @pytest.mark.parametrize(("cell", "products"), [("lstm", [GEMM]), ("gru", [GEMM, GEMM])])
@@ -58,9 +68,9 @@ def test_cublas_makes_its_routes_products(cell, products):
 
 
 @pytest.mark.parametrize("hidden", [6, 128, 256])
-def test_a_rollout_step_is_two_launches_whatever_the_masks(hidden):
+def test_a_rollout_step_is_one_launch_whatever_the_masks(hidden):
     problem = Problem("lstm", 1, hidden=hidden, reset=0.3, frozen=("",))
-    assert enqueued(problem) == ["pack", "tile_forward"]
+    assert enqueued(problem) == ["team_forward"]
     layer, state = fastrnn.LSTM(4, hidden, backend="cuda"), torch.zeros(2, 1, 3, hidden).unbind()
     mask = torch.ones(1, 3, dtype=torch.bool)
     with torch.no_grad(), torch.profiler.profile() as profile:
@@ -77,7 +87,7 @@ def test_saved_tensors_may_come_back_unaligned():
     assert_close(found, Problem("lstm").solve(None))
 
 
-@pytest.mark.parametrize(("route", "hidden"), [("row", 128), ("cublas", 6)])
+@pytest.mark.parametrize(("route", "hidden"), [("row", 128), ("team", 6), ("cublas", 6)])
 def test_every_status_is_checked(route, hidden):
     problem, backend = Problem("lstm", 2, 1, hidden=hidden), f"cuda/{route}"
     with emulator.reloaded(), emulator.recorded_calls() as calls:
@@ -85,7 +95,7 @@ def test_every_status_is_checked(route, hidden):
     assert {"cuDeviceGet", "cuModuleLoadData", PUSH, POP, GEMM} < set(calls)
     assert ("cuFuncSetAttribute" in calls) == (route == "row")
     for index, call in enumerate(calls):
-        name = call if call == GEMM or re.match("cu[A-Z]", call) else "cuLaunchKernel"
+        name = call if call == GEMM or re.match("cu[A-Z]", call) else r"cuLaunch\w*Kernel"
         with (
             emulator.reloaded(),
             emulator.setting("calls_until_failure", index),

@@ -2,17 +2,16 @@
 
 import itertools
 import re
-from unittest import mock
 
 import pytest
 import torch
 
 import fastrnn
 from fastrnn._kernels import cuda
-from fastrnn._kernels.cuda import arguments, card, programs
+from fastrnn._kernels.cuda import arguments, programs
 from fastrnn._kernels.cuda.routes import ROUTES
 from tests import emulator
-from tests.backends.cuda.jobs import job, kernels
+from tests.backends.cuda.jobs import absent_card, job, kernels
 from tests.oracle import (
     ALL_CELLS,
     CELLS,
@@ -66,10 +65,7 @@ def test_equals_the_oracle(route, cell, changes):
     ("route", "steps", "rows", "inputs", "hidden"),
     [
         ("row", 3, 2, 130, 127),  # an LSTM's fourth gate lies in shared memory
-        ("skinny", 2, 3, 3, 530),  # a warp takes several batches of slabs
-        ("skinny", 1, 17, 5, 40),
-        ("tile", 2, 9, 130, 70),  # the stages come round again
-        ("tile", 1, 65, 5, 40),
+        ("stepwise", 1, 67, 5, 23),
         ("cublas", 2, 5, 3, 130),  # several blocks across
         ("cublas", 1, 5, 3, 40),
     ],
@@ -124,7 +120,7 @@ def test_all_routes_round_alike(cell, precision, hidden):
     with tf32():
         trained = [run(route.name, x) for route in ROUTES]
         with torch.no_grad():
-            acted = [run(route, x[:1]) for route in ("skinny", "tile", "cublas")]
+            acted = [run(route, x[:1]) for route in ("stepwise", "cublas")]
     step = 2**-11 if precision == "tf32" else torch.finfo(dtype).eps / 2
     for first, second in itertools.combinations(trained + acted, 2):
         assert relative_error(second, first[: len(second)]) < step / 8
@@ -179,8 +175,8 @@ def test_an_infinite_input_saturates_the_gates_in_true_float32(route, cell):
 
 @pytest.mark.emulated
 @each_route
-def test_no_block_depends_on_another_of_its_launch(route):
-    problem = Problem("gru", 3, 67, 5, 32 if route in ("cuda/row", "cuda/resident") else 40)
+def test_the_order_of_the_blocks_changes_no_bit(route):
+    problem = Problem("gru", 3, 67, 5, 23 if route in ("cuda/row", "cuda/resident") else 39)
     with emulator.setting("last_block_first", 1):
         backwards = problem.solve(route)
     assert_close(backwards, problem.solve(route), tolerance=0)
@@ -219,45 +215,49 @@ def test_scaled_float16_gradients_keep_each_rows_range():
         assert relative_error(found["grad h0"][:, row], expected["grad h0"][:, row]) < 2e-3
 
 
-RTX_4090, H100, RTX_3060 = (89, 128), (90, 132), (86, 28)
+RTX_4090, H100, RTX_3060, T4 = (89, 128), (90, 132), (86, 28), (75, 40)
 
 
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [
-        (("gru", 64, 16, 32, 128), ["row", "row", "resident"]),
-        (("gru", 200, 16, 32, 128), ["row", "resident", "resident"]),
-        (("lstm", 1024, 16, 60, 64), ["resident"] * 3),
-        (("lstm", 1024, 16, 60, 64, "float32"), ["row", "skinny", "row"]),
-        (("lstm", 64, 16, 60, 256), ["skinny"] * 3),
-        (("lstm", 1024, 24, 48, 256), ["tile"] * 3),
-        (("lstm", 1024, 24, 48, 512), ["tile", "cublas", "tile"]),
-        (("lstm", 4, 128, 64, 1024), ["skinny"] * 3),
-        (("lstm", 4096, 4, 256, 1024), ["cublas"] * 3),
-        (("lstm", 4096, 1, 48, 256), ["tile"] * 3),
-        (("lstm", 4096, 1, 256, 1024), ["cublas"] * 3),
+        (("gru", 64, 16, 32, 128), ["row", "row", "resident", "row"]),
+        (("gru", 200, 16, 32, 128), ["row", "resident", "resident", "row"]),
+        (("lstm", 32, 512, 64, 128), ["row"] * 4),
+        (("lstm", 1024, 16, 60, 64), ["resident", "resident", "resident", "row"]),
+        (("lstm", 1024, 16, 60, 64, "float16"), ["resident"] * 4),
+        (("lstm", 1024, 16, 60, 64, "float32"), ["row", "team", "row", "row"]),
+        (("lstm", 64, 16, 60, 256), ["team"] * 4),
+        (("lstm", 1024, 24, 48, 256), ["team"] * 4),
+        (("lstm", 256, 24, 48, 512), ["team", "team", "stepwise", "team"]),
+        (("lstm", 1024, 24, 48, 512), ["cublas"] * 4),
+        (("lstm", 4, 128, 64, 1024), ["team", "team", "stepwise", "stepwise"]),
+        (("lstm", 4, 128, 64, 1025), ["cublas"] * 4),
+        (("lstm", 4096, 4, 256, 1024), ["cublas"] * 4),
+        (("lstm", 4096, 1, 48, 256), ["stepwise"] * 4),
+        (("lstm", 128, 1, 1024, 1024), ["stepwise"] * 4),
+        (("lstm", 4096, 1, 256, 1024), ["cublas"] * 4),
     ],
     ids=str,
 )
 def test_the_choice_knows_the_card_and_the_rows(shape, expected):
-    for (arch, multiprocessors), name in zip((RTX_4090, H100, RTX_3060), expected, strict=True):
-        with mock.patch.object(
-            card, "find", return_value=card.Card(0, arch, multiprocessors, None)
-        ):
+    for its_card, name in zip((RTX_4090, H100, RTX_3060, T4), expected, strict=True):
+        with absent_card(*its_card):
             assert cuda.routes_for(job(*shape))[0].name == name
 
 
+@pytest.mark.parametrize("its_card", [H100, RTX_3060, T4])
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.name)
-def test_the_first_use_check_reaches_every_kernel_of_the_job(route):
-    shapes = itertools.product((1, 5000), (1, 2, 9), (3, 300), (20, 128, 1024))
-    for shape, precision, gradients in itertools.product(
-        shapes, ("tf32", "float16"), (False, True)
-    ):
-        real = job("lstm", *shape, precision, gradients)
-        if route.serves(arguments.Geometry(real)):
-            small = route.check_job(real)
-            assert small.sizes[2:] == real.sizes[2:]
-            assert kernels(route, small) == kernels(route, real)
+def test_the_first_use_check_reaches_every_kernel_of_the_job(route, its_card):
+    shapes = itertools.product((1, 40, 100, 5000), (1, 2, 9), (3, 300), (20, 128, 256, 400, 1024))
+    cases = itertools.product(shapes, ("tf32", "float16"), (False, True))
+    with absent_card(*its_card):
+        for shape, precision, gradients in cases:
+            real = job("lstm", *shape, precision, gradients)
+            if route.serves(arguments.Geometry(real)):
+                small = route.check_job(real)
+                assert small.sizes[2:] == real.sizes[2:]
+                assert kernels(route, small) == kernels(route, real)
 
 
 def test_python_packs_the_fields_that_the_kernels_declare():
