@@ -32,6 +32,7 @@ class PPO_RNN(OnPolicyAgent, ppo.PPO_RNN):
         ratio = batch.log_ratio.exp()
         clipped = ratio.clamp(1 - settings.ratio_clip, 1 + settings.ratio_clip)
         surrogate = torch.min(batch.advantages * ratio, batch.advantages * clipped)
+        batch.report["Policy / Clip fraction"] = batch.mean(ratio != clipped)
 
         values, before = batch.values, batch.rollout_values
         if settings.value_clip is not None:

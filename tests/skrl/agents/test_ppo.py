@@ -1,3 +1,4 @@
+import collections
 import contextlib
 
 import gymnasium
@@ -20,6 +21,7 @@ from tests.skrl.versions import (
     stock,
 )
 
+OWN_TAGS = "Policy / Clip fraction", "Policy / KL divergence", "Value / Explained variance"
 FROZEN = {"learning_rate": 0.0, "learning_epochs": 1}
 
 
@@ -194,7 +196,8 @@ def test_update_and_its_tags_equal_skrls_where_that_is_right(settings):
             env, memoryless(env), kind, mini_batches=1, learning_rate=0.01, **common | settings
         )
         trainer(env, agent, 8).train()
-        tags = {tag: data for tag, data in agent.tracking_data.items() if "Stats" not in tag}
+        logged = agent.tracking_data.items()
+        tags = {tag: data for tag, data in logged if "Stats" not in tag and tag not in OWN_TAGS}
         if "kl_threshold" in settings:  # skrl counts the steps that it skipped into its means
             tags = dict.fromkeys(tags, 0)
         results.append([weights(agent.policy), weights(agent.value), tags])
@@ -251,3 +254,31 @@ def test_mistakes_are_named_by_the_first_step():
         agent = ppo(env, {"policy": policy(env), "value": value(env)} | models, **cfg)
         with pytest.raises(ValueError, match=message):
             trainer(env, agent, 1).train()
+
+
+def test_it_logs_how_far_the_policy_moved_and_how_well_the_values_fit():
+    ratios, logged = [], collections.defaultdict(list)
+
+    class Watched(PPO_RNN):
+        def _losses(self, batch, settings):
+            ratios.append(batch.log_ratio.detach().double().exp())
+            return super()._losses(batch, settings)
+
+        def track_data(self, tag, value):
+            logged[tag].append(value)
+
+    env = Noise()
+    agent = ppo(
+        env, kind=Watched, rollouts=8, learning_epochs=4, learning_rate=0.02, ratio_clip=0.1
+    )
+    trainer(env, agent, 8).train()
+    ratio = torch.cat(ratios)
+    values, returns = (agent.memory.tensors[name].double() for name in ("values", "returns"))
+    expected = {
+        "Policy / Clip fraction": ((ratio - 1).abs() > 0.1).double().mean(),
+        "Policy / KL divergence": (ratio - 1 - ratio.log()).mean(),
+        "Value / Explained variance": 1 - (returns - values).var() / returns.var(),
+    }
+    assert 0 < expected["Policy / Clip fraction"] < 1
+    for tag, wanted in expected.items():
+        assert logged[tag] == pytest.approx([float(wanted)], abs=1e-5), tag

@@ -21,7 +21,7 @@ from fastrnn.skrl._compat import api, private
 from fastrnn.skrl._compat.hooks import Inputs, Observed
 from fastrnn.skrl._models import calls, shared
 
-_DEVIATION, _DIVERGENCE = -2, -1  # in a step's report, after its losses
+_DIVERGENCE, _DEVIATION = -2, -1  # in a step's report, after its losses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,7 @@ class RolloutBatch(NamedTuple):
     returns: Tensor
     entropy: Callable[[], Tensor]
     mean: Callable[[Tensor], Tensor]  # over the steps that count
+    report: dict[str, Tensor]  # what an algorithm logs beside its losses, by tag
 
 
 class _Diverged(Exception):
@@ -128,7 +129,8 @@ class OnPolicyAgent(RecurrentAgent):
         last_values = self._values_ahead(live.following, live.states)
         self.value.train()
         with torch.no_grad():
-            memory.finish(*last_values, settings, own_scalers)
+            explained = memory.finish(*last_values, settings, own_scalers)
+        self._track(("Value / Explained variance",), explained[None])
         step = self._graphed("the update", self._gradient_step)
         taken, reports = list[Tensor](), list[Tensor]()
         for epoch in range(settings.learning_epochs):
@@ -148,7 +150,7 @@ class OnPolicyAgent(RecurrentAgent):
         memory.update_scalers(own_scalers)
 
         if taken:
-            self._track(self._loss_tags, torch.stack(taken).mean(0)[:_DEVIATION])
+            self._track(self._report_tags, torch.stack(taken).mean(0)[:_DEVIATION])
         if reports:
             self._track(("Policy / Standard deviation",), reports[-1][_DEVIATION, None])
         if scheduler:
@@ -171,12 +173,13 @@ class OnPolicyAgent(RecurrentAgent):
         with self._autocast():
             batch = self._replay(memory, minibatch)
             losses = self._losses(batch, settings)
+            logged = {f"Loss / {name.title()} loss": x for name, x in losses.items()} | batch.report
             with torch.no_grad():
                 deviation = minibatch.mean(self.policy.distribution(role="policy").stddev)
                 # An estimate of the KL divergence from the rollout's policy.
                 divergence = minibatch.mean(batch.log_ratio.exp() - 1 - batch.log_ratio)
-                report = torch.stack([*losses.values(), deviation, divergence])
-        self._loss_tags = tuple(f"Loss / {name.title()} loss" for name in losses)
+                report = torch.stack([*logged.values(), divergence, deviation])
+        self._report_tags = *logged, "Policy / KL divergence"
         # The divergence goes with the gradients, so every process makes the same decisions.
         self._step.backward(list(losses.values()), [optimizer], report[_DIVERGENCE])
 
@@ -210,4 +213,5 @@ class OnPolicyAgent(RecurrentAgent):
             returns=stored["returns"],
             entropy=lambda: self.policy.get_entropy(role="policy"),
             mean=lambda losses: minibatch.mean(losses.reshape(len(weights), -1) * weights),
+            report={},
         )

@@ -45,10 +45,11 @@ class RolloutMemory(Memory):
 
     def finish(
         self, last_values: Tensor, last_finite: Tensor, settings: Any, own: dict[str, Any]
-    ) -> None:
+    ) -> Tensor:
         """Writes returns and advantages, and lays out the rollout's columns for the update.
 
         `last_values` are of the observations after the last step, and `own` are the scalers.
+        Returns the share of the returns' variance that the rollout's values explain.
         """
         stored, has_spread = self.storage.tensors, len(self.storage) > 1
         rewards, values = stored["rewards"], stored["values"].clone()
@@ -63,6 +64,8 @@ class RolloutMemory(Memory):
         advantages, scaler = returns.estimate_advantages(rewards, *rest), own["values"]
         usual = returns.estimate_advantages(scalers.clip_outliers(scaler, rewards), *rest)
         targets = {"values": (values, values), "returns": (advantages + values, usual + values)}
+        spread = targets["returns"][0].var(correction=0)
+        explained = torch.where(spread > 0, 1 - advantages.var(correction=0) / spread, 0)
         for name, (raw, seen) in targets.items():
             if has_spread:  # one transition has no variance to scale by
                 scalers.learn(scaler, seen)
@@ -79,6 +82,7 @@ class RolloutMemory(Memory):
             # A plain scaler would give the same in every epoch. Pixels stay small until needed.
             if scalers.is_plain(own[name]) and name not in self.packings:
                 self.rollout.lay_out(name, own[name](x))
+        return explained
 
     def update_scalers(self, own: dict[str, Any]) -> None:
         """Shows the rollout's observations to the scalers, in blocks where they hold pixels."""
