@@ -14,6 +14,7 @@ from gymnasium import spaces
 from fastrnn._cli import images, observations
 from fastrnn._cli.observations import BARE, MASK, Contents
 from fastrnn.skrl._runner import models, networks
+from fastrnn.skrl._runner.instantiators import STARTS_AT_ZERO
 
 _PREVIOUS = ("previous_action", "previous_reward")
 _OBSERVED = r"\b(?:OBSERVATIONS|STATES)\b"  # STATES is skrl 1.4's word
@@ -129,6 +130,8 @@ def _fit_grouped(
         joined = {"name": _unused("seen", taken), "input": f"concatenate([{', '.join(features)}])"}
         _replace(model, r"\b(OBSERVATIONS|STATES)_ACTIONS\b", r"concatenate([\1, ACTIONS])")
         _replace(model, _OBSERVED, joined["name"])
+        if role == "value" and encoders and model.get("output") == "ONE":
+            model.setdefault(STARTS_AT_ZERO, True)  # such tasks' rewards are often sparse
         model["network"] = [*encoders, joined | {"layers": []}, *model["network"]]
 
     notes = [

@@ -129,6 +129,7 @@ def test_pixels_keep_their_dtype_and_only_critics_read_their_part(recipe):
 
     for role, model in agent.models.items():
         seen = env.reset()[0].clone().requires_grad_()
+        torch.nn.init.ones_(model.net_container[-1].weight)  # a value's starts at zero
         inputs = calls.zero_inputs(model, 2) | {OBSERVATIONS: seen}
         inputs["rnn"] = calls.zero_states(model, 2)
         model.requires_grad_().compute(inputs, role)[0].sum().backward()
@@ -137,6 +138,15 @@ def test_pixels_keep_their_dtype_and_only_critics_read_their_part(recipe):
         )
         unread = {name for name, (_, where) in found if not seen.grad[:, where].any()}
         assert unread == ({"critic_image", "critic_vector"} if "policy" in role else set())
+
+
+@pytest.mark.parametrize("kind", ["Camera", "Robot"])
+def test_a_cameras_value_starts_at_zero_whether_shared_or_not(kind):
+    agent, env = untrained(TASK.format(kind))
+    assert (agent.policy is agent.value) == (kind == "Camera")
+    inputs, states = {OBSERVATIONS: env.reset()[0]}, calls.zero_states(agent.value, 2)
+    assert not calls.act(agent.value, inputs, "value", states)[0].any()
+    assert agent.policy.compute(inputs | {"rnn": states}, "policy")[0].all()
 
 
 @pytest.mark.parametrize("logits", [True, False])

@@ -48,6 +48,7 @@ OWN_KEYS: dict[str, dict[str, Any]] = {
     SQUASHED_GAUSSIAN: {"action_limit": 1.0, "state_dependent_std": False},
     SQUASHED_DETERMINISTIC: {"action_limit": 1.0},
 }
+STARTS_AT_ZERO = "starts_at_zero"  # a key of PPO's value, which zeroes its last layer
 
 _RUN_LAYER = "run_layer"
 _Layers = dict[str, tuple[str, dict[str, Any]]]  # by attribute: the kind, and its keywords
@@ -63,11 +64,11 @@ def instantiate(
     elif own and isinstance(arguments["action_space"], spaces.Box):
         arguments["action_space"] = with_limit(arguments["action_space"], own["action_limit"])
     if kind == SHARED:
-        role = arguments["roles"][0]
+        role, zeroed = arguments["roles"][0], arguments["parameters"][1].get(STARTS_AT_ZERO)
         network, layers = _cut(arguments["parameters"][0]["network"])
         arguments["parameters"] = [each | {"network": network} for each in arguments["parameters"]]
     else:
-        role = arguments.pop("role")
+        role, zeroed = arguments.pop("role"), arguments.pop(STARTS_AT_ZERO, False)
         arguments["network"], layers = _cut(arguments["network"])
 
     try:
@@ -94,6 +95,10 @@ def instantiate(
     if mask:
         model.mask_columns = mask
     RecurrentMixin.__init__(model, num_envs, sequence_length)
+    if zeroed and kind == SHARED:
+        _zero_value(model, model.value_layer)
+    elif zeroed:
+        _zero_value(model, getattr(model, f"{arguments['network'][-1]['name']}_container")[-1])
     if kind == SQUASHED_GAUSSIAN:
         taken = inspect.signature(GaussianMixin.__init__).parameters
         SquashedGaussianMixin.__init__(model, **{k: v for k, v in arguments.items() if k in taken})
@@ -188,6 +193,15 @@ def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> in
     with torch.no_grad():
         output, *_ = model.to(model.device).compute(inputs, role)
     return int(output.numel()) // (2 if double_head else 1)
+
+
+def _zero_value(model: Any, head: nn.Module) -> None:
+    """Zeroes a value's last layer, whose random offset can outweigh a sparse reward for long."""
+    inputs = calls.zero_inputs(model, 1) | {"rnn": calls.zero_states(model, 1)}
+    with torch.no_grad():
+        model.compute(inputs, "value")  # a shared model's head has no size until then
+        for weight in head.parameters():
+            weight.zero_()
 
 
 class _Generated(RecurrentMixin):

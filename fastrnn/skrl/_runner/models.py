@@ -41,7 +41,8 @@ def are_beyond_skrl(section: Any) -> bool:
     ours = {networks.LAYER_NORM, "silu", *map(str.lower, instantiators.OWN_KEYS)}
     layers = [x for *_, each in _containers(section) for x in _as_list(each.get("layers"))]
     bare = {layer.strip().lower() for layer in layers if isinstance(layer, str)}
-    return bool(bare - {"flatten"} or ours & {*words(section)})
+    zeroed = any(instantiators.STARTS_AT_ZERO in model for _, model, _ in _containers(section))
+    return bool(zeroed or bare - {"flatten"} or ours & {*words(section)})
 
 
 def check_inputs(section: Any, env: Any) -> None:
@@ -149,6 +150,7 @@ def _model(role: str, model: Any) -> dict[str, Any]:
     kind = values.choice(f"{where}.class", given, instantiators.CLASSES)
     defaults = values.keywords(instantiators.CLASSES[kind], without=_SUPPLIED)
     defaults |= {"class": None} | instantiators.OWN_KEYS.get(kind, {})
+    defaults |= {instantiators.STARTS_AT_ZERO: False} if role == "value" else {}
     model = values.section(where, model, defaults)
     network = networks.read(f"{where}.network", model.get("network"))
     names = [container["name"] for container in network]
@@ -160,6 +162,10 @@ def _model(role: str, model: Any) -> dict[str, Any]:
     if keys.get("clip_log_std") and keys["min_log_std"] > keys["max_log_std"]:
         expected = f"at most max_log_std, {keys['max_log_std']}"
         raise invalid(f"{where}.min_log_std", expected, keys["min_log_std"])
+    if keys.get(instantiators.STARTS_AT_ZERO) and output != "ONE":
+        raise invalid(
+            f"{where}.{instantiators.STARTS_AT_ZERO}", "False, unless output is ONE", True
+        )
     if keys.get("state_dependent_std") and (output != "ACTIONS" or keys["fixed_log_std"]):
         expected = "False, unless output is ACTIONS and fixed_log_std is False"
         raise invalid(f"{where}.state_dependent_std", expected, True)
