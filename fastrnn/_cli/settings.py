@@ -59,6 +59,7 @@ _RANGES = {
 }
 # "auto" gives a larger budget more environments, and so larger batches and cheaper transitions.
 _FEWEST_ENVS, _USUAL_ENVS, _MOST_ENVS, _USUAL_TIMESTEPS = 16, 32, 128, 6400
+_EXPONENTIAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _SMALLEST_MEMORY = 1024  # steps; it leaves room for any usual window
 
 
@@ -136,7 +137,7 @@ class Settings:
         return int((self.transitions - transitions) // self.own["num_envs"])
 
     def set_budget(self, transitions: int | None, timesteps: int | None) -> None:
-        """Sets the timesteps from a flag or the configuration. A part of a timestep is left out."""
+        """Sets the timesteps from a flag or the configuration. Transitions are rounded down."""
         if transitions is None:
             timesteps = timesteps or self.cfg["trainer"].get("timesteps")
             timesteps = values.number("trainer.timesteps", timesteps, values.Range(1, whole=True))
@@ -162,7 +163,7 @@ class Settings:
                 for container in model["network"]:
                     _replace_cells(container, cell)
         if cell == "none" and self.agent != "PPO":
-            # Its sequences become single steps: keep the number of transitions in a batch.
+            # The sequences become single steps: keep the number of transitions in a batch.
             agent = self.cfg["agent"]
             length = agents.read(agent).sequence_length
             agent["batch_size"] = agent.get("batch_size", 64) * length
@@ -213,7 +214,7 @@ class Settings:
             return Runner(env, cfg).agent
 
     def interval(self, name: str, parts: int) -> int:
-        """The timesteps between two writes or checkpoints. "auto" cuts the run into `parts`."""
+        """Returns the timesteps between two writes or checkpoints. "auto" gives `parts` of them."""
         key, steps = f"{name}_interval", values.Range(0, whole=True)
         given = values.read(
             f"agent.experiment.{key}", self.experiment.get(key, "auto"), "auto", steps
@@ -247,10 +248,7 @@ def _as_python_reads(value: Any) -> Any:
         return [_as_python_reads(item) for item in value]
     if value == "None":
         return None
-    is_number = isinstance(value, str) and re.fullmatch(
-        r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value
-    )
-    return float(value) if is_number else value
+    return float(value) if isinstance(value, str) and _EXPONENTIAL.fullmatch(value) else value
 
 
 def _is_gaussian(model: Any) -> bool:

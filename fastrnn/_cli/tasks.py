@@ -87,7 +87,7 @@ def has_bounds(space: Any) -> bool:
 
 
 class _Task(PreviousStep):
-    """Clips actions, since a Gaussian's have no bounds. PPO learns from those that it drew."""
+    """Clips each action to the task's bounds. PPO learns from the unclipped one that it drew."""
 
     def __init__(self, env: Any, action: bool, reward: bool) -> None:
         super().__init__(env, action, reward)

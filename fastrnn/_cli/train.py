@@ -194,8 +194,9 @@ def _train(training: Training, settings: Settings, path: Path, root: Path) -> No
     except OSError as error:
         raise OSError(f"{error}. No checkpoint in {path} is damaged: {advice}") from error
     seconds = time.perf_counter() - start
-    with refusing():
-        plot.draw([plot.Group(settings, [path])], path / folder.CURVE)
+    if progress.transitions:  # first, since a print fails once the terminal has closed
+        with refusing():
+            plot.draw([plot.Group(settings, [path])], path / folder.CURVE)
     print(f"trained on {progress.transitions - before:,} transitions in {seconds:.0f} s")
     if training.stop.signal:
         print(f"interrupted: {advice}")

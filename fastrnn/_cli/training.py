@@ -58,9 +58,7 @@ class Training:
         kept = memory_file.load(self.agent, file, now) if file.exists() else 0
         self._first_update = now - kept + api.read_configuration(self.agent.cfg)["learning_starts"]
         if not kept:
-            print(
-                f"the agent fills a new replay memory, since {file} holds none for this checkpoint"
-            )
+            print(f"{file} is missing or too new, so the agent fills a new replay memory")
 
     def run(self, path: Path) -> None:
         """Trains in the folder, and saves at the end even if the environment fails."""
@@ -76,17 +74,12 @@ class Training:
                     raise
 
     def _loop(self, callbacks: list[Callback]) -> None:
-        agent, env, progress, budget = (
-            self.agent,
-            self.env,
-            self.progress,
-            self._settings.transitions,
-        )
+        agent, env, progress = self.agent, self.env, self.progress
         start_training(agent)
         observations, _ = env.reset()
         for timestep in self._timesteps:
             clock = {"timestep": timestep, "timesteps": self._timesteps.stop}
-            self._schedule(progress.transitions / budget)
+            self._schedule(progress.transitions / self._settings.transitions)
             agent.pre_interaction(**clock)
             with torch.no_grad():
                 actions = agent.act(**observed(observations), **clock)[0]
@@ -144,5 +137,5 @@ class Training:
 
 
 def _track_into(dashboards: Dashboards, agent: Any) -> None:
-    """Has the agent track its losses. The loop's callback writes them, and logs the episodes."""
+    """Has the agent track its losses but not its episodes, and never write on its own."""
     agent.writer, agent.write_interval, agent.tracks_episodes = dashboards, sys.maxsize, False

@@ -7,8 +7,8 @@ only while the ring holds all of its steps. With a burn-in of 2 and L = 3:
     window 0   b b t t t l              b: burn-in, t: trained on, l: lookahead
     window 1         b b t t t l
 
-Demonstrations lie between the agent's steps in the ring. Its windows pass over them, and they have
-windows of their own.
+Demonstrations lie between the agent's steps in the ring. The agent's windows skip them, and each
+demonstration has windows of its own.
 """
 
 from collections import deque
@@ -69,14 +69,14 @@ class Replay:
         return self._own % self.window.train == 0
 
     def keep_states(self, states: States) -> None:
-        """Stores the start states of the window that the agent's next step starts."""
+        """Stores the states for the window that begins with the agent's next step."""
         slot = self._own // self.window.train % self._slots
         for role, parts in states.items():
             for table, state in zip(self._states[role], parts, strict=True):
                 table[slot] = state.transpose(0, 1)
 
     def since_last_start(self) -> Sample | None:
-        """Returns, at the start of a window, the L steps since the start of the one before."""
+        """Returns the previous window's first L steps. Call it where a window starts."""
         if not self._own:
             return None
         slot = (self._own // self.window.train - 1) % self._slots
@@ -114,9 +114,10 @@ class Replay:
             self.add_step()
 
     def add_demonstration(self, steps: int, final_states: Callable[[Sample], States]) -> None:
-        """Makes windows of the ring's newest `steps`, whose last ends every episode.
+        """Makes windows of a demonstration, which is the ring's newest `steps`.
 
-        So a window that reaches their end can go on with their first, and all are trained on.
+        Its last step ends every episode. So a window that reaches that step can wrap round to the
+        demonstration's first step, and every step is trained on.
         """
         length, count = self.window.train, min(steps, self._size)
         first, states, windows = self.written + steps - count, self._zeros, []

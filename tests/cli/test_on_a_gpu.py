@@ -52,9 +52,9 @@ def replayed(monkeypatch):
 
 @pytest.mark.parametrize("agent", ["ppo", "sac", "td3", "ddpg"])
 def test_trains_resumes_evaluates_and_exports(fastrnn, train, replayed, agent):
-    printed = train(agent, "--out run")
+    printed = train(agent, "--out run --eval-every 60 --eval-episodes 2")
     assert re.search(r"device: cuda\S*, backend: cuda", printed)
-    assert len(replayed) >= 3  # acting, the statistics and the update
+    assert len(replayed) >= 3  # acting, evaluating and the update
     assert "trained on 24 transitions" in fastrnn("train --resume run --timesteps 32")
     returns = [
         float(fastrnn(f"eval run --episodes 2 --device {device}").split()[-1])

@@ -1,4 +1,4 @@
-"""Reads a checkpoint without running any of it, and writes one without losing another."""
+"""Reads a checkpoint without running code in it, and moves another run's out of the way."""
 
 import io
 import itertools

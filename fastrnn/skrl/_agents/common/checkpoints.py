@@ -30,7 +30,7 @@ _ENTRY, _FORMAT, _SCALED = "fastrnn", 1, "scale_actions"
 
 
 def save(write: Callable[[Any], None], path: File) -> None:
-    """Has `write` make a draft, which then takes the file's place."""
+    """Calls `write` on a temporary file, which then replaces the file at `path`."""
     if not isinstance(path, (str, os.PathLike)):
         return write(path)
     with sigterm.postponed(), _files.drafting(Path(path).resolve()) as draft:
@@ -38,13 +38,13 @@ def save(write: Callable[[Any], None], path: File) -> None:
 
 
 class Checkpoints:
-    """Loads and publishes an agent's checkpoints, and is itself the entry that we add to them."""
+    """Loads and writes an agent's checkpoints. Its `state_dict` is their entry "fastrnn"."""
 
     def __init__(self, agent: Any) -> None:
         self._agent, agent.checkpoint_modules[_ENTRY] = agent, self
         self._written: dict[Path, int] = {}  # when this agent wrote each file
         self._fresh: dict[Any, dict[str, Any]] = {}  # each scheduler's state when first seen
-        self.resuming: dict[str, float] | None = None  # from loading to training: the own rates
+        self.resuming: dict[str, float] | None = None  # the rates that a load replaced
         self._schedulers()
 
     @contextlib.contextmanager
@@ -84,7 +84,7 @@ class Checkpoints:
         rates = {name: _first_rate(o) for name, o in schedules.optimizers(self._agent).items()}
         _load_all_or_none({name: wanted[name] for name in wanted if name in stored}, stored, path)
         self.resuming = self.resuming or rates
-        # What an agent that only plays has no use for is no loss; a scaler is.
+        # An agent that only plays needs no critics or optimizers, but it does need the scalers.
         unused = [name for name in stored if name.endswith("preprocessor") and name not in wanted]
         if unused:
             warnings.warn(f"{path} holds {unused}, which this agent lacks", stacklevel=3)
@@ -92,7 +92,7 @@ class Checkpoints:
             warnings.warn(f"{path} lacks {absent}, which stay as they were", stacklevel=3)
 
     def resume(self, own_scalers: Iterable[object]) -> None:
-        """Readies a loaded agent to train. One that only plays keeps the file's scalers."""
+        """Restarts any ruined scaler and warns of a changed rate, as a loaded agent trains."""
         scalers.restart_ruined(own_scalers)
         wanted, self.resuming = self.resuming or {}, None
         for name, optimizer in schedules.optimizers(self._agent).items():
@@ -108,7 +108,8 @@ class Checkpoints:
     def state_dict(self) -> dict[str, Any]:
         """Returns what skrl's checkpoints leave out.
 
-        Of a scheduler, that is what stepping has changed: a resumed run may have other settings.
+        A scheduler's entry holds only what its steps have changed, since a resumed run may give
+        the scheduler other settings.
         """
         progress = {}
         for name, scheduler in self._schedulers().items():

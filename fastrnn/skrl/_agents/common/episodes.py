@@ -12,18 +12,18 @@ from fastrnn.skrl._models import calls
 
 
 class LiveEpisodes:
-    """The episodes that are under way, one in each environment. Evaluation has its own."""
+    """Holds the recurrent states of the running episodes. An evaluation gets a new one."""
 
     def __init__(self, models: dict[str, Any], num_envs: int) -> None:
-        """`models` are those that act, each under its first role."""
+        """`models` holds each model that acts, under its first role."""
         self.num_envs, self.timestep = num_envs, 0
         self.states: States = {r: calls.zero_states(m, num_envs) for r, m in models.items()}
         self.statistics: EpisodeStatistics | None = None
         # From acting until recording: what to store, and the states that the step started from.
         self.acted: tuple[dict[str, Tensor], States] | None = None
-        self.reached: States = {}  # those that it led to, which a reset leaves as they are
+        self.reached: States = {}  # the states after that step, before any reset
         self.stored_at: int | None = None  # the last step's index in the memory
-        self.following: Observed = {}  # what that step led to
+        self.following: Observed = {}  # the observations after that step
         self.in_doubt = False  # whether the environment may since have been stepped or reset
 
     def forget(self, where: Tensor) -> None:
@@ -32,7 +32,7 @@ class LiveEpisodes:
             self.states[role] = [torch.where(where.view(1, -1, 1), 0, state) for state in states]
 
     def doubt(self) -> None:
-        """Has the next step check that it starts from the observations that the last one led to."""
+        """Makes the next step check that the environment was not stepped or reset meanwhile."""
         if self.following and self.acted is None and not self.in_doubt:
             self.following = {name: x.clone() for name, x in self.following.items()}
             self.in_doubt = True

@@ -18,15 +18,17 @@ from fastrnn.skrl._models import calls
 
 
 class ReplayMemory(Memory):
-    """Whatever else than the agent adds to skrl's memory is a demonstration."""
+    """Keeps the agent's steps in skrl's memory. Steps that other code adds are demonstrations."""
 
     def __init__(self, agent: Any, window: Window, roles: tuple[str, ...]) -> None:
-        """`roles` are those whose states are kept where a window starts."""
+        """`roles` name the models whose states are kept where a window starts."""
         super().__init__(agent)
         self._window, self._models, self._roles = window, agent.models, roles
         self.replay: Replay | None = None
         self.finals: FinalObservations | None = None
-        self._last: tuple[int, Tensor, int] | None = None  # the own last step; see `_was_lapped`
+        self._last: tuple[int, Tensor, int] | None = (
+            None  # the agent's last step; see `_was_lapped`
+        )
 
     def _was_lapped(self) -> bool:
         """Tells whether a demonstration has gone all round the ring, which no index shows."""
@@ -38,7 +40,7 @@ class ReplayMemory(Memory):
         return not table[index].equal(self.packed({name: observations})[name].to(table))
 
     def catch_up(self, final_states: Callable[[Tensor, States], States]) -> Replay:
-        """Returns the replay, having given it any demonstration since the last call."""
+        """Adds any new demonstration to the replay, and returns the replay."""
         storage, replay, index = self.storage, self.replay, self.storage.memory_index
         if replay is None or (not storage.filled and index < replay.written):  # it has been reset
             zeros = {r: calls.zero_states(self._models[r], self.num_envs) for r in self._roles}
