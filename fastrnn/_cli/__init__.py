@@ -65,14 +65,18 @@ def _parser() -> argparse.ArgumentParser:
     about = "compare each backend with the reference on this machine"
     add = commands.add_parser("check", help=about, description=about).add_argument
     add("--backend", dest="backends", action="append", choices=NAMES[1:], default=[],
-        help="only this one; may be repeated")  # fmt: skip
+        help="Checks only this backend. It may be repeated.")  # fmt: skip
 
     about = "time each route beside torch's layer and the loops that reset it, on this machine"
     add = commands.add_parser("bench", help=about, description=about).add_argument
-    shapes = "such as LSTM,B=64,T=16,I=32,H=128; add ,forward for a call without gradients"
-    add("--shape", action="append", dest="shapes", metavar="SHAPE", help=f"{shapes}. Repeatable")
-    add("--json", type=Path, dest="json_file", metavar="FILE", help="write every figure there too")
-    add("--save", action="store_true", help='make "auto" take the fastest route for each shape')
+    add("--shape", action="append", dest="shapes", metavar="SHAPE",
+        help="A cell and its sizes, such as LSTM,B=64,T=16,I=32,H=128, or a named workload with "
+        "changes, such as sac,H=400. The cells are LSTM, GRU, RNN, RNN_RELU, MinGRU and LRU. Add "
+        "layers=2, done=0.5, or forward for a call without gradients. Repeatable.")  # fmt: skip
+    add(
+        "--json", type=Path, dest="json_file", metavar="FILE", help="Writes every figure there too."
+    )
+    add("--save", action="store_true", help='Makes "auto" take the fastest route for each shape.')
 
     about = "train a recurrent agent"
     _add_train_flags(commands.add_parser("train", help=about, description=about))
