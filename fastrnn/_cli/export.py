@@ -6,6 +6,7 @@ import torch
 
 from fastrnn._cli import folder, refusing
 from fastrnn.skrl import export_policy
+from fastrnn.skrl._models.parts import mask_columns
 from fastrnn.skrl._runner.layout import layout
 
 
@@ -19,4 +20,6 @@ def run(path: Path, checkpoint: str, file: Path, rows: int | None) -> int:
     for part in layout(agent.policy.observation_space):
         encoding = f" (one-hot of {part['one_hot']} values)" if "one_hot" in part else ""
         print(f"{part['offset']:>6}  {part['size']:>4}  {part['name']}{encoding}")
+    if mask := mask_columns(agent.policy.observation_space):
+        print(f"its second input is action_mask, with {mask.stop - mask.start} columns")
     return 0

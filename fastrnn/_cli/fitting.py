@@ -46,7 +46,9 @@ def fit(section: dict[str, Any], own: dict[str, Any], env: Any) -> list[str]:
                 f"flat observations have no place for the task's {MASK}: set x-fastrnn."
                 f"observations to grouped, or x-fastrnn.{MASK} to ignore"
             )
-        return []
+        return ["the observations stay flat, so the policy sees critic too"] * bool(
+            found.privileged
+        )
     shown = observations.Structured(env, own["observations"], own[MASK])
     example, _ = shown.reset(seed=0)  # which also checks the mask
     notes = [f"leaving out {leaf.name}, which is text" for leaf in found.text]

@@ -95,7 +95,9 @@ def test_a_run_trains_resumes_evaluates_and_exports(fastrnn, recipe, kind):
     output = fastrnn("train --resume run --timesteps 16 --device cpu")
     assert not any(map(torch.equal, first.values(), stored()["policy"].values()))
     assert mean_of(fastrnn("eval run --device cpu")) == mean_of(output)
-    assert "critic" not in fastrnn("export run policy.onnx")
+    printed = fastrnn("export run policy.onnx")
+    assert "critic" not in printed
+    assert ("second input is action_mask" in printed) == (kind != "Robot")
     found = return_of_the_file("policy.onnx", Showing(kind))
     assert found == pytest.approx(mean_of(output), rel=1e-3, abs=1e-3)
 
