@@ -52,6 +52,11 @@ def test_strided_expanded_and_conjugated_arguments():
     assert_close(differentiated(views(scan), (a, b, h0), done), expected)
 
 
+def test_a_view_that_torch_negates_lazily():
+    x = torch.tensor([[[1 + 2j]]]).conj().imag
+    assert scan(x, x, x[0])[0].item() == -2 * -2 - 2
+
+
 def test_one_tensor_as_both_a_and_b_and_no_initial_state():
     a = draw_scan(5, 2, 3)[0]
     expected = differentiated(lambda a: loop(a, a, a.new_zeros(2, 3)), [widened(a)], [])

@@ -59,6 +59,7 @@ def scan(
     kind = ("fixed_" if is_fixed else "") + ("complex_scan" if is_complex else "scan")
     if is_complex:
         a, b, h0 = (torch.view_as_real(x.resolve_conj()).flatten(-2) for x in (a, b, h0))
+    a, b, h0 = (x.resolve_neg() for x in (a, b, h0))  # `z.conj().imag` is negated only by a flag
     dtype = b.dtype
     if is_fixed:
         a = a.float() if a.dtype in HALVES else a
