@@ -150,7 +150,7 @@ def flat_mask(given: Any, choices: int) -> np.ndarray:
             f"expected an {MASK} of {choices} zeros and ones, with a 1 for each choice of action "
             f"that is allowed, found {given!r:.100}: mend it, or set x-fastrnn.{MASK} to ignore"
         )
-    return (mask != 0).astype(np.float32)
+    return np.asarray(mask != 0, np.float32)
 
 
 class _Member(NamedTuple):
