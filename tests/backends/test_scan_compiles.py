@@ -8,10 +8,11 @@ import triton
 from packaging.version import Version
 
 from fastrnn._kernels.cuda import nvrtc
+from tests.backends.cards import SHARED_KIB
 from tests.backends.compile_scans import ON_A_GPU
 from tests.processes import python
 
-ARCHS = (80, 86, 89, 90, 100, 120)
+ARCHS = (*SHARED_KIB, 100)
 
 
 def cases():

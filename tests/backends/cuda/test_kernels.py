@@ -9,9 +9,10 @@ import pytest
 from fastrnn._kernels.cuda import programs
 from fastrnn._kernels.cuda.routes import ROUTES
 from tests import emulator
-from tests.oracle import CELLS, Problem
+from tests.oracle import CELLS, Problem, assert_close
 from tests.processes import preloading, python
 from tests.rounding import assert_error_of_rounded_operands
+from tests.scans import draw_scan, scan_both_ways
 
 BARRIER = "__syncthreads();"
 BARRIERS = [
@@ -60,6 +61,7 @@ def test_every_barrier_is_met(cell):
                 f"cuda/{route.name}"
             )
         assert_error_of_rounded_operands(Problem(cell, 3, 3, 4, 127), "cuda/resident", "tf32")
+        assert_close(*scan_both_ways("cuda", draw_scan(70, 1, 2, fixed=True), []))
 
 
 def meet(mutant=None):
@@ -111,6 +113,7 @@ def test_clean_under_a_sanitizer(sanitizer):
     suite = (
         "tests/backends/test_oracle.py",
         "tests/backends/test_gpu.py",
+        "tests/backends/test_scan.py",
         ROUTES_TESTS,
         BARRIER_TEST,
         MEETING_TEST,
