@@ -97,6 +97,12 @@ class Gradients(NamedTuple):
     weights: Tensor | None  # flat, in the order of `Sizes.weights`
 
 
+class Address(int):
+    """A part of an array. The CPU's and CUDA's launchers take one for a state or a saved array."""
+
+    data_ptr = int.__int__
+
+
 class Launcher(Protocol):
     """Launches a route's kernels for one job, with every decision made in advance.
 

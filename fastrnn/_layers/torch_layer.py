@@ -63,13 +63,17 @@ class TorchLayer(Layer, nn.RNNBase):
             given = None if hx is None else arguments.unpack_state(name, 1 + (name == "LSTM"), hx)
             x, given, done, reset = arguments.batched(name, input, given, done, reset, first)
             state = given or self._zeros(x, x.size(0 if first else 1))
-            out, finals = x, []
-            for index in range(len(self._all_weights)):
+            weights, stacked = self._weights(), None
+            if self.num_layers > 1 and self._is_a_plain_stack():
+                call = self._call_of(None, x, done, reset, state, weights)
+                stacked = _ops.run_stack(self.backend, call, weights[4:])
+            (out, final), finals = stacked or (x, state), []
+            for index in range(0 if stacked else len(self._all_weights)):
                 backwards = self.bidirectional and index % 2 == 1
                 if index and not backwards:
                     x = torch.dropout(out, self.dropout, self.training) if self.dropout else out
                 steps = mirrored(x, done, reset, first) if backwards else (x, done, reset)
-                call = self._call_of(index, *steps, state)
+                call = self._call_of(index, *steps, state, weights)
                 results = _ops.run(self.backend, call)
                 if results is None and index == 0:
                     out, final = segments.run_stack(self._stack(), x, done, reset, state)
@@ -86,12 +90,27 @@ class TorchLayer(Layer, nn.RNNBase):
             if dynamo is not None:
                 _torch_private.set_eval_frame(dynamo)
 
-    def _call_of(self, index: int, x: Tensor, done: Mask, reset: Mask, state: list[Tensor]) -> Call:
-        """Describes one layer in one direction, counted as along the state's first axis."""
-        count, weights = len(self._all_weights), self._weights(self._all_weights[index])
+    def _is_a_plain_stack(self) -> bool:
+        """Tells whether each layer's output is the next one's input as it is."""
+        return not (self.bidirectional or self.proj_size or (self.dropout and self.training))
+
+    def _call_of(
+        self,
+        index: int | None,
+        x: Tensor,
+        done: Mask,
+        reset: Mask,
+        state: list[Tensor],
+        weights: list[Any],
+    ) -> Call:
+        """Describes one layer in one direction, counted as along the state's first axis.
+
+        With no index, it describes the first layer, but with the states of all layers.
+        """
+        count = len(self._all_weights)
         shape = x.shape
         expected = (count, shape[0 if self.batch_first else 1], self.hidden_size)
-        if index == 0 and not (  # torch's checks are slow, so they get only what may be wrong
+        if not index and not (  # torch's checks are slow, so they get only what may be wrong
             isinstance(shape[2], int)
             and shape[2] == self.input_size
             and x.dtype == weights[0].dtype
@@ -99,17 +118,24 @@ class TorchLayer(Layer, nn.RNNBase):
             and state[-1].shape == expected
         ):
             self._check(x, state, None)
-        if not self.bias:
-            weights[2:2] = None, None
-        own = state if count == 1 else [part[index : index + 1] for part in state]
+        own = state if count == 1 or index is None else [part[index : index + 1] for part in state]
+        if count > 1:
+            each = len(weights) // count
+            weights = weights[(index or 0) * each : (index or 0) * each + each]
         c = own[1] if len(own) == 2 else None
         return Call(self.mode.lower(), self.batch_first, x, done, reset, own[0], c, *weights)
 
-    def _weights(self, names: list[str]) -> list[Any]:
-        """Reads weights afresh, since they may be computed or swapped. `getattr` alone is slow."""
+    def _weights(self) -> list[Any]:
+        """Reads the weights of all layers and directions, with None for absent biases.
+
+        It reads them afresh, since they may be computed or swapped. `getattr` alone is slow.
+        """
         parameters, weights = self._parameters, []
-        for name in names:
-            weights.append(parameters[name] if name in parameters else getattr(self, name))
+        for names in self._all_weights:
+            for name in names:
+                weights.append(parameters[name] if name in parameters else getattr(self, name))
+                if not self.bias and name == names[1]:
+                    weights += None, None
         return weights
 
     # TorchScript compiles the methods from here on.
@@ -164,7 +190,7 @@ class TorchLayer(Layer, nn.RNNBase):
         if torch.jit.is_scripting():
             weights: list[Tensor] = self._flat_weights  # type: ignore[assignment]
         else:
-            weights = self._weights(self._flat_weights_names)
+            weights = [weight for weight in self._weights() if weight is not None]
             if weights[0].is_cuda:
                 self._update_flat_weights()  # keeps them in the one buffer that cuDNN wants
             train = train or segments.expects_backward()
@@ -193,4 +219,5 @@ def serving(layer: Layer, steps: int, rows: int) -> str:
         return layer._serving(steps, rows)
     shape = (rows, steps) if layer.batch_first else (steps, rows)
     x = next(layer.parameters()).new_zeros(*shape, layer.input_size)
-    return _ops.serving(layer.backend, layer._call_of(0, x, None, None, layer._zeros(x, rows)))
+    call = layer._call_of(0, x, None, None, layer._zeros(x, rows), layer._weights())
+    return _ops.serving(layer.backend, call)

@@ -1,6 +1,7 @@
-"""Runs one layer in one direction, on the backend that should serve it."""
+"""Runs one layer in one direction, or a stack of layers, on the backend that should serve it."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from fastrnn._kernels import forks as forks  # before any fork
 from fastrnn._kernels import gpu, reference, segments, tracers
 from fastrnn._kernels.contract import HALVES, MANY_ROWS, Call, Job, KernelFailure, Sizes
 from fastrnn._kernels.reference import Outputs
-from fastrnn._ops import autograd, choice, shapes
+from fastrnn._ops import autograd, choice, shapes, stack
 
 
 def run(backend: str, call: Call) -> Outputs | None:
@@ -25,7 +26,7 @@ def run(backend: str, call: Call) -> Outputs | None:
     if not direct or _torch_private.in_autocast():
         if dtype := autocast_dtype(call):
             with torch.autocast(call.x.device.type, enabled=False):
-                call = _cast(call, dtype)
+                call = Call(*_cast(call, dtype))
                 return run(backend, call) or run_in_torch(call)
         choice.check_name(backend)
         tracer = tracers.needing_plain_torch(tensors)
@@ -50,6 +51,20 @@ def run(backend: str, call: Call) -> Outputs | None:
             if backend != "auto" or not choice.disable(chosen.candidate, failure):
                 raise
     return _without_kernels(backend, call, None)
+
+
+def run_stack(backend: str, call: Call, upper: list[Any]) -> Outputs | None:
+    """Runs all layers of a stack at once, or returns None if each should go through `run`.
+
+    `call` is the first layer's, but with the states of all layers. `upper` has the four weights of
+    each further layer, end to end.
+    """
+    if not tracers.absent((*tuple(call)[2:], *upper)) or not call.x.numel():
+        return None
+    if _torch_private.in_autocast() and (dtype := autocast_dtype(call)):
+        with torch.autocast(call.x.device.type, enabled=False):
+            return stack.run(backend, Call(*_cast(call, dtype)), _cast(upper, dtype))
+    return stack.run(backend, call, upper)
 
 
 def run_in_torch(call: Call) -> Outputs:
@@ -117,7 +132,7 @@ def _without_kernels(backend: str, call: Call, tracer: str | None) -> Outputs | 
     shapes.measure(call)
     if (dtype := call.x.dtype) not in HALVES:
         return reference.unroll(call)
-    out, state = reference.unroll(_cast(call, torch.float32))  # as the kernels keep sums and state
+    out, state = reference.unroll(Call(*_cast(call, torch.float32)))  # as the kernels keep sums
     return out.to(dtype), [part.to(dtype) for part in state]
 
 
@@ -135,10 +150,7 @@ def _needs_the_reference(backend: str, call: Call, tracer: str | None) -> bool:
     return masked and gpu.is_capturing(x.device)
 
 
-def _cast(call: Call, dtype: torch.dtype) -> Call:
+def _cast(fields: Iterable[Any], dtype: torch.dtype) -> list[Any]:
     """Casts what torch's autocast would: every floating tensor but a float64 one."""
     castable = (torch.float32, *HALVES)
-    fields: list[Any] = [
-        f.to(dtype) if isinstance(f, Tensor) and f.dtype in castable else f for f in call
-    ]
-    return Call(*fields)
+    return [f.to(dtype) if isinstance(f, Tensor) and f.dtype in castable else f for f in fields]

@@ -46,8 +46,8 @@ class FastRnn(torch.autograd.Function):
         call, saved = Call(job.cell, job.batch_first, *kept[:9]), list(kept[9:])
         if torch.is_grad_enabled() or not tracers.absent_from_backward(kept, incoming):
             how = candidate.name, job.precision, ctx.masked
-            return None, None, *_by_ops(*how, call, saved, incoming, needs)
-        grads = plan.backward(call, saved, _as_results(incoming), _wanted(needs))
+            return None, None, *by_ops(*how, call, saved, incoming, needs)
+        grads = plan.backward(call, saved, as_results(incoming), _wanted(needs))
         return None, None, *_by_input(call, grads, needs)
 
 
@@ -76,10 +76,10 @@ class FastRnnOps(torch.autograd.Function):
         kept, needs = ctx.saved_tensors, ctx.needs_input_grad[4:]
         call = Call(ctx.cell, ctx.batch_first, *kept[:9])
         how = ctx.backend, ctx.precision, ctx.masked
-        return None, None, None, None, *_by_ops(*how, call, list(kept[9:]), incoming, needs)
+        return None, None, None, None, *by_ops(*how, call, list(kept[9:]), incoming, needs)
 
 
-def _by_ops(
+def by_ops(
     backend: str,
     precision: str,
     masked: bool,
@@ -88,14 +88,14 @@ def _by_ops(
     incoming: _Grads,
     needs: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    if torch.is_grad_enabled() or tracers.are_batched(incoming):
-        if masked:  # the closed boundaries stand for both masks
-            done, reset = (m.T if call.batch_first else m for m in (saved[-1][1:], saved[-1][:-1]))
-            call = call._replace(done=done, reset=reset)
-        return _by_reference(call, incoming, needs)
+    """Returns a gradient for each tensor of a call, where the kernels cannot be called directly."""
+    if needs_the_reference(incoming):
+        masks = saved_masks(saved[-1], call.batch_first) if masked else (None, None)
+        tensors = call.x, *masks, *tuple(call)[5:-1]
+        return by_reference(call.cell, call.batch_first, tensors, incoming, needs)
     need_x, need_state, need_weights = wanted = _wanted(needs)
     returned = ops.backward(
-        backend, precision, *wanted, saved, *_as_results(incoming), *tuple(call)[:-1]
+        backend, precision, *wanted, saved, *as_results(incoming), *tuple(call)[:-1]
     )
     grads = Gradients(
         returned[0] if need_x else None,
@@ -106,11 +106,30 @@ def _by_ops(
     return _by_input(call, grads, needs)
 
 
+def needs_the_reference(incoming: _Grads) -> bool:
+    """Tells whether a backward pass is under `vmap` or `create_graph=True`, which no kernel serves."""
+    return torch.is_grad_enabled() or tracers.are_batched(incoming)
+
+
+def saved_masks(closed: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Returns a `done` and a `reset` that close the same boundaries as forward's masks did."""
+    return (closed[1:].T, closed[:-1].T) if batch_first else (closed[1:], closed[:-1])
+
+
+def split_weights(flat: Tensor | None, weight_ih: Tensor, weight_hh: Tensor) -> _Grads:
+    """Splits the kernels' flat gradient into those of a layer's two matrices and two biases."""
+    if flat is None:
+        return None, None, None, None
+    (lines, inputs), hidden = weight_ih.shape, weight_hh.shape[1]
+    parts = flat.split_with_sizes([lines * inputs, lines * hidden, lines, lines])
+    return parts[0].view(lines, inputs), parts[1].view(lines, hidden), parts[2], parts[3]
+
+
 def _views(tensors: tuple[Any, ...]) -> list[Any]:
     return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
 
 
-def _as_results(incoming: _Grads) -> Results:
+def as_results(incoming: _Grads) -> Results:
     return Results(incoming[0], incoming[1], incoming[2] if len(incoming) == 3 else None)
 
 
@@ -121,23 +140,35 @@ def _wanted(needs: tuple[bool, ...]) -> tuple[bool, bool, bool]:
 
 def _by_input(call: Call, grads: Gradients, needs: tuple[bool, ...]) -> list[Tensor | None]:
     """Splits the kernels' gradients into one for each tensor of a call."""
-    found = [grads.x, None, None, grads.h, grads.c, None, None, None, None]
-    if grads.weights is not None:
-        (lines, inputs), hidden = call.weight_ih.shape, call.weight_hh.shape[1]
-        parts = grads.weights.split_with_sizes([lines * inputs, lines * hidden, lines, lines])
-        found[5:] = parts[0].view(lines, inputs), parts[1].view(lines, hidden), parts[2], parts[3]
+    of_weights = split_weights(grads.weights, call.weight_ih, call.weight_hh)
+    found = grads.x, None, None, grads.h, grads.c, *of_weights
     return [grad if need else None for grad, need in zip(found, needs, strict=True)]
 
 
-def _by_reference(call: Call, incoming: _Grads, needs: tuple[bool, ...]) -> list[Tensor | None]:
-    """Replays the reference, for `vmap` and for `create_graph=True`, as in a gradient penalty."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(call.x.device.type, enabled=False):
+def by_reference(
+    cell: str,
+    batch_first: bool,
+    tensors: tuple[Any, ...],
+    incoming: _Grads,
+    needs: tuple[bool, ...],
+) -> list[Tensor | None]:
+    """Differentiates a replay of the reference, as for a gradient penalty.
+
+    `tensors` are those of a call. A stack's go on with four weights for each further layer.
+    """
+    create_graph, dtype = torch.is_grad_enabled(), tensors[0].dtype
+    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         # Views keep a tensor passed twice, or a state made from these weights, from counting twice.
-        inputs = _views(tuple(call)[2:-1])
+        inputs = _views(tensors)
         wide: list[Any] = [t.float() if t is not None and t.dtype in HALVES else t for t in inputs]
-        out, state = reference.unroll(Call(call.cell, call.batch_first, *wide))
-        results = [result.to(call.x.dtype) for result in (out, *state)]
+        (out, done, reset, h, c), weights, finals = wide[:5], wide[5:], []
+        for index in range(layers := len(weights) // 4):
+            own = [s if s is None or layers == 1 else s[index : index + 1] for s in (h, c)]
+            own += weights[4 * index : 4 * index + 4]
+            out, final = reference.unroll(Call(cell, batch_first, out, done, reset, *own))
+            finals.append(final)
+        state = map(torch.cat, zip(*finals, strict=True))
+        results = [result.to(dtype) for result in (out, *state)]
     grads = [
         torch.zeros_like(r) if g is None else g for r, g in zip(results, incoming, strict=True)
     ]

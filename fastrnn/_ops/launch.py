@@ -52,38 +52,39 @@ class Plan:
     """Serves the calls of one job. Without a launcher it only checks and allocates."""
 
     def __init__(self, job: Job, saved: Layout, launcher: Launcher | None) -> None:
-        self.job, self._launcher = job, launcher
-        self._saved = saved if job.gradients else []
+        self.job, self.launcher = job, launcher
+        self.saved = saved if job.gradients else []
+        self.stacks: dict[int, Any] = {}  # the `StackPlan`s that begin with this one, by layers
         sizes, dtype = job.sizes, job.dtype
         # Both are by whether the state has an axis of layers.
-        self._inputs: dict[bool, list[Expected]] = {}
+        self.inputs: dict[bool, list[Expected]] = {}
         self._incoming: dict[bool, list[Expected]] = {}
         self._out = (*shapes.positions(sizes, job.batch_first), sizes.hidden)
         for layer_axis in (False, True):
-            _, _, _, h, c, *_ = self._inputs[layer_axis] = shapes.of_inputs(
+            _, _, _, h, c, *_ = self.inputs[layer_axis] = shapes.of_inputs(
                 job.cell, job.batch_first, sizes, dtype, layer_axis, sizes.hidden
             )
             self._incoming[layer_axis] = [
                 Expected("grad_out", self._out, dtype),
                 Expected("grad_h", h.shape, dtype),
                 Expected("grad_c", c.shape, dtype),
-                *(Expected("a saved tensor", *array, required=True) for array in self._saved),
+                *(Expected("a saved tensor", *array, required=True) for array in self.saved),
             ]
 
     def forward(self, call: Call) -> tuple[Results, list[Tensor]]:
         """Returns the results, and the arrays that backward needs."""
-        if not shapes.check(call[2:], self._inputs[call.h.dim() == 3], self.job.device):
+        if not shapes.check(call[2:], self.inputs[call.h.dim() == 3], self.job.device):
             call = Call(*call[:2], *contiguous(call[2:]))
         x, c = call.x, call.c
         # torch reads sizes faster one by one than as a tuple.
         out, h_n = x.new_empty(*self._out), torch.empty_like(call.h)
         results = Results(out, h_n, None if c is None else torch.empty_like(c))
         saved = []
-        for shape, dtype in self._saved:
+        for shape, dtype in self.saved:
             saved.append(x.new_empty(*shape, dtype=dtype))
-        if self._launcher is not None:
+        if self.launcher is not None:
             try:
-                self._launcher.forward(call, results, saved)
+                self.launcher.forward(call, results, saved)
             except Exception as error:
                 fail(error)
         return results, saved
@@ -93,7 +94,7 @@ class Plan:
     ) -> Gradients:
         """Returns the gradients that `needs` asks for: of x, of the state, and of the weights."""
         job, layer_axis = self.job, call.h.dim() == 3
-        if not shapes.check(call[2:], self._inputs[layer_axis], job.device):
+        if not shapes.check(call[2:], self.inputs[layer_axis], job.device):
             call = Call(*call[:2], *contiguous(call[2:]))
         if not shapes.check((*incoming, *saved), self._incoming[layer_axis], job.device):
             incoming, saved = Results(*contiguous(incoming)), contiguous(saved)
@@ -105,9 +106,9 @@ class Plan:
             torch.empty_like(c) if need_state and c is not None else None,
             x.new_empty(sum(job.sizes.weights)) if need_weights else None,
         )
-        if self._launcher is not None:
+        if self.launcher is not None:
             try:
-                self._launcher.backward(call, saved, incoming, grads)
+                self.launcher.backward(call, saved, incoming, grads)
             except Exception as error:
                 fail(error)
         elif grads.weights is not None:

@@ -35,7 +35,8 @@ class CudaLauncher:
         if own.uses_blas:
             gpu.ensure_context(call.x)
             blas = self._card.blas()
-        own.enqueue((*self._layer(call, saved), *inputs, *results), self._card.stream(), blas)
+        tensors = *self._layer(call, saved), *inputs, *results
+        own.enqueue(tensors, addresses(*tensors), self._card.stream(), blas)
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
@@ -49,7 +50,8 @@ class CudaLauncher:
         if own.uses_blas:
             gpu.ensure_context(call.x)
             blas = self._card.blas()
-        own.enqueue((*self._layer(call, saved), *incoming, *grads), self._card.stream(), blas)
+        tensors = *self._layer(call, saved), *incoming, *grads
+        own.enqueue(tensors, addresses(*tensors), self._card.stream(), blas)
 
     def _layer(self, call: Call, saved: list[Tensor]) -> tuple[Tensor | None, ...]:
         inputs = call.x, call.weight_ih, call.weight_hh
@@ -83,9 +85,9 @@ class _Pass:
             programs.context(self._card), *map(self._members, schedule.launches)
         )
 
-    def enqueue(self, tensors: tuple[Any, ...], stream: int, blas: int) -> None:
-        """Launches the pass. `tensors` has the first fields. The others are scratch, or null."""
-        arrays = addresses(*tensors) + [0] * (len(self._fields) - len(tensors))
+    def enqueue(self, tensors: tuple[Any, ...], arrays: list[int], stream: int, blas: int) -> None:
+        """Launches the pass. Its first fields are `tensors`, at `arrays`, and the rest scratch."""
+        arrays += [0] * (len(self._fields) - len(tensors))
         copies = []
         for field in self._aligned:
             if arrays[field] % PIECE_BYTES:  # rare with such sizes, as in a hand-made flat buffer
