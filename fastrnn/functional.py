@@ -36,7 +36,15 @@ def lstm(
         backend: `"auto"`, or the name of the one backend that may serve the call.
 
     Returns:
-        The output `[T, B, H]`, and the final `(h, c)`.
+        The output `[T, B, H]`, and the final `(h, c)`, each `[B, H]`.
+
+    Example:
+        >>> import torch, fastrnn
+        >>> weights = torch.nn.LSTM(3, 8).parameters()
+        >>> x, done = torch.randn(5, 2, 3), torch.rand(5, 2) < 0.1
+        >>> out, (h, c) = fastrnn.functional.lstm(x, None, *weights, done=done)
+        >>> out.shape, h.shape
+        (torch.Size([5, 2, 8]), torch.Size([2, 8]))
     """
     weights = (weight_ih, weight_hh, bias_ih, bias_hh)
     out, (h, c) = _layer("lstm", x, hx, weights, done, reset, backend)
@@ -54,7 +62,22 @@ def gru(
     reset: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Runs a GRU. The arguments are `lstm`'s, with three gates and one state `[B, H]`."""
+    """Runs a GRU whose state never crosses an episode boundary.
+
+    The arguments are those of `lstm`, but the weights and biases have `3 * H` rows, and `hx` is one
+    tensor `[B, H]`.
+
+    Returns:
+        The output `[T, B, H]`, and the final state `[B, H]`.
+
+    Example:
+        >>> import torch, fastrnn
+        >>> weights = torch.nn.GRU(3, 8).parameters()
+        >>> x, done = torch.randn(5, 2, 3), torch.rand(5, 2) < 0.1
+        >>> out, h = fastrnn.functional.gru(x, None, *weights, done=done)
+        >>> out.shape, h.shape
+        (torch.Size([5, 2, 8]), torch.Size([2, 8]))
+    """
     weights = (weight_ih, weight_hh, bias_ih, bias_hh)
     out, (h,) = _layer("gru", x, hx, weights, done, reset, backend)
     return out, h
@@ -72,7 +95,22 @@ def rnn(
     backend: str = "auto",
     nonlinearity: str = "tanh",
 ) -> tuple[Tensor, Tensor]:
-    """Runs Elman's RNN, with "tanh" or "relu". The other arguments are `gru`'s, with one gate."""
+    """Runs Elman's RNN, whose state never crosses an episode boundary.
+
+    The arguments are those of `lstm`, but the weights and biases have `H` rows, `hx` is one tensor
+    `[B, H]`, and `nonlinearity` is `"tanh"` or `"relu"`.
+
+    Returns:
+        The output `[T, B, H]`, and the final state `[B, H]`.
+
+    Example:
+        >>> import torch, fastrnn
+        >>> weights = torch.nn.RNN(3, 8).parameters()
+        >>> x, done = torch.randn(5, 2, 3), torch.rand(5, 2) < 0.1
+        >>> out, h = fastrnn.functional.rnn(x, None, *weights, done=done, nonlinearity="relu")
+        >>> out.shape, h.shape
+        (torch.Size([5, 2, 8]), torch.Size([2, 8]))
+    """
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f"expected nonlinearity to be 'tanh' or 'relu', found {nonlinearity!r}")
     weights = (weight_ih, weight_hh, bias_ih, bias_hh)

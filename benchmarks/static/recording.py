@@ -11,14 +11,13 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 from unittest import mock
 
-import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.static import sass
-from fastrnn import _native
+from fastrnn import _native, _torch_private
 from fastrnn._kernels import gpu
 from fastrnn._kernels.cuda import arguments, card, nvrtc, programs
 from fastrnn._kernels.triton import plan, toolchain
@@ -57,6 +56,8 @@ def launches_on(absent: Gpu, tf32: bool = True) -> Iterator[list[Launch]]:
         mock.patch.object(verify, "fault", return_value=None),
         mock.patch.object(gpu, "allows_tf32", return_value=tf32),
         mock.patch.object(gpu, "device_refusal", return_value=None),
+        # Or `_TorchOps` would turn the call from its eager path.
+        mock.patch.object(_torch_private, "dispatch_mode_count", return_value=0),
         _cuda_recorded(absent, launches),
         _triton_recorded(absent, launches),
         _TorchOps(launches),
@@ -160,16 +161,13 @@ def _triton_recorded(absent: Gpu, launches: list[Launch]) -> Iterator[None]:
 
 
 class _TorchOps(TorchDispatchMode):
-    """Records each op of torch's that does more than allocate or view, within our own ops too."""
+    """Records each op of torch's that does more than allocate or view."""
 
     def __init__(self, launches: list[Launch]) -> None:
         super().__init__()
         self.launches = launches
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "fastrnn":
-            with self:
-                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         name = op.overloadpacket.__name__
         if not (op.is_view or "empty" in name or name == "_unsafe_view"):
             self.launches.append(Launch(name))

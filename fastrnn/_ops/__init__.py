@@ -59,7 +59,8 @@ def run_stack(backend: str, call: Call, upper: list[Any]) -> Outputs | None:
     `call` is the first layer's, but with the states of all layers. `upper` has the four weights of
     each further layer, end to end.
     """
-    if not tracers.absent((*tuple(call)[2:], *upper)) or not call.x.numel():
+    tensors: Any = tuple(call)[2:]
+    if not tracers.absent((*tensors, *upper)) or not call.x.numel():
         return None
     if _torch_private.in_autocast() and (dtype := autocast_dtype(call)):
         with torch.autocast(call.x.device.type, enabled=False):

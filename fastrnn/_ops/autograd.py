@@ -107,7 +107,7 @@ def by_ops(
 
 
 def needs_the_reference(incoming: _Grads) -> bool:
-    """Tells whether a backward pass is under `vmap` or `create_graph=True`, which no kernel serves."""
+    """Tells whether no kernel serves a backward pass: under `vmap`, or `create_graph=True`."""
     return torch.is_grad_enabled() or tracers.are_batched(incoming)
 
 

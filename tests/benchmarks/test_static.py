@@ -4,9 +4,11 @@ import ctypes
 import json
 
 import pytest
+import torch
 
+import fastrnn
 from benchmarks.static import counts, sass
-from benchmarks.static.recording import Gpu
+from benchmarks.static.recording import Gpu, launches_on
 from fastrnn._bench.workloads import named
 from fastrnn._kernels.cuda import nvrtc
 from tests import emulator
@@ -122,8 +124,10 @@ def test_the_counted_operand_bytes_are_those_that_the_kernels_load():
 
 
 def test_torchs_own_launches_count():
-    recorded = counts.record(named("GRU,B=2,T=3,I=4,H=6,layers=2,forward"), Gpu(86, 8))
-    assert [launch.name for launch in recorded if not launch.cubin] == ["cat"]  # of states
+    layer = fastrnn.GRU(4, 6).requires_grad_(False)
+    with launches_on(Gpu(86, 8)) as recorded:
+        layer(torch.empty(3, 2, 4))
+    assert [launch.name for launch in recorded if not launch.cubin] == ["new_zeros"]  # the state
 
 
 MOST_LAUNCHES = {"sac": 8, "ant": 8, "long_gru": 8, "long_lstm": 8, "hand": 20}

@@ -31,5 +31,5 @@ def routes_for(job: Job) -> list[Route]:
 def saved_layout(job: Job) -> Layout:
     geometry = Geometry(job)
     transposed = (geometry.padded_hidden, geometry.gate_lines), job.dtype
-    weights = [transposed] if geometry.fits_on_chip else []
+    weights: Layout = [transposed] if geometry.fits_on_chip else []
     return gpu.saved_layout(job, weights, geometry.saved_width)

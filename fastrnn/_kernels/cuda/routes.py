@@ -120,7 +120,7 @@ class Stepwise(Route):
             loop.scratch.update(_carries(p))
         if not shape.holds_both:
             loop.scratch.update(_unless_saved(p, "slots"))
-        aligned = ("x", "w_ih") if shape.is_whole(p.inputs) else ()
+        aligned: tuple[str, ...] = ("x", "w_ih") if shape.is_whole(p.inputs) else ()
         aligned += ("h0", "w_hh") if shape.is_whole(p.hidden) else ()
         return loop._replace(launches=[*before, *loop.launches], aligned=aligned)
 
