@@ -13,14 +13,16 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from skrl.memories.torch import RandomMemory
 from skrl.models.torch import Model
+from skrl.trainers.torch import SequentialTrainer
 
 import fastrnn
 import fastrnn.skrl
 from fastrnn._cli import _parser
 from fastrnn.skrl import RecurrentMixin, Runner, evaluate
 from tests.processes import ROOT
-from tests.skrl import lab
+from tests.skrl import lab, sample_models, versions
 from tests.skrl.environments import Noise
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,6 +54,7 @@ def run_docstring(value, **given):
     runner = doctest.DocTestRunner(_Checker(), verbose=False, optionflags=doctest.ELLIPSIS)
     for test in doctest.DocTestFinder().find(value, globs=given):
         runner.run(test)
+    assert runner.tries
     assert not runner.failures
 
 
@@ -59,7 +62,22 @@ def run_docstring(value, **given):
 def test_a_public_name_has_an_example_that_runs(value, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(atexit, "register", lambda function: function)  # skrl logs after pytest
-    run_docstring(value)
+    run_docstring(value, **(given_to_agents() if value.__name__.endswith("_RNN") else {}))
+
+
+def given_to_agents():
+    """What the agents' examples say that the reader already has."""
+    env = lab.lab(2)
+    return {
+        "env": env,
+        "spaces": versions.spaces(env),
+        "RandomMemory": RandomMemory,
+        "SequentialTrainer": SequentialTrainer,
+        "GaussianPolicy": lambda: sample_models.policy(env),
+        "DeterministicPolicy": lambda: sample_models.actors(env)["policy"],
+        "Value": lambda: sample_models.value(env),
+        "Critic": lambda: sample_models.value(env, actions=True),
+    }
 
 
 @pytest.mark.parametrize("page", ["docs/layers.md", "docs/migration.md"])

@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> int:
     options = vars(parser.parse_args(arguments))
     try:
-        # Only now, so that `check` and `bench` need nothing but torch.
+        # Imported only now, so that `check` and `bench` need nothing but torch.
         command = importlib.import_module(f"fastrnn._cli.{options.pop('command')}")
     except ImportError as error:
         parser.exit(1, f"fastrnn: {error}. This command needs the [skrl] extra of fastrnn\n")

@@ -37,7 +37,7 @@ class Every:
 
 
 class Evaluations(contextlib.ExitStack):
-    """Evaluates the agent into `evaluations.csv`, and has it saved if it is the best so far."""
+    """Evaluates the agent into `evaluations.csv`, and saves it if it is the best so far."""
 
     def __init__(
         self,

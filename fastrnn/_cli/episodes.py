@@ -18,9 +18,9 @@ _STEPS_A_READ = 64  # of rewards from the device, which the host has to wait for
 
 
 class EpisodeLog(tables.Table):
-    """Appends each episode that ends to a CSV file. A reward that training leaves out counts 0.
+    """Appends each episode that ends to a CSV file. A reward that is not finite counts as 0.
 
-    It takes the place of the agent's own statistics, and gives `track` their tags and values.
+    It replaces the agent's own statistics, and passes the same tags and values to `track`.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class Evaluation:
         self._seed = settings.evaluation_seed if seed is None else seed
         self._env: Any = None  # gymnasium's, from the first call until `close`
         self._longest, self._has_measured_length = LONGEST_EPISODE, False
-        self.cut_at: int | None = None  # the steps, if the last call has cut an episode
+        self.cut_at: int | None = None  # the length at which the last call cut an episode
 
     def returns(self, agent: Any) -> Tensor:
         """Returns each episode's return. Training's random numbers are afterwards as they were."""

@@ -1,4 +1,4 @@
-"""A run's folder: which files it holds, and who may write them."""
+"""Names the files in a run's folder, and keeps two runs from writing to one folder."""
 
 import contextlib
 import itertools

@@ -38,7 +38,7 @@ _DEFAULTS: dict[str, Any] = {
     "final_gae_lambda": None,
     "relative_noise": False,
 }
-# skrl's keys that the command has one value for, and why.
+# Keys of skrl's for which the command allows only one value, with that value and the reason.
 _FIXED = {
     "store_separately": (False, "saves each checkpoint as one file"),
     "headless": (True, "renders nothing"),

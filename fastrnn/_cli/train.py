@@ -91,7 +91,7 @@ def _new(
     seed: list[int] | None,
     **flags: Any,
 ) -> _Plan:
-    """Checks all the settings before it makes any folder."""
+    """Plans new runs. It checks all the settings before it makes any folder."""
     if seed and len({*seed}) < len(seed):
         raise ValueError(f"expected each --seed once, found {seed}: a seed always gives one run")
     settings = _new_settings(seed=seed[0] if seed else None, **flags)
@@ -157,7 +157,7 @@ def _new_settings(
     set: list[str] | None,
     **own: Any,
 ) -> Settings:
-    """`own` holds the flags that set a key of the command's own section."""
+    """Builds a new run's settings. `own` holds the flags that set a key of `x-fastrnn`."""
     flags = {f"{SECTION}.{key}": value for key, value in own.items()} | {"seed": seed}
     changes = [*map(overrides.read, set or ()), *(x for x in flags.items() if x[1] is not None)]
     settings = Settings(config or RECIPES / f"{agent or 'ppo'}.yaml", changes)

@@ -137,5 +137,5 @@ class Training:
 
 
 def _track_into(dashboards: Dashboards, agent: Any) -> None:
-    """Has the agent track its losses but not its episodes, and never write on its own."""
+    """Makes the agent track its losses, for the loop's callback to write."""
     agent.writer, agent.write_interval, agent.tracks_episodes = dashboards, sys.maxsize, False

@@ -1,4 +1,8 @@
-"""Recurrent models and agents for skrl 1.4.3 and 2.x. Needs the extra `fastrnn[skrl]`."""
+"""Recurrent models and agents for skrl 1.4.3 and 2.x. Needs the extra `fastrnn[skrl]`.
+
+The agents' examples take `env`, `spaces` and skrl's classes as the tutorial defines them.
+`GaussianPolicy`, `DeterministicPolicy`, `Value` and `Critic` stand for your own models.
+"""
 
 from fastrnn.skrl import _compat as _compat  # first, since it says what is missing
 from fastrnn.skrl._agents.ddpg import DDPG_RNN

@@ -9,10 +9,16 @@ from fastrnn.skrl._agents.off_policy.deterministic import DeterministicAgent
 
 
 class DDPG_RNN(DeterministicAgent, ddpg.DDPG_RNN):
-    """Recurrent DDPG, with the arguments, configuration and checkpoints of skrl's.
+    """Recurrent DDPG, with the arguments, configuration and checkpoints of skrl's agent.
 
-    It is mended as `SAC_RNN` is, takes the same further keywords, and adds noise in training only.
-    With `relative_noise=True`, noise is in half ranges of each action, and not in its units.
+    It has the shapes and the keywords of `TD3_RNN`, and adds exploration noise only in training.
+
+    Example:
+        >>> from fastrnn.skrl import DDPG_RNN
+        >>> models = {"critic": Critic(), "target_critic": Critic()}
+        >>> models |= {"policy": DeterministicPolicy(), "target_policy": DeterministicPolicy()}
+        >>> memory = RandomMemory(memory_size=1000, num_envs=env.num_envs, device=env.device)
+        >>> agent = DDPG_RNN(models=models, memory=memory, **spaces)
     """
 
     _CRITICS = ("critic",)

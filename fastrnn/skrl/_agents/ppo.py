@@ -18,12 +18,24 @@ class PpoSettings(OnPolicySettings):
 
 
 class PPO_RNN(OnPolicyAgent, ppo.PPO_RNN):
-    """Recurrent PPO, with the arguments, configuration and checkpoints of skrl's. It differs so:
+    """Recurrent PPO, with the arguments, configuration and checkpoints of skrl's agent.
 
-    - The state stored with a step is the one that the step started from.
-    - Truncation ends an advantage and resets the state, in training as in the rollout.
-    - Observation scalers stand still through a rollout and its update, so the first ratio is 1.
-    - Minibatches are whole sequences in a new order each epoch, for any `sequence_length`.
+    It trains on whole sequences of the rollout, which it shuffles each epoch. Each sequence starts
+    from the state that the models had when they acted, and resets where its episodes ended.
+
+    Args:
+        models: "policy" and "value", which may be one model. They act on observations of
+            `[num_envs, F]`, with states of `[layers, num_envs, H]`.
+        memory: a skrl memory whose `memory_size` equals `rollouts`.
+        cuda_graph: whether acting and gradient steps are CUDA graphs on a GPU. With `"auto"`, a
+            function that cannot be captured runs eagerly. With True, that is an error.
+
+    Example:
+        >>> from fastrnn.skrl import PPO_RNN
+        >>> models = {"policy": GaussianPolicy(), "value": Value()}
+        >>> memory = RandomMemory(memory_size=16, num_envs=env.num_envs, device=env.device)
+        >>> agent = PPO_RNN(models=models, memory=memory, cfg={"rollouts": 16}, **spaces)
+        >>> SequentialTrainer(env=env, agents=agent, cfg={"timesteps": 16}).train()
     """
 
     _SETTINGS = PpoSettings

@@ -14,22 +14,31 @@ from fastrnn.skrl._compat import api, private
 @dataclasses.dataclass(frozen=True)
 class SacSettings(OffPolicySettings):
     learn_entropy: bool
-    entropy: float  # its target; or if it is not learnt, its coefficient
+    entropy: float  # the target entropy if `learn_entropy`, and otherwise the coefficient
 
 
 class SAC_RNN(OffPolicyAgent, sac.SAC_RNN):
-    """Recurrent SAC, with the arguments, configuration and checkpoints of skrl's. It differs so:
+    """Recurrent SAC, with the arguments, configuration and checkpoints of skrl's agent.
 
-    - Each network starts a window from its own stored state, and a target from its critic's.
-    - A step's successor is the next step of the same pass, so it has the right state and mask.
-    - Windows never cross the ring's write position, and training waits until there is one.
+    It trains on batches of `[batch_size, sequence_length]` transitions. Each network starts such a
+    window from its own stored state. Training waits until the memory holds a whole window.
 
     Args:
-        time_limit_bootstrap: whether a return goes on after a truncation, with the value of the
-            final observation. Where the environment has lost that, True takes the step's own
-            value, and the default does as skrl: the same on 2.x, and it ends the return on 1.4.
-        burn_in: steps that are replayed without gradient before each window.
-        cuda_graph: "auto", True or False.
+        models: the policy, two critics and their targets. They act on observations of
+            `[num_envs, F]`, with states of `[layers, num_envs, H]`.
+        time_limit_bootstrap: whether a truncated return continues with the value of the final
+            observation, as it does by default. If the environment gives none, the last step's value
+            is used; on skrl 1.4, only if this is True.
+        burn_in: steps that are replayed without gradients before each window.
+        cuda_graph: as for `PPO_RNN`.
+
+    Example:
+        >>> from fastrnn.skrl import SAC_RNN
+        >>> roles = ["critic_1", "critic_2", "target_critic_1", "target_critic_2"]
+        >>> models = {"policy": GaussianPolicy()} | {role: Critic() for role in roles}
+        >>> memory = RandomMemory(memory_size=1000, num_envs=env.num_envs, device=env.device)
+        >>> agent = SAC_RNN(models=models, memory=memory, burn_in=4, **spaces)
+        >>> SequentialTrainer(env=env, agents=agent, cfg={"timesteps": 16}).train()
     """
 
     _CRITICS = _WITH_TARGETS = ("critic_1", "critic_2")

@@ -18,17 +18,28 @@ from fastrnn.skrl._compat import private
 
 @dataclasses.dataclass(frozen=True)
 class Td3Settings(OffPolicySettings):
-    policy_delay: int  # the critics' steps for each of the policy and the targets
+    policy_delay: int  # the policy and the targets step once in this many critic steps
     smooth_regularization_clip: float
     noise: Any  # of the target policy, or None
     add_noise: Callable[[Tensor, Tensor], Tensor]
 
 
 class TD3_RNN(DeterministicAgent, td3.TD3_RNN):
-    """Recurrent TD3, with the arguments, configuration and checkpoints of skrl's.
+    """Recurrent TD3, with the arguments, configuration and checkpoints of skrl's agent.
 
-    It is mended as `SAC_RNN` is, takes the same further keywords, and adds noise in training only.
-    With `relative_noise=True`, noise is in half ranges of each action, and not in its units.
+    It has the shapes and the keywords of `SAC_RNN`, and adds exploration noise only in training.
+
+    Args:
+        relative_noise: whether the noises and the smoothing clip are measured in half ranges of
+            each action. By default they are in the actions' own units.
+
+    Example:
+        >>> from fastrnn.skrl import TD3_RNN
+        >>> roles = ["critic_1", "critic_2", "target_critic_1", "target_critic_2"]
+        >>> models = {role: Critic() for role in roles}
+        >>> models |= {"policy": DeterministicPolicy(), "target_policy": DeterministicPolicy()}
+        >>> memory = RandomMemory(memory_size=1000, num_envs=env.num_envs, device=env.device)
+        >>> agent = TD3_RNN(models=models, memory=memory, relative_noise=True, **spaces)
     """
 
     _CRITICS = ("critic_1", "critic_2")

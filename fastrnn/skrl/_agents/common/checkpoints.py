@@ -92,7 +92,7 @@ class Checkpoints:
             warnings.warn(f"{path} lacks {absent}, which stay as they were", stacklevel=3)
 
     def resume(self, own_scalers: Iterable[object]) -> None:
-        """Restarts any ruined scaler and warns of a changed rate, as a loaded agent trains."""
+        """Prepares a loaded agent to train: restarts NaN scalers, and warns of a changed rate."""
         scalers.restart_ruined(own_scalers)
         wanted, self.resuming = self.resuming or {}, None
         for name, optimizer in schedules.optimizers(self._agent).items():

@@ -15,7 +15,7 @@ class LiveEpisodes:
     """Holds the recurrent states of the running episodes. An evaluation gets a new one."""
 
     def __init__(self, models: dict[str, Any], num_envs: int) -> None:
-        """`models` holds each model that acts, under its first role."""
+        """Starts from zero states. `models` holds each model that acts, under its first role."""
         self.num_envs, self.timestep = num_envs, 0
         self.states: States = {r: calls.zero_states(m, num_envs) for r, m in models.items()}
         self.statistics: EpisodeStatistics | None = None

@@ -14,7 +14,10 @@ _PREFIXES = ("", "policy_", "critic_", "entropy_")  # of skrl's attributes
 
 
 def _named(kind: str, agent: Any) -> dict[str, Any]:
-    """Looks the parts up afresh, since users replace them, and past `ReadsRates`."""
+    """Finds the optimizers or schedulers, without triggering `ReadsRates`.
+
+    Nothing is cached, because users replace them.
+    """
     found = {prefix + kind: vars(agent).get(prefix + kind) for prefix in _PREFIXES}
     return {name: part for name, part in found.items() if part is not None}
 
@@ -24,7 +27,7 @@ schedulers = functools.partial(_named, "scheduler")
 
 
 def adapt_on_device(scheduler: Any, divergence: Tensor) -> None:
-    """Does `KLAdaptiveLR.step` with no read. The rates are then tensors, until `ReadsRates`."""
+    """Takes `KLAdaptiveLR`'s step without a read. The rates stay tensors until `ReadsRates`."""
     groups = scheduler.optimizer.param_groups
     threshold, (band, factor) = scheduler.kl_threshold, private.kl_factors(scheduler)
     for group in groups:
