@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import gymnasium
@@ -19,7 +18,6 @@ from fastrnn._rl.graphs.recording import Recording
 from fastrnn.skrl import Runner, evaluate, wrap_env
 from fastrnn.skrl._agents.common.packing import Packing
 from fastrnn.skrl._models import calls, parts
-from tests.cli import test_stored
 from tests.cli.showing_tasks import Showing
 from tests.cli.test_commands import CPU, shortened, stored
 from tests.processes import ROOT
@@ -301,13 +299,6 @@ def test_a_mask_can_be_ignored_and_an_image_left_flat():
     ignored = [*flat, ("x-fastrnn.action_mask", "ignore")]
     _, env = untrained(TASK.format("MaskedCamera"), changes=ignored)
     assert env.observation_space.shape == (7 * 6 * 3 + 7 + 1,)
-
-
-def test_a_released_run_keeps_its_flat_image_and_takes_any_action(fastrnn):
-    shutil.copytree(test_stored.STORED / "camera", "run")
-    test_stored.assert_as_released("camera evaluated", test_stored.evaluated(fastrnn))
-    assert re.search(r" 48 +camera\n +48 +3 +action_mask\n", fastrnn("export run policy.pt"))
-    test_stored.assert_as_released("camera resumed", test_stored.resumed(fastrnn))
 
 
 @pytest.mark.device

@@ -34,9 +34,9 @@ def evaluated(fastrnn):
     return [float(x) for x in re.search(r"mean: (\S+), .*: (\S+)", printed).groups()]
 
 
-def exported(fastrnn):
+def exported(fastrnn, width=7):
     fastrnn("export run policy.pt")
-    results = torch.jit.load("policy.pt")(inputs(2, 7), inputs(1, 2, 4), -inputs(1, 2, 4))
+    results = torch.jit.load("policy.pt")(inputs(2, width), inputs(1, 2, 4), -inputs(1, 2, 4))
     return torch.cat([x.flatten() for x in results]).tolist()
 
 
@@ -60,6 +60,15 @@ def test_a_run_evaluates_exports_and_resumes(fastrnn, agent):
     assert_as_released(f"{agent} evaluated", evaluated(fastrnn))
     assert_as_released(f"{agent} exported", exported(fastrnn))
     assert_as_released(f"{agent} resumed", resumed(fastrnn))
+
+
+def test_a_run_keeps_its_flat_image_and_takes_any_action(fastrnn):
+    shutil.copytree(STORED / "camera", "run")
+    assert_as_released("camera evaluated", evaluated(fastrnn))
+    assert_as_released("camera exported", exported(fastrnn, width=57))
+    resumed(fastrnn)  # whose discrete draws differ between versions of torch
+    transitions, returns, _ = np.loadtxt("run/episodes.csv", delimiter=",", skiprows=1).T
+    assert returns[transitions > 24].max() > 10  # which is all that the mask's one action earns
 
 
 @pytest.mark.parametrize("agent", ["ppo", "sac", "td3"])
