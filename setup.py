@@ -3,6 +3,8 @@
 The module uses Python's limited API and links neither torch nor CUDA, so one binary serves
 every Python and torch. It is optional: without a compiler the install succeeds, and the first call
 says so. The CUDA kernels ship as source, and are compiled where they run.
+
+CXX, CXXFLAGS and LDFLAGS choose the compiler and add flags. `release/dist.mk` cross-compiles so.
 """
 
 import os
@@ -78,6 +80,11 @@ def link_flags(macros: set[str]) -> list[str]:
 
 
 class NinjaBuild(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        if self.plat_name.startswith("win"):  # setuptools would use the building machine's suffix
+            return f"{Path(*fullname.split('.'))}.pyd"
+        return super().get_ext_filename(fullname)
+
     def build_extension(self, ext: Extension) -> None:
         target = Path(self.get_ext_fullpath(ext.name))
         target.unlink(missing_ok=True)  # or a failed build would ship an earlier one's
@@ -115,7 +122,7 @@ class NinjaBuild(build_ext):
 
 
 class WithCudaSources(build_py):
-    """Copies them into the package. A link would not survive a zip archive, or git on Windows."""
+    """Copies the CUDA sources into the package. A link would not survive a zip archive."""
 
     def run(self) -> None:
         super().run()

@@ -17,10 +17,11 @@ ZIG = $(TOOLS)/bin/python -m ziglang $(1) -target $(TARGET_$(2))
 # Zig links its own C++ library in. Without -Bsymbolic, `new` would come from torch's, and the
 # exceptions of one library cannot be caught by the other.
 FOR_LINUX = CXXFLAGS=-I$(TOOLS)/$*/include/python3.10 LDFLAGS='-s -Wl,-Bsymbolic'
-FOR_WINDOWS = CXXFLAGS=-I$(TOOLS)/$*/include LDFLAGS='-s -L$(TOOLS)/$*/libs' \
-    SETUPTOOLS_EXT_SUFFIX=.pyd
+FOR_WINDOWS = CXXFLAGS=-I$(TOOLS)/$*/include LDFLAGS='-s -L$(TOOLS)/$*/libs'
+FROM_CONDA_FORGE = $(if $(shell command -v micromamba),,$(error install micromamba first)) \
+    micromamba create --yes --quiet --override-channels --channel conda-forge
 
-.PHONY: dist sdist test-wheels
+.PHONY: dist sdist test-wheels lint-workflow
 
 dist: $(PLATFORMS:%=wheel-%)
 
@@ -46,10 +47,15 @@ $(TOOLS)/tools.installed: release/requirements.txt
 # The oldest Python that the wheels serve. On Arm, torch needs glibc 2.28 under qemu.
 .PRECIOUS: $(TOOLS)/%/python.installed
 $(TOOLS)/%/python.installed:
-	$(if $(shell command -v micromamba),,$(error this needs micromamba: see mamba.readthedocs.io))
 	rm -rf $(@D)
-	micromamba create --yes --quiet --prefix $(@D) --platform $* --override-channels \
-	    --channel conda-forge python=3.10 $(if $(filter linux-aarch64,$*),sysroot_linux-aarch64=2.28)
+	$(FROM_CONDA_FORGE) --prefix $(@D) --platform $* python=3.10 \
+	    $(if $(filter linux-aarch64,$*),sysroot_linux-aarch64=2.28)
 	touch $@
+
+lint-workflow: $(TOOLS)/actionlint
+	$</bin/actionlint
+
+$(TOOLS)/actionlint:
+	$(FROM_CONDA_FORGE) --prefix $@ actionlint
 
 include tests/wheels/emulators.mk

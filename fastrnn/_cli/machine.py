@@ -1,9 +1,10 @@
-"""The hardware and the versions that a bug report needs."""
+"""Describes the hardware and the versions, for a bug report."""
 
 import contextlib
 import platform
 import re
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ def describe() -> dict[str, str]:
 
 
 def gpu() -> Gpu | None:
+    """Returns torch's current GPU, or else one that only NVIDIA's driver reports."""
     if torch.cuda.is_available():
         card = torch.cuda.get_device_properties(torch.cuda.current_device())
         arch = "" if torch.version.hip else f"sm_{card.major}{card.minor}, "
@@ -46,8 +48,10 @@ def gpu() -> Gpu | None:
 
 
 def _cpu() -> str:
-    """With its family and model on Linux, since a virtual machine's name hides them."""
+    """Names the processor, with its family and model, which a virtual machine's name hides."""
     name = preferences.device_name(torch.device("cpu"))
+    if sys.platform == "win32":
+        return f"{name}, {platform.processor()}"
     with contextlib.suppress(OSError):
         numbers = re.findall(r"(family|model)\s*: (\d+)", Path("/proc/cpuinfo").read_text())
         name += "".join(f", {key} {number}" for key, number in numbers[:2])

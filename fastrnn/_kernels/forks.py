@@ -1,6 +1,7 @@
-"""Sets a forked process to one thread. It is imported with the package, before any fork.
+"""Sets a forked process to one thread.
 
-A fork inherits OpenMP's pool without its threads, and would wait for ever on them.
+A fork inherits OpenMP's pool without its threads, and would wait for ever on them. The package
+imports this module at once, so that it sees every fork.
 """
 
 import os
@@ -8,7 +9,7 @@ import sys
 
 import torch
 
-in_child = False  # there the CPU kernels take one thread
+in_child = False  # in a forked child, the CPU kernels take one thread
 
 
 def _after_fork() -> None:
