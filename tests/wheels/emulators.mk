@@ -39,7 +39,8 @@ test-wheel-win-64: wheel-win-64
 	$(call NEEDING,wine,wine wine64)
 	$(INTO_WINDOWS) $(EMULATED_TORCH) pytest nvidia-cuda-nvrtc-cu12 \
 	    $(call WHEEL,win-64,[skrl$(COMMA)onnx])
-	$(call ZIG,cc,win-64) -shared tests/wheels/nvcuda.c -o $(TOOLS)/nvcuda.dll
+	$(call ZIG,cc,win-64) -O1 -s -ffreestanding -nostdlib -shared tests/wheels/nvcuda.c \
+	    -o $(TOOLS)/nvcuda.dll
 	$(WINE) winecfg -v win10
 	: | $(WINE) $(WINDOWS)/python.exe tests/wheels/installed.py $(ARGS) 2>&1 | cat
 	: | MOCK_DRIVER=$(TOOLS)/nvcuda.dll $(WINE) $(WINDOWS)/python.exe \
