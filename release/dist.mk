@@ -4,6 +4,8 @@
 #   make test-wheels PLATFORMS=win-64
 PLATFORMS ?= linux-64 linux-aarch64 win-64
 TOOLS := $(abspath .venv-dist)
+# One level down, or Windows' Python would take the tools' pyvenv.cfg for its own.
+PYTHONS := $(TOOLS)/pythons
 
 # For each of conda-forge's platforms: Zig's name for it, and the wheel's tag.
 TARGET_linux-64 := x86_64-linux-gnu.2.17
@@ -16,8 +18,8 @@ TAG_win-64 := win_amd64
 ZIG = $(TOOLS)/bin/python -m ziglang $(1) -target $(TARGET_$(2))
 # Zig links its own C++ library in. Without -Bsymbolic, `new` would come from torch's, and the
 # exceptions of one library cannot be caught by the other.
-FOR_LINUX = CXXFLAGS=-I$(TOOLS)/$*/include/python3.10 LDFLAGS='-s -Wl,-Bsymbolic'
-FOR_WINDOWS = CXXFLAGS=-I$(TOOLS)/$*/include LDFLAGS='-s -L$(TOOLS)/$*/libs'
+FOR_LINUX = CXXFLAGS=-I$(PYTHONS)/$*/include/python3.10 LDFLAGS='-s -Wl,-Bsymbolic'
+FOR_WINDOWS = CXXFLAGS=-I$(PYTHONS)/$*/include LDFLAGS='-s -L$(PYTHONS)/$*/libs'
 FROM_CONDA_FORGE = $(if $(shell command -v micromamba),,$(error install micromamba first)) \
     micromamba create --yes --quiet --override-channels --channel conda-forge
 
@@ -29,7 +31,7 @@ sdist: $(TOOLS)/tools.installed
 	rm -f dist/fastrnn-*
 	$(TOOLS)/bin/python -m build --quiet --no-isolation --sdist
 
-wheel-%: sdist $(TOOLS)/%/python.installed
+wheel-%: sdist $(PYTHONS)/%/python.installed
 	rm -rf $(TOOLS)/source && mkdir $(TOOLS)/source
 	tar -xf dist/fastrnn-*.tar.gz -C $(TOOLS)/source --strip-components 1
 	FASTRNN_REQUIRE_EXTENSION=1 _PYTHON_HOST_PLATFORM=$(TAG_$*) CXX='$(call ZIG,c++,$*)' \
@@ -45,8 +47,8 @@ $(TOOLS)/tools.installed: release/requirements.txt
 	touch $@
 
 # The oldest Python that the wheels serve. On Arm, torch needs glibc 2.28 under qemu.
-.PRECIOUS: $(TOOLS)/%/python.installed
-$(TOOLS)/%/python.installed:
+.PRECIOUS: $(PYTHONS)/%/python.installed
+$(PYTHONS)/%/python.installed:
 	rm -rf $(@D)
 	$(FROM_CONDA_FORGE) --prefix $(@D) --platform $* python=3.10 \
 	    $(if $(filter linux-aarch64,$*),sysroot_linux-aarch64=2.28)

@@ -2,8 +2,8 @@
 
 # Isaac Sim's torch. The x86-64 Linux wheel runs with the development environment's.
 EMULATED_TORCH ?= torch==2.7.1
-ARM := $(TOOLS)/linux-aarch64
-WINDOWS := $(TOOLS)/win-64
+ARM := $(PYTHONS)/linux-aarch64
+WINDOWS := $(PYTHONS)/win-64
 INTO := $(TOOLS)/bin/uv pip install --quiet --python $(TOOLS)/bin/python
 INTO_ARM := $(INTO) --python-version 3.10 --python-platform aarch64-manylinux_2_28 \
     --target $(ARM)/lib/python3.10/site-packages
@@ -33,10 +33,12 @@ test-wheel-linux-aarch64: wheel-linux-aarch64
 	cp tests/wheels/python-under-qemu $(ARM)/bin
 	$(ARM)/bin/python-under-qemu tests/wheels/installed.py -k 'not Commands' $(ARGS)
 
-# Windows' Python needs pipes from Wine, or it finds no standard streams.
+# Windows' Python needs pipes from Wine, or it finds no standard streams. micromamba puts pip in
+# lib/, which would hide Lib/.
 test-wheel-win-64: SHELL := bash -o pipefail
 test-wheel-win-64: wheel-win-64
 	$(call NEEDING,wine,wine wine64)
+	rm -rf $(WINDOWS)/lib
 	$(INTO_WINDOWS) $(EMULATED_TORCH) pytest nvidia-cuda-nvrtc-cu12 \
 	    $(call WHEEL,win-64,[skrl$(COMMA)onnx])
 	$(call ZIG,cc,win-64) -O1 -s -ffreestanding -nostdlib -shared tests/wheels/nvcuda.c \

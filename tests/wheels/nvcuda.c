@@ -22,7 +22,7 @@ static int logged(const char* name, int valid) {
   return valid ? 0 : kInvalidValue;
 }
 
-int _DllMainCRTStartup() { return 1; }
+int DllMainCRTStartup() { return 1; }
 
 API int cuInit() { return 0; }
 API int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
