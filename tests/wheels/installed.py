@@ -67,7 +67,7 @@ def test_finds_the_instruction_set_that_torch_finds():
 def test_check_passes_on_every_instruction_set(command):
     report = "\n".join(command("check", "--backend", "cpu"))
     for name in cpu.INSTRUCTION_SETS:
-        assert f"ok: route {name} in float32" in report
+        assert f"ok: route {name} in float32" in report, report
 
 
 @pytest.mark.parametrize("cell", ["LSTM", "GRU"])
@@ -117,7 +117,7 @@ class TestCommands:
         assert Path("policy.onnx").stat().st_size
 
     def test_trains_on_environments_in_processes(self, command):
-        flags = "--timesteps", 8, "--set", "x-fastrnn.vectorization=async"
+        flags = "--env", "CartPole-v1", "--timesteps", 8, "--set", "x-fastrnn.vectorization=async"
         assert command(*TRAIN, *flags)[-1].startswith("return: ")
 
     @pytest.mark.parametrize(
