@@ -1,6 +1,6 @@
 """The C++ kernels of `csrc/cpu`, for float32 and 16 bits on the CPU."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,13 +59,12 @@ class _CpuLauncher:
     def forward(self, call: Call, results: Results, saved: list[Tensor]) -> None:
         layer = call.x, call.weight_ih, call.weight_hh, *(saved or (None, None))
         inputs = call.done, call.reset, call.bias_ih, call.bias_hh, call.h, call.c
-        _native.cpu_forward(*self._settings(), *addresses(*layer, *inputs, *results))
+        arrays = addresses(*layer, *inputs, *results)
+        _native.cpu_forward(self._instruction_set, threads(), *self._problem, *arrays)
 
     def backward(
         self, call: Call, saved: list[Tensor], incoming: Results, grads: Gradients
     ) -> None:
         layer = call.x, call.weight_ih, call.weight_hh, *saved
-        _native.cpu_backward(*self._settings(), *addresses(*layer, *incoming, *grads))
-
-    def _settings(self) -> tuple[Any, ...]:
-        return self._instruction_set, threads(), *self._problem
+        arrays = addresses(*layer, *incoming, *grads)
+        _native.cpu_backward(self._instruction_set, threads(), *self._problem, *arrays)
