@@ -62,6 +62,23 @@ def layers(results: Results) -> str:
     return "\n\n".join(parts)
 
 
+def scans(results: Results) -> str:
+    """Returns the speed of each other cell over our GRU, and that of `scan` over a loop."""
+    shapes: dict[str, dict[str, Row]] = {}
+    for row in results["scans"]:
+        shapes.setdefault(f"T={row['steps']}, B={row['rows']}", {})[row["arm"]] = row
+    baselines = dict.fromkeys(["LSTM", "MinGRU", "LRU"], "our GRU") | {"scan": "a loop in torch"}
+    lines = []
+    for arm, baseline in baselines.items():
+        found = [(rows[arm]["speed"], *rows[arm]["quartiles"]) for rows in shapes.values()]
+        lines.append([f"`{arm}`", baseline, *(f"{x:.2f}±{(b - a) / 2:.2f}" for x, a, b in found)])
+    shares = _span(rows["scan"]["share_of_copy"] for rows in shapes.values())
+    return (
+        f"{markdown(['what', 'compared with', *shapes], lines, text_columns=2)}\n\n"
+        f"`scan` moves its bytes at {shares} times the speed of a plain copy."
+    )
+
+
 def agents(results: Results) -> str:
     """Returns each agent's speed over skrl's, beside that of skrl's agent with other models."""
     arms = {"fastrnn": "our agent", "stock, mixin models": "stock with our mixin"}

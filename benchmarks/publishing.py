@@ -31,7 +31,7 @@ def publish(results: Results | None, root: Path = ROOT) -> None:
 
     if results:
         device = "gpu" if "gpu" in results["machine"] else "cpu"
-        kind = "-training" if "training" in results else ""
+        kind = "-training" if "training" in results else "-scan" if "scans" in results else ""
         if device == "cpu" and "frameworks" in results and not results["timings"]:
             kind = "-frameworks"
         if not (kind or eager(results)):
@@ -45,12 +45,12 @@ def publish(results: Results | None, root: Path = ROOT) -> None:
 
 
 def _blocks(root: Path) -> dict[str, str]:
-    layers, agents, adapters = (
-        _kept(root, name) for name in ("cpu", "cpu-training", "cpu-frameworks")
-    )
+    names = "cpu", "cpu-scan", "cpu-training", "cpu-frameworks"
+    layers, scans, agents, adapters = (_kept(root, name) for name in names)
     blocks = {
         "headline": manual.headline(layers, agents, adapters),
         "layers": f"{manual.layers(layers)}\n\n{_machine(layers)}",
+        "scans": f"{manual.scans(scans)}\n\n{_machine(scans)}",
         "agents": f"{manual.agents(agents)}\n\n{_machine(agents)}",
         "adapters": f"{manual.adapters(adapters)}\n\n{_machine(adapters)}",
         "learning": _learning(_kept(root, "learning")),

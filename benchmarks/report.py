@@ -9,7 +9,7 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks import publishing
+from benchmarks import publishing, scan
 from benchmarks.saved import merged, summary
 
 
@@ -19,11 +19,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--publish", action="store_true")
     options = parser.parse_args(arguments)
     runs = [json.loads(path.read_text()) for path in options.results]
-    if len({("training" in run, run["machine"].get("gpu")) for run in runs}) > 1:
+    if len({("training" in run, "scans" in run, run["machine"].get("gpu")) for run in runs}) > 1:
         parser.error("expected results of one kind from one device, found several: give each apart")
     results = merged(runs) if len(runs) > 1 else next(iter(runs), None)
     if results and not options.publish:
-        print(summary(results))
+        print(scan.table(results["scans"]) if "scans" in results else summary(results))
     else:
         publishing.publish(results)
 

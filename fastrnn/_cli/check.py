@@ -21,7 +21,7 @@ from fastrnn._ops.launch import Candidate
 # I and H. Compiled code may depend on H in steps of 32 up to 128, and on whether sizes are aligned.
 _NARROW, _ALIGNED, _RAGGED, _FULL, _WIDE = (19, 30), (24, 64), (37, 90), (32, 128), (48, 264)
 _WIDTHS = _NARROW, _ALIGNED, _RAGGED, _FULL, _WIDE
-# T, B, and whether there are gradients. Each value of one meets both values of each other.
+# T, B, and whether there are gradients. These four calls cover every pair of values.
 _CALLS = [(5, 70, True), (5, 5, False), (1, 5, True), (1, 70, False)]
 # A GPU compiles a dozen programs for each layer, so it checks only these. Between them, each route
 # meets every cell, and every precision that it serves. A user's own layer is checked at first use.
@@ -42,7 +42,7 @@ _GPU_SCANS += [("mingru", torch.float16), ("fixed_complex_scan", torch.bfloat16)
 _CPU_SCANS = list(itertools.product(SCANS, (torch.float32, torch.float16, torch.bfloat16)))
 _TIMEOUT = 300.0  # seconds for one job, compilation included
 _WORKER = "from fastrnn._cli import check; check.work(*sys.argv[1:])"
-_BEGINS = "begins "  # a worker says so before each job, in case it is its last word
+_BEGINS = "begins "  # a worker prints this before each job, so that a crash can be traced to it
 _FAILURES = ("FAILED", "MISMATCH")
 _SLOWER = "Layers there call torch's own layer between resets, which is slower."
 _UNUSABLE = (

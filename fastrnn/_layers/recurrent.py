@@ -80,7 +80,7 @@ class Recurrent(Layer):
         return out, [torch.stack([part]) for part in state]
 
     def _checked_step(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Calls `step`, and refuses results that the mask would broadcast in silence."""
+        """Calls `step`, and refuses results of a shape that the mask would silently broadcast."""
         expected = [list(part.shape) for part in state]
         returned = self.step(x, state)
         match found := _shapes(returned):

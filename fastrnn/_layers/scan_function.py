@@ -1,4 +1,4 @@
-"""`scan`, which `fastrnn.functional` offers: it checks its arguments, and makes them real."""
+"""Defines `functional.scan`, which checks its arguments and passes complex ones on as reals."""
 
 import torch
 from torch import Tensor

@@ -105,14 +105,14 @@ class _Scan(torch.autograd.Function):
         return None, None, None, None, *grads, None, None
 
 
-# Past the Python in `Function.apply`, which is all for `torch.func`: no eager call is under it.
+# Skips the Python in `Function.apply`. Only `torch.func` needs it, and never gets here.
 _apply = super(torch.autograd.Function, _Scan).apply
 
 
 def _by_reference(
     call: ScanCall, closed: Tensor, grad_out: Tensor, grad_h: Tensor | None
 ) -> list[Tensor]:
-    """Replays the reference, for `vmap` and for `create_graph=True`, as in a gradient penalty."""
+    """Differentiates the reference, for `vmap` and for `create_graph=True`."""
     create_graph = torch.is_grad_enabled()
     masks = [mask.T if call.batch_first else mask for mask in (closed[1:], closed[:-1])]
     with torch.enable_grad():

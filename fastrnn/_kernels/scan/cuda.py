@@ -31,7 +31,7 @@ class _Relay:
     name = "relay"
 
     def check_job(self, job: Job) -> Job:
-        """No size is compiled in. These give every runner a leg, and the first one a second."""
+        """Picks sizes that give every warp some steps, and the first warp a second turn."""
         return resized(job, steps=_MOST_RUNNERS * _LEG + 3, rows=3, width=14)
 
     def prepare(self, job: Job) -> "_Launcher":
