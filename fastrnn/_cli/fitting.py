@@ -90,7 +90,7 @@ def _form(section: dict[str, Any], space: Any, found: Contents, masked: bool) ->
 def _fit_original(
     section: dict[str, Any], own: dict[str, Any], space: Any, masked: bool
 ) -> list[str]:
-    """Lets networks that were written for the task's own spaces find them."""
+    """Adapts the settings to networks that were written for the task's own spaces."""
     inputs, notes = _inputs(section), []
     has_keys = bool(_READS_KEYS.search(inputs))
     # A Tuple gains members and a vector columns, so nothing shows whether those are read.
@@ -163,5 +163,5 @@ def _replace(model: dict[str, Any], pattern: str, replacement: str) -> None:
 
 
 def _unused(name: str, taken: list[str]) -> str:
-    """Returns a name that begins none of the user's, since an encoder's names all begin with it."""
+    """Returns a prefix for an encoder's names that clashes with none of the user's names."""
     return _unused(f"own_{name}", taken) if any(own.startswith(name) for own in taken) else name

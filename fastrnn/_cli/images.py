@@ -13,7 +13,7 @@ _FEATURES = 64  # of each of an encoder's two paths
 
 
 def is_image(space: Any) -> bool:
-    """Tells a grey image, one with channels first or last, or a stack of frames of the latter."""
+    """Recognises a grey image, one with channels first or last, or a stack of such frames."""
     if not isinstance(space, (spaces.Box, spaces.MultiBinary)) or len(space.shape) not in (2, 3, 4):
         return False
     shortest = min(_sides(space.shape))
@@ -62,7 +62,10 @@ def _convolution(channels: int, kernel: int, stride: int, padding: int) -> dict[
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    """Takes two equal neighbours for the sides, or else the shorter end for the channels."""
+    """Guesses whether the channels come last.
+
+    Two equal neighbouring axes are the sides. Failing that, the shorter end is the channels.
+    """
     first, middle, last = shape[-3:]
     return first == middle or (middle != last and last <= first)
 

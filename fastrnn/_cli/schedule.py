@@ -8,7 +8,7 @@ from fastrnn.skrl._compat import api
 
 class Schedule:
     def __init__(self, agent: Any, own: dict[str, Any]) -> None:
-        """Notes the configuration's rates, so it comes before a checkpoint is loaded."""
+        """Records the configuration's rates. Build it before loading a checkpoint."""
         self._cfg = agent.cfg
         self._rates = {
             optimizer: [float(group["lr"]) for group in optimizer.param_groups]

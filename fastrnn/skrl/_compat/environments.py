@@ -50,7 +50,7 @@ def ignores_reset(env: Any) -> bool:
 
 
 def by_key(infos: Any) -> Mapping[str, Any]:
-    """Returns a step's infos as one mapping. Of a list, each key has an entry for every row."""
+    """Returns a step's infos as one mapping. A list becomes an entry a row under each key."""
     if isinstance(infos, Mapping):
         return infos
     if not _has_one_for_each_row(infos):
@@ -59,7 +59,7 @@ def by_key(infos: Any) -> Mapping[str, Any]:
 
 
 def with_entry(infos: Any, key: str, value: Any) -> Any:
-    """Returns a step's infos with one more entry. In a list, each row gets its own of a tensor."""
+    """Returns a step's infos with one more entry. For a list, a tensor is split among the rows."""
     if not _has_one_for_each_row(infos):
         return {**infos, key: value} if isinstance(infos, Mapping) else infos
     values = value if isinstance(value, Tensor) else [value] * len(infos)

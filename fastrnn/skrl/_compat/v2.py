@@ -84,7 +84,10 @@ class Adapter(Agent):
             self._switch_mode()
 
     def enable_models_training_mode(self, enabled: bool = True) -> None:
-        """Sets the modules' flags directly: `train()` would cost more than an update's graphs."""
+        """Sets the modules' flags directly: `train()` would cost more than an update's graphs.
+
+        :meta private:
+        """
         models = [model for model in self.models.values() if model is not None]
         modules = modules_in(models)
         if all(type(m).enable_training_mode is Model.enable_training_mode for m in models) and all(

@@ -61,8 +61,8 @@ class ActionBounds:
 class ActionScale:
     """Converts between a Box's flat actions and a network's units. Pickled models hold one.
 
-    A network's 0 is the centre of a range. Where a bound is missing, its units are the action's,
-    and its 0 lies as near to the action's 0 as leaves room inside the other bound.
+    A network's 0 is the centre of a range. An action that lacks a bound keeps its own units. The
+    network's 0 is then the action's 0, or further in if that is too close to the other bound.
     """
 
     def __init__(self, space: Any, device: torch.device) -> None:

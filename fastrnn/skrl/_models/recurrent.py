@@ -107,7 +107,7 @@ class RecurrentMixin:
         return {"rnn": {"sequence_length": self.sequence_length, "sizes": sizes}}
 
     def init_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Materialises lazy layers as skrl's does, with its arguments, from a zero state."""
+        """Initializes lazy layers as skrl's method does, starting from a zero state."""
         model: Any = self
         stock = super().init_state_dict  # type: ignore[misc]
         arguments = inspect.signature(stock).bind(*args, **kwargs).arguments
@@ -181,7 +181,7 @@ class RecurrentMixin:
         model: Any = self
         ours: dict[str, Layer] = {}
         for name, module in model.named_modules(remove_duplicate=self._recurrent_names is None):
-            # A layer within a user's cell is that cell's to run.
+            # Skip a layer inside a user's cell, since that cell runs it.
             if isinstance(module, Layer) and not name.startswith(tuple(f"{n}." for n in ours)):
                 ours[name] = module
         uses, shapes = layout = _Layout([], [])

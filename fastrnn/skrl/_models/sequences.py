@@ -62,7 +62,7 @@ def _call(model: Any, role: str, inputs: Sequences, states: list[Tensor], final:
     flat: dict[str, Any] = {name: x.flatten(0, 1).contiguous() for name, x in inputs.items()}
     if states and isinstance(model, RecurrentMixin):
         flat["rnn"] = StartStates(states, shape[1])
-    elif states:  # in every step's slot: after skrl's examples, a target critic reads the second
+    elif states:  # fill every step's slot: a target like skrl's examples reads the second
         flat["rnn"] = [state.repeat_interleave(shape[1], dim=1) for state in states]
     result, outputs = calls.act(model, flat, role)
     if final and states:

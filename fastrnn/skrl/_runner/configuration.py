@@ -56,7 +56,7 @@ def read(cfg: Any, env: Any) -> Configuration:
 
 
 def refuse_idle_keys(cfg: Mapping[str, Any]) -> None:
-    """Refuses a key that one of our agents would train without. Playing needs none of them."""
+    """Refuses keys that would have no effect on training. An agent that only plays skips this."""
     agent, memory = cfg["agent"], cfg.get("memory", {})
     name = agents.name_in(agent)
     kind, reasons = agents.AGENTS[name], {}

@@ -196,7 +196,7 @@ def _add_layers(model: Any, role: str, layers: _Layers, double_head: bool) -> in
 
 
 def _zero_value(model: Any, head: nn.Module) -> None:
-    """Zeroes a value's last layer, whose random offset can outweigh a sparse reward for long."""
+    """Zeroes a value's last layer, whose random offset could outweigh a sparse reward."""
     inputs = calls.zero_inputs(model, 1) | {"rnn": calls.zero_states(model, 1)}
     with torch.no_grad():
         model.compute(inputs, "value")  # a shared model's head has no size until then
@@ -205,7 +205,7 @@ def _zero_value(model: Any, head: nn.Module) -> None:
 
 
 class _Generated(RecurrentMixin):
-    """Runs our layers inside the `compute` that skrl generated, whose class follows it."""
+    """Runs our layers inside the `compute` that skrl generated. It precedes skrl's class."""
 
     _definition: tuple[str, dict[str, Any], bool, bool]
 

@@ -173,7 +173,10 @@ def _model(role: str, model: Any) -> dict[str, Any]:
 
 
 def _share(first: dict[str, Any], second: dict[str, Any]) -> None:
-    """Shares the first model's network, as skrl does, unless that hides a recurrent layer."""
+    """Gives both models the first one's network, as skrl does.
+
+    It refuses if that would drop a recurrent layer of the second.
+    """
     if first["class"] in instantiators.OWN_KEYS:
         expected = f"{first['class'].removeprefix('Squashed')} in a shared model"
         where, advice = f"models.{first['role']}.class", f"change it, {_SEPARATE}"

@@ -23,7 +23,7 @@ class Range(NamedTuple):
         return f"a {'whole ' if self.whole else ''}number{least}{most}"
 
 
-# These limits lie far above what agents use, and stop a slip before it fills the memory.
+# These limits lie far above what agents use, and catch a typo before it fills the memory.
 WIDTH = Range(1, 65_536, whole=True)
 HIDDEN_SIZE = Range(1, 16_384, whole=True)
 NUM_LAYERS = Range(1, 64, whole=True)

@@ -84,7 +84,7 @@ def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def learn_observations(scaler: Any, observations: Tensor) -> None:
-    """Updates a scaler with the mean in each outlier's place, since a replay repeats outliers."""
+    """Updates a scaler, with the mean in place of each outlier, which a replay would repeat."""
     if isinstance(scaler, PartialScaler):
         observations = scaler.scaled_columns(observations)
     if isinstance(scaler, RunningStandardScaler):

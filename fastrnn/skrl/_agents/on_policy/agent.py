@@ -146,7 +146,7 @@ class OnPolicyAgent(RecurrentAgent):
                 self._ratio_check.add(reports[0][_DIVERGENCE])
             if scheduler:
                 self._step_scheduler(scheduler, reports)
-        # Only now: the stored states and log-probabilities hold for the old scalers.
+        # Update the scalers last, since the stored states and log-probabilities need the old ones.
         memory.update_scalers(own_scalers)
 
         if taken:
@@ -205,7 +205,7 @@ class OnPolicyAgent(RecurrentAgent):
         _, outputs = calls.act(self.policy, inputs | taken | own["policy"], "policy")
         values, _ = calls.act(self.value, inputs | own.get("value", own["policy"]), "value")
         return RolloutBatch(
-            # In the padding it might overflow.
+            # The ratio might overflow in the padding.
             log_ratio=minibatch.without_padding(outputs["log_prob"] - stored["log_prob"]),
             advantages=stored["advantages"],
             values=values,
