@@ -68,7 +68,7 @@ class Layer(nn.Module):
         if type(self).forward is not Layer.forward:
             return self
         raise TypeError(
-            f"torch.jit.script cannot compile a {type(self).__name__}: use torch.jit.trace, "
+            f"torch.jit.script cannot compile {type(self).__name__}: use torch.jit.trace, "
             "torch.export or fastrnn.skrl.export_policy"
         )
 
