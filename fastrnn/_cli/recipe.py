@@ -13,19 +13,20 @@ Change = tuple[str, Any]  # a dotted key and its value
 
 
 def path_for(agent: str, task: Any) -> Path:
-    """Returns the agent's recipe for a bare environment. Only PPO has more than one."""
-    return RECIPES / (
-        "ppo-control.yaml" if agent == "ppo" and _is_control(task) else f"{agent}.yaml"
-    )
+    """Returns the agent's recipe for a bare environment's kind, or else its general one."""
+    special = RECIPES / f"{agent}-{_kind(task)}.yaml"
+    return special if special.exists() else RECIPES / f"{agent}.yaml"
 
 
-def _is_control(task: Any) -> bool:
-    """Whether the actions are continuous, or the policy sees nothing but real measurements."""
-    seen = (leaf.space for leaf in observations.contents(task.observation_space, True).public)
-    return isinstance(task.action_space, spaces.Box) or all(
-        isinstance(space, spaces.Box) and space.dtype.kind == "f" and not images.is_image(space)
-        for space in seen
-    )
+def _kind(task: Any) -> str:
+    if isinstance(actions := task.action_space, spaces.Box):
+        return "locomotion" if actions.low.size > 1 else "control"
+    seen = observations.contents(task.observation_space, has_mask=True).public
+    return "control" if all(_is_measured(leaf.space) for leaf in seen) else "general"
+
+
+def _is_measured(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and not images.is_image(space)
 
 
 def changes_for(cell: str | None, path: Path) -> Iterator[Change]:

@@ -15,10 +15,11 @@ BRIEF = "--timesteps 2 --eval-episodes 0 --device cpu --out run"
 @pytest.mark.parametrize(
     ("observations", "actions", "expected"),
     [
-        (REAL, REAL, "ppo-control"),
+        (REAL, Box(-1, 1, (1,)), "ppo-control"),
+        (REAL, REAL, "ppo-locomotion"),
         (REAL, Discrete(2), "ppo-control"),
-        (PIXELS, REAL, "ppo-control"),
-        (Discrete(4), REAL, "ppo-control"),
+        (PIXELS, REAL, "ppo-locomotion"),
+        (Discrete(4), Box(-1, 1, ()), "ppo-control"),
         (Dict(x=REAL, action_mask=MultiBinary(2)), Discrete(2), "ppo-control"),
         (Dict(policy=REAL, critic=Discrete(3)), Discrete(2), "ppo-control"),
         (Discrete(4), Discrete(2), "ppo"),
@@ -30,7 +31,7 @@ BRIEF = "--timesteps 2 --eval-episodes 0 --device cpu --out run"
 def test_the_kinds_of_the_spaces_choose_ppos_recipe(observations, actions, expected):
     task = SimpleNamespace(observation_space=observations, action_space=actions)
     assert recipe.path_for("ppo", task).stem == expected
-    assert recipe.path_for("sac", task).stem == "sac"
+    assert recipe.path_for("td3", task).stem == "td3"
 
 
 def layers_after(fastrnn, flags, kind):

@@ -1,7 +1,7 @@
-# `fastrnn train --agent ppo`, for continuous actions or for observations that are real measurements.
-# Edit a copy, and give it to --config.
+# `fastrnn train --agent ppo`, for one continuous action, or for discrete actions on real
+# measurements. Edit a copy, and give it to --config.
 x-fastrnn:
-  num_envs: 16  # a small rollout gives a budget many updates, which a gait needs
+  num_envs: 16  # a small rollout gives a small budget many updates
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
@@ -34,15 +34,14 @@ agent:
   sequence_length: 16  # a few steps are enough to tell a velocity
   learning_epochs: 6
   mini_batches: 8
-  # With a shorter horizon, a hopper learns to leap forward and fall.
-  discount_factor: 0.995
-  gae_lambda: 0.93
+  discount_factor: 0.99
+  gae_lambda: 0.85
   time_limit_bootstrap: True
-  learning_rate: 1.0e-03
+  learning_rate: 1.5e-03
   ratio_clip: 0.2
   value_clip: 0
   value_loss_scale: 1.0
-  entropy_loss_scale: 0.004  # ten times this drives a deviation beyond the actions' range
+  entropy_loss_scale: 0.004
   observation_preprocessor: RunningStandardScaler
   value_preprocessor: RunningStandardScaler  # so the size of the rewards does not matter
 

@@ -1,5 +1,5 @@
-# `fastrnn train --agent ppo`, for discrete actions on symbols or images; ppo-control.yaml serves the
-# other tasks. Edit a copy, and give it to --config.
+# `fastrnn train --agent ppo`, for discrete actions on symbols or images. Edit a copy, and give it
+# to --config.
 x-fastrnn:
   num_envs: auto
   previous_action: True

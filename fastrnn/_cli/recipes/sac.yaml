@@ -1,4 +1,4 @@
-# `fastrnn train --agent sac`. Edit a copy, and give it to --config.
+# `fastrnn train --agent sac`, for one action. Edit a copy, and give it to --config.
 x-fastrnn:
   num_envs: 10
   previous_action: True  # with the reward, it tells a pendulum's angle from its velocity

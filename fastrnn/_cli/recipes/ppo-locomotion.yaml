@@ -1,0 +1,50 @@
+# `fastrnn train --agent ppo`, for several continuous actions. Edit a copy, and give it to --config.
+x-fastrnn:
+  num_envs: 16  # a small rollout gives a budget many updates, which a gait needs
+  previous_action: True
+  previous_reward: True
+  decay_learning_rate: True
+  final_gae_lambda: 0.98  # agent.gae_lambda rises to this; null keeps it constant
+
+models:
+  scale_actions: True  # the networks see every action's range as -2 to 2
+  separate: False  # the value's loss also teaches the recurrent layer what to remember
+  policy:
+    class: GaussianMixin
+    initial_log_std: 0.3  # a deviation of a third of the range, which is then learnt
+    network: &network
+      - name: net
+        input: OBSERVATIONS
+        layers: [64, layer_norm, lstm: 64, 64, layer_norm]
+        activations: [null, relu, null, null, relu]
+    output: ACTIONS
+  value:
+    class: DeterministicMixin
+    network: *network
+    output: ONE
+
+memory:
+  class: RandomMemory
+  memory_size: -1  # one rollout
+
+agent:
+  class: PPO
+  rollouts: 128
+  sequence_length: 16  # a few steps are enough to tell a velocity
+  learning_epochs: 6
+  mini_batches: 8
+  # With a shorter horizon, a hopper learns to leap forward and fall.
+  discount_factor: 0.995
+  gae_lambda: 0.93
+  time_limit_bootstrap: True
+  learning_rate: 1.0e-03
+  ratio_clip: 0.2
+  value_clip: 0
+  value_loss_scale: 1.0
+  entropy_loss_scale: 0.004  # ten times this drives a deviation beyond the actions' range
+  observation_preprocessor: RunningStandardScaler
+  value_preprocessor: RunningStandardScaler  # so the size of the rewards does not matter
+
+trainer:
+  class: SequentialTrainer
+  timesteps: 16384
