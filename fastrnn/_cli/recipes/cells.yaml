@@ -11,10 +11,6 @@ ppo:
 ppo-control: &control
   mingru:
     layer: {hidden_size: 64, num_layers: 4}
-    agent: {learning_rate: 2.0e-03}
-  lru:
-    layer: {hidden_size: 64}
-    agent: {sequence_length: 32}
 ppo-locomotion: *control
 sac: &off_policy
   mingru:

@@ -12,7 +12,6 @@ models:
   separate: False  # the value's loss also teaches the recurrent layer what to remember
   policy:
     class: GaussianMixin  # for discrete actions, the command takes a categorical one
-    initial_log_std: 0.3  # a deviation of a third of the range, which is then learnt
     network: &network
       - name: net
         input: OBSERVATIONS
@@ -31,17 +30,17 @@ memory:
 agent:
   class: PPO
   rollouts: 128
-  sequence_length: 16  # a few steps are enough to tell a velocity
+  sequence_length: 32
   learning_epochs: 6
   mini_batches: 8
-  discount_factor: 0.99
-  gae_lambda: 0.85
+  discount_factor: 0.98
+  gae_lambda: 0.7
   time_limit_bootstrap: True
-  learning_rate: 1.5e-03
+  learning_rate: 2.0e-03
   ratio_clip: 0.2
   value_clip: 0
   value_loss_scale: 1.0
-  entropy_loss_scale: 0.004
+  entropy_loss_scale: 0.025  # with less, a pendulum settles for a slow swing-up
   observation_preprocessor: RunningStandardScaler
   value_preprocessor: RunningStandardScaler  # so the size of the rewards does not matter
 
