@@ -47,6 +47,7 @@ def command(capsys):
 
 def test_the_package_and_its_extension_are_the_wheels():
     assert Path(fastrnn.__file__).parent == Path(_native.__file__).parent != CHECKOUT / "fastrnn"
+    assert str(CHECKOUT) not in sys.path
 
 
 def test_holds_every_cuda_source():
@@ -67,7 +68,7 @@ def test_finds_the_instruction_set_that_torch_finds():
 def test_check_passes_on_every_instruction_set(command):
     report = "\n".join(command("check", "--backend", "cpu"))
     for name in cpu.INSTRUCTION_SETS:
-        assert f"ok: route {name} in float32" in report, report
+        assert f"ok: route {name} in float32" in report
 
 
 @pytest.mark.parametrize("cell", ["LSTM", "GRU"])
@@ -149,4 +150,6 @@ class TestCommands:
 
 
 if __name__ == "__main__":
-    sys.exit(pytest.main([__file__, "-q", "--noconftest", "-p", "no:cacheprovider", *sys.argv[1:]]))
+    # pytest's default mode would put the checkout on the path, where subprocesses would find it.
+    flags = "-q", "--noconftest", "--import-mode=importlib", "-p", "no:cacheprovider"
+    sys.exit(pytest.main([__file__, *flags, *sys.argv[1:]]))
