@@ -23,7 +23,9 @@ thread_local std::string last_cause;
 auto& allocations = *new std::map<const char*, Allocation>;
 
 int arch() { return std::atoi(std::getenv("FASTRNN_MOCK_GPU")); }
-int shared_bytes() { return (arch() == 80 ? 163 : arch() / 10 == 9 ? 227 : 99) << 10; }
+int shared_bytes() {
+  return (arch() == 75 ? 64 : arch() == 80 ? 163 : arch() / 10 == 9 ? 227 : 99) << 10;
+}
 
 void start() {
   static const bool started = cuInit(0) == CUDA_SUCCESS;

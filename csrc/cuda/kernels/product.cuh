@@ -37,23 +37,20 @@ class Product {
 
   FASTRNN_INLINE void load_weights(const Layer& p, Member member, const Stored* weights) {
     const int k = first_ + split() * kSlabs * kPerSlab + lane_t() * kPerPiece;
-    FASTRNN_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      Piece lines[4];
+    weights_.template load<kAligned>([&](int slab, Piece(&lines)[4]) {
       FASTRNN_UNROLL for (int i = 0; i < 4; ++i) {
         const int gate = i % kLinesPerUnit;
         const int unit = member.first_unit + first_line() / kLinesPerUnit + i / kLinesPerUnit;
         const Stored* line = opaque(weights + (Index{gate * p.hidden + unit} * columns_ + k));
         const int count = (gate < kGates && unit < p.hidden ? columns_ - k : 0) - slab * kPerSlab;
         if constexpr (kAligned) {
-          lines[i] = {};
           load_fresh_if(count > 0, lines[i], reinterpret_cast<const Piece*>(line) + slab * 4);
           lines[i] = rounded(lines[i]);
         } else {
           lines[i] = gather(line, slab * kPerSlab, count);
         }
       }
-      weights_.set(slab, lines);
-    }
+    });
   }
 
   // Starts to load this thread's `row()` from a line of an array. An unwanted row reads as zeros.

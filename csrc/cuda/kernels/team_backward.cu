@@ -26,18 +26,18 @@ class GradientProduct {
   using Tile = Piece[kRows * kStride];
 
   FASTRNN_INLINE GradientProduct(const Backward& p, Member member, bool wanted) {
-    FASTRNN_UNROLL for (int i = 0; i < kGroups * kSlabs; ++i) {
-      const int column = first_column(i / kSlabs) + lane_g() * 4;
-      const int k = i % kSlabs * kPerSlab + lane_t() * kPerPiece;
-      const int gate = k / kUnits, unit = member.first_unit + k % kUnits;
-      Piece lines[4] = {};
-      FASTRNN_UNROLL for (int e = 0; e < kPerPiece; ++e) {
-        const Stored* line = p.w_hh + ((gate * p.hidden + unit + e) * p.hidden + column);
-        const bool inside = wanted & (gate < kGates) & (unit + e < p.hidden);
-        const auto [four] = load_four(line, inside ? p.hidden - column : 0);
-        FASTRNN_UNROLL for (int j = 0; j < 4; ++j) insert(lines[j], e, rounded(four[j]));
-      }
-      weights_[i / kSlabs].set(i % kSlabs, lines);
+    FASTRNN_UNROLL for (int group = 0; group < kGroups; ++group) {
+      const int column = first_column(group) + lane_g() * 4;
+      weights_[group].load<FASTRNN_ALIGNED_HIDDEN>([&](int slab, Piece(&lines)[4]) {
+        const int k = slab * kPerSlab + lane_t() * kPerPiece;
+        const int gate = k / kUnits, unit = member.first_unit + k % kUnits;
+        FASTRNN_UNROLL for (int e = 0; e < kPerPiece; ++e) {
+          const Stored* line = p.w_hh + ((gate * p.hidden + unit + e) * p.hidden + column);
+          const bool inside = wanted & (gate < kGates) & (unit + e < p.hidden);
+          const auto [four] = load_four(line, inside ? p.hidden - column : 0);
+          FASTRNN_UNROLL for (int j = 0; j < 4; ++j) insert(lines[j], e, rounded(four[j]));
+        }
+      });
     }
   }
 

@@ -31,9 +31,23 @@ struct Sums {
 template <int kSlabs>
 class Weights {
  public:
-  FASTRNN_INLINE void set(int slab, const Piece (&lines)[4]) {
-    FASTRNN_UNROLL for (int i = 0; i < 2; ++i) {
-      slabs_[slab][i] = WideSlab::of_lines(lines[2 * i], lines[2 * i + 1]);
+  // `fetch(slab, lines)` fills this thread's four pieces of a slab.
+  template <bool kAligned, class Fetch>
+  FASTRNN_INLINE void load(Fetch fetch) {
+    // Registers take no index at run time, so a slab enters at the end, and the others move up.
+    auto push = [&](int slab) {
+      Piece lines[4] = {};
+      fetch(slab, lines);
+      FASTRNN_UNROLL for (int i = 0; i < 2; ++i) {
+        FASTRNN_UNROLL for (int s = 1; s < kSlabs; ++s) slabs_[s - 1][i] = slabs_[s][i];
+        slabs_[kSlabs - 1][i] = WideSlab::of_lines(lines[2 * i], lines[2 * i + 1]);
+      }
+    };
+    // Ragged halves are loaded into a register each. All at once, they would spill.
+    if constexpr (kAligned || sizeof(Stored) == sizeof(Word)) {
+      FASTRNN_UNROLL for (int slab = 0; slab < kSlabs; ++slab) push(slab);
+    } else {
+      FASTRNN_KEEP_LOOP for (int slab = 0; slab < kSlabs; ++slab) push(slab);
     }
   }
 
@@ -82,7 +96,7 @@ class Weights {
     }
   }
 
-  WideSlab slabs_[kSlabs][2];
+  WideSlab slabs_[kSlabs][2] = {};
 };
 
 }  // namespace fastrnn::cuda::team

@@ -38,25 +38,18 @@ def kernels(route, job):
 
 
 def fullest_kernels(arch, cell, precision):
-    """Every kernel but the teams', of which there are hundreds. Of those it keeps, for each shape
-    and alignment, the ones that no other exceeds in both the input's depth and the state's."""
-    sizes = [(32 * i - ragged) for i in range(1, 33) for ragged in (0, 1)]
-    shapes = itertools.product((2, 30, 100, 4096), sizes, sizes)
-    shapes = [
-        (rows, i, h)
-        for rows, i, h in shapes
-        if i % 2 == h % 2 and (h <= 256 or h % 128 in (0, 127))
-    ]
+    """Every kernel, but of the teams' hundreds only the deepest of each shape and alignment."""
+    hiddens = [*range(32, 257, 32), 512, 1024]
+    sizes = itertools.product((2, 30, 100, 4096), hiddens, range(32, 1025, 32))
+    fullest = {}
     with absent_card(arch):
-        pairs = itertools.product(ROUTES, (job(cell, b, 2, i, h, precision) for b, i, h in shapes))
-        served = [(route, each) for route, each in pairs if route.serves(arguments.Geometry(each))]
-        found = {kernel for pair in served for kernel in kernels(*pair)}
-    return sorted(kernel for kernel in found if not any(_exceeds(k, kernel) for k in found))
-
-
-def _exceeds(kernel, other):
-    if kernel == other or kernel.name != other.name or "LINES" not in dict(other.program.constants):
-        return False
-    pairs = zip(kernel.program.constants, other.program.constants, strict=True)
-    grows = ("INPUT_SLABS", "HIDDEN_SLABS", "HIDDEN")
-    return all(a >= b if name in grows else a == b for (name, a), (_, b) in pairs)
+        for (rows, hidden, inputs), ragged in itertools.product(sizes, ((0, 0), (1, 0), (1, 1))):
+            each = job(cell, rows, 2, inputs - ragged[0], hidden - ragged[1], precision)
+            able = [route for route in ROUTES if route.serves(arguments.Geometry(each))]
+            for kernel in set().union(*(kernels(route, each) for route in able)):
+                constants = dict(kernel.program.constants)
+                names = ("HIDDEN", "HIDDEN_SLABS", "INPUT_SLABS") if "LINES" in constants else ()
+                depths = [constants.pop(name, 0) for name in names]
+                kind = kernel.name, *constants.items()
+                fullest[kind] = max(fullest.get(kind, ([], kernel)), (depths, kernel))
+    return [kernel for _, kernel in fullest.values()]
