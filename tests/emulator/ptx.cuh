@@ -117,7 +117,11 @@ void load_fresh_if(bool wanted, T& to, const T* from) {
   emulator::count_fresh_bytes(wanted ? sizeof(T) : 0);
 }
 
-inline void add_one_and_release(Word* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE); }
+// One block stops here, so that the others read whatever its other warps have yet to write.
+inline void add_one_and_release(Word* counter) {
+  __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE);
+  if (blockIdx.x == 0) emulator::give_way();
+}
 
 inline Word load_and_acquire(const Word* counter) {
   emulator::poll();

@@ -193,8 +193,10 @@ void block_barrier() {
   acquire(order);
 }
 
+void give_way() { wait(Waits::kForGrid); }
+
 void poll() {
-  if (me().polls++) wait(Waits::kForGrid);
+  if (me().polls++) give_way();
 }
 
 void count_fresh_bytes(unsigned bytes) { mock_fresh_bytes += bytes; }

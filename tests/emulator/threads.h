@@ -24,7 +24,8 @@ unsigned block();
 void* static_shared_memory(unsigned bytes);  // of one size in a kernel
 void* dynamic_shared_memory();
 void block_barrier();
-void poll();  // before each look at memory that another block writes
+void poll();      // before each look at memory that another block writes
+void give_way();  // to the other blocks
 void fail(const char* message);
 void count_fresh_bytes(unsigned bytes);  // in `mock_fresh_bytes`
 
