@@ -108,6 +108,19 @@ def adapters(results: Results) -> str:
     )
 
 
+def counts(results: Results) -> str:
+    """Returns each workload's launches on CUDA, with every count that some card has."""
+    lines = []
+    for name in next(iter(results["counts"].values())):
+        found = [card[name] for card in results["counts"].values()]
+        cells = [sorted({each[key] for each in found}) for key in ("launches", "spills")]
+        lines.append([name, _shape(name), *(" or ".join(map(str, cell)) for cell in cells)])
+    table = markdown(["workload", "shape", "launches", "spills"], lines, text_columns=2)
+    return (
+        f"{table}\n\nCounted for {' and '.join(results['counts'])}, at commit {results['commit']}."
+    )
+
+
 def _shape(name: str) -> str:
     """Writes a workload as `fastrnn bench --shape` takes it."""
     w = named(name)

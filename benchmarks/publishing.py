@@ -11,7 +11,7 @@ from benchmarks.saved import dumps, summary
 from benchmarks.tables import Results, eager
 
 KEPT = Path("benchmarks", "results")
-PAGES = ("README.md", "docs/results.md")
+PAGES = ("README.md", "docs/results.md", "docs/kernels.md")
 _BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.S)
 
 
@@ -55,6 +55,7 @@ def _blocks(root: Path) -> dict[str, str]:
         "adapters": f"{manual.adapters(adapters)}\n\n{_machine(adapters)}",
         "learning": _learning(_kept(root, "learning")),
         "gpu": _gpu(root),
+        "counts": manual.counts(_kept(root, "counts")),
     }
     if layers.get("sweeps"):
         blocks["layers"] += f"\n\n{_sweeps('cpu')}"

@@ -1,7 +1,7 @@
 """Prints the tables of saved results: `python -m benchmarks.report RESULTS.json`.
 
 Several files from one machine are joined. With --publish, the results replace those of their kind
-in benchmarks/results, and the figures in the README and in docs/results.md are rewritten. With no
+in benchmarks/results, and the figures in the README and in the manual are rewritten. With no
 file, the figures are rewritten from the results that are already there.
 """
 

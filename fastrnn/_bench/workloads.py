@@ -59,13 +59,13 @@ WORKLOADS = {
 
 
 def quick(device: str) -> list[str]:
-    """The workloads whose baselines and reference take seconds on a device, and not minutes."""
+    """Lists the workloads whose baselines take seconds on a device, and not minutes."""
     slow = "hand", "factory", "gear", "wide_step"
     return [name for name in WORKLOADS if device == "cuda" or name not in slow]
 
 
 def named(name: str) -> Workload:
-    """A workload, changed by what follows it: `sac,H=400`. Or from nothing: `GRU,B=8,T=4,I=3,H=9`.
+    """Parses a shape: a changed workload such as `sac,H=400`, or `GRU,B=8,T=4,I=3,H=9`.
 
     The other words are `layers=2`, `done=0.5` and `forward`.
     """

@@ -51,12 +51,12 @@ class FastRnn(torch.autograd.Function):
         return None, None, *_by_input(call, grads, needs)
 
 
-# Past the Python in `Function.apply`, which is all for `torch.func`: no call here is under it.
+# Skips the Python in `Function.apply`. Only `torch.func` needs it, and never gets here.
 apply = super(torch.autograd.Function, FastRnn).apply
 
 
 class FastRnnOps(torch.autograd.Function):
-    """Does the same through the registered ops."""
+    """Calls the kernels through the registered ops, and otherwise works as `FastRnn` does."""
 
     @staticmethod
     def forward(

@@ -20,7 +20,7 @@ from fastrnn._kernels.contract import (
 from fastrnn._ops import shapes
 from fastrnn._ops.shapes import Expected
 
-# As the driver, NVRTC, Triton, torch's CPU allocator and cuBLAS (whose status 3 it is) put it.
+# The words of the driver, NVRTC, Triton and torch's CPU allocator, and cuBLAS's status 3.
 _OUT_OF_MEMORY = re.compile(
     r"out.of.memory|can't allocate memory|alloc_failed|cublasCreate|cublas.* status 3\b",
     re.IGNORECASE,
@@ -56,7 +56,7 @@ class Plan:
         self.saved = saved if job.gradients else []
         self.stacks: dict[int, Any] = {}  # the `StackPlan`s that begin with this one, by layers
         sizes, dtype = job.sizes, job.dtype
-        # Both are by whether the state has an axis of layers.
+        # Both tables are keyed by whether the state has an axis of layers.
         self.inputs: dict[bool, list[Expected]] = {}
         self._incoming: dict[bool, list[Expected]] = {}
         self._out = (*shapes.positions(sizes, job.batch_first), sizes.hidden)
@@ -121,7 +121,7 @@ def contiguous(tensors: Iterable[Tensor | None]) -> list[Any]:
 
 
 def fail(error: Exception) -> NoReturn:
-    """Tells a lack of memory, which is no kernel's fault, from a compiler's or a driver's error."""
+    """Raises an out-of-memory error if memory ran out, and otherwise a `KernelFailure`."""
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         raise error
     if _OUT_OF_MEMORY.search(str(error)):

@@ -12,7 +12,7 @@ from fastrnn._ops import autograd, choice, shapes
 from fastrnn._ops.choice import Choice
 from fastrnn._ops.stack_launch import FIRST_WEIGHT, StackPlan
 
-_TAKE_ADDRESSES = {"cpu", "cuda"}  # the backends whose launchers do
+_TAKE_ADDRESSES = {"cpu", "cuda"}  # the backends whose launchers take an `Address`
 
 
 def run(backend: str, call: Call, upper: list[Any]) -> Outputs | None:
@@ -35,11 +35,11 @@ def run(backend: str, call: Call, upper: list[Any]) -> Outputs | None:
             return out, state
         return plan.forward((*call[2:-1], *upper))[:2]
     except KernelFailure:
-        return None  # alone, the layer that has failed will say so, or take another route
+        return None  # run alone, the failed layer will raise or take another route
 
 
 class FastRnnStack(torch.autograd.Function):
-    """Like `FastRnn`, it saves neither its results nor the masks."""
+    """Runs a stack as one autograd node. Like `FastRnn`, it saves no result or mask."""
 
     @staticmethod
     def forward(ctx: Any, plan: StackPlan, *tensors: Any) -> tuple[Tensor, ...]:
@@ -85,7 +85,7 @@ def _plan(backend: str, first: Choice, layers: int) -> StackPlan | None:
 def _without_addresses(
     ctx: Any, tensors: Any, kept: Any, incoming: tuple[Tensor | None, ...], needs: tuple[bool, ...]
 ) -> list[Tensor | None]:
-    """Goes back through the reference where no kernel serves, and else through each layer's op."""
+    """Runs backward where addresses cannot be used: on each layer's op, or on the reference."""
     plan, job, (grad, *of_final) = ctx.plan, ctx.plan.job, incoming
     if autograd.needs_the_reference(incoming):
         closed = plan.saved_arrays(0, kept[0])[-1]

@@ -55,8 +55,10 @@ class StackPlan:
         ]
 
     def forward(self, tensors: Sequence[Any]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """Returns the output, the final state, and what backward needs: one array of bytes, and
-        the inputs of the upper layers."""
+        """Returns the output, the final state, and the arrays that backward needs.
+
+        Those are one array of bytes, and the inputs of the upper layers.
+        """
         job = self.job
         if not shapes.check(tensors, self._inputs, job.device):
             tensors = contiguous(tensors)

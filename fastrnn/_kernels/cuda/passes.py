@@ -14,7 +14,7 @@ from fastrnn._kernels.cuda import arguments, programs
 from fastrnn._kernels.cuda.arguments import PIECE_BYTES, Geometry, padded
 from fastrnn._kernels.cuda.schedule import Gemm, Launch, Matrix, Needs, Schedule
 
-# As cuBLAS numbers them. Each way to compute sums in float32.
+# cuBLAS's numbers for the dtypes and compute types. Every compute type here sums in float32.
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 _COMPUTE = {"float16": 68, "bfloat16": 68, "float32": 69, "tf32": 77}
 _SCRATCH_ALIGNMENT = 256  # bytes; as torch's own arrays have, which cuBLAS is tuned for
