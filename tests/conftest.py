@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import zlib
 from pathlib import Path
 
@@ -21,6 +22,10 @@ if not GPU:
     interpreter.patch_the_language_once_a_launch()
 # Never the user's own folder, whose saved routes would change what "auto" takes.
 os.environ["FASTRNN_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "cache")
+# A background job or `nohup` ignores these signals, and the command would then ignore them too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile(
     "seeded",

@@ -138,6 +138,13 @@ class TorchLayer(Layer, nn.RNNBase):
                     weights += None, None
         return weights
 
+    def _weights_for_torch(self) -> list[Tensor]:
+        """Returns the weights that exist, which on a GPU lie in the one buffer that cuDNN wants."""
+        weights = [weight for weight in self._weights() if weight is not None]
+        if weights[0].is_cuda:
+            self._update_flat_weights()
+        return weights
+
     # TorchScript compiles the methods from here on.
 
     def _run_scripted(self, input: Tensor, hx: Hx, done: Mask, reset: Mask):
@@ -190,9 +197,7 @@ class TorchLayer(Layer, nn.RNNBase):
         if torch.jit.is_scripting():
             weights: list[Tensor] = self._flat_weights  # type: ignore[assignment]
         else:
-            weights = [weight for weight in self._weights() if weight is not None]
-            if weights[0].is_cuda:
-                self._update_flat_weights()  # keeps them in the one buffer that cuDNN wants
+            weights = self._weights_for_torch()
             train = train or segments.expects_backward()
         cell, layers, both = self.mode.lower(), self.num_layers, bool(self.bidirectional)
         return segments.Stack(
