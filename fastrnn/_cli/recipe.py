@@ -20,7 +20,7 @@ def path_for(agent: str, task: Any) -> Path:
 
 def _kind(task: Any) -> str:
     if isinstance(actions := task.action_space, spaces.Box):
-        return "locomotion" if actions.low.size > 1 else "control"
+        return "control" if actions.low.size > 1 else "one-action"
     seen = observations.contents(task.observation_space, has_mask=True).public
     return "control" if all(_is_measured(leaf.space) for leaf in seen) else "general"
 

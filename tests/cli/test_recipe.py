@@ -15,11 +15,11 @@ BRIEF = "--timesteps 2 --eval-episodes 0 --device cpu --out run"
 @pytest.mark.parametrize(
     ("observations", "actions", "expected"),
     [
-        (REAL, Box(-1, 1, (1,)), "ppo-control"),
-        (REAL, REAL, "ppo-locomotion"),
+        (REAL, Box(-1, 1, (1,)), "ppo-one-action"),
+        (REAL, REAL, "ppo-control"),
         (REAL, Discrete(2), "ppo-control"),
-        (PIXELS, REAL, "ppo-locomotion"),
-        (Discrete(4), Box(-1, 1, ()), "ppo-control"),
+        (PIXELS, REAL, "ppo-control"),
+        (Discrete(4), Box(-1, 1, ()), "ppo-one-action"),
         (Dict(x=REAL, action_mask=MultiBinary(2)), Discrete(2), "ppo-control"),
         (Dict(policy=REAL, critic=Discrete(3)), Discrete(2), "ppo-control"),
         (Discrete(4), Discrete(2), "ppo"),

@@ -8,13 +8,16 @@ ppo:
   lru:
     layer: {hidden_size: 128}
     agent: {sequence_length: 128, learning_epochs: 2, mini_batches: 16, learning_rate: 1.0e-03}
-ppo-control: &control
+ppo-one-action:
   mingru:
     layer: {hidden_size: 64, num_layers: 4}
-ppo-locomotion: *control
+ppo-control:
+  mingru:
+    layer: {hidden_size: 64, num_layers: 4}
+    agent: {learning_rate: 2.0e-03}
 sac: &off_policy
   mingru:
     layer: {hidden_size: 32, num_layers: 2}
-sac-locomotion: *off_policy
+sac-control: *off_policy
 td3: *off_policy
 ddpg: *off_policy

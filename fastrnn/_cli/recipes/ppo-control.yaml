@@ -1,7 +1,7 @@
-# `fastrnn train --agent ppo`, for one continuous action, or for discrete actions on real
+# `fastrnn train --agent ppo`, for several continuous actions, or for discrete actions on real
 # measurements. Edit a copy, and give it to --config.
 x-fastrnn:
-  num_envs: 16  # a small rollout gives a small budget many updates
+  num_envs: 16  # a small rollout gives a budget many updates, which a gait needs
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
@@ -12,6 +12,7 @@ models:
   separate: False  # the value's loss also teaches the recurrent layer what to remember
   policy:
     class: GaussianMixin  # for discrete actions, the command takes a categorical one
+    initial_log_std: 0.3  # a deviation of a third of the range, which is then learnt
     network: &network
       - name: net
         input: OBSERVATIONS
@@ -30,17 +31,18 @@ memory:
 agent:
   class: PPO
   rollouts: 128
-  sequence_length: 32
+  sequence_length: 16  # a few steps are enough to tell a velocity
   learning_epochs: 6
   mini_batches: 8
-  discount_factor: 0.98
-  gae_lambda: 0.7
+  # With a shorter horizon, a hopper learns to leap forward and fall, and a cart drifts away.
+  discount_factor: 0.995
+  gae_lambda: 0.93
   time_limit_bootstrap: True
-  learning_rate: 2.0e-03
+  learning_rate: 1.0e-03
   ratio_clip: 0.2
   value_clip: 0
   value_loss_scale: 1.0
-  entropy_loss_scale: 0.025  # with less, a pendulum settles for a slow swing-up
+  entropy_loss_scale: 0.004  # ten times this drives a deviation beyond the actions' range
   observation_preprocessor: RunningStandardScaler
   value_preprocessor: RunningStandardScaler  # so the size of the rewards does not matter
 

@@ -1,6 +1,6 @@
-# `fastrnn train --agent ppo`, for several continuous actions. Edit a copy, and give it to --config.
+# `fastrnn train --agent ppo`, for one continuous action. Edit a copy, and give it to --config.
 x-fastrnn:
-  num_envs: 16  # a small rollout gives a budget many updates, which a gait needs
+  num_envs: 16  # a small rollout gives a small budget many updates
   previous_action: True
   previous_reward: True
   decay_learning_rate: True
@@ -11,7 +11,6 @@ models:
   separate: False  # the value's loss also teaches the recurrent layer what to remember
   policy:
     class: GaussianMixin
-    initial_log_std: 0.3  # a deviation of a third of the range, which is then learnt
     network: &network
       - name: net
         input: OBSERVATIONS
@@ -30,18 +29,17 @@ memory:
 agent:
   class: PPO
   rollouts: 128
-  sequence_length: 16  # a few steps are enough to tell a velocity
+  sequence_length: 32
   learning_epochs: 6
   mini_batches: 8
-  # With a shorter horizon, a hopper learns to leap forward and fall.
-  discount_factor: 0.995
-  gae_lambda: 0.93
+  discount_factor: 0.98
+  gae_lambda: 0.7
   time_limit_bootstrap: True
-  learning_rate: 1.0e-03
+  learning_rate: 2.0e-03
   ratio_clip: 0.2
   value_clip: 0
   value_loss_scale: 1.0
-  entropy_loss_scale: 0.004  # ten times this drives a deviation beyond the actions' range
+  entropy_loss_scale: 0.025  # with less, a pendulum settles for a slow swing-up
   observation_preprocessor: RunningStandardScaler
   value_preprocessor: RunningStandardScaler  # so the size of the rewards does not matter
 
