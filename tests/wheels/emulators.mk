@@ -2,6 +2,8 @@
 
 # Isaac Sim's torch. The x86-64 Linux wheel runs with the development environment's.
 EMULATED_TORCH ?= torch==2.7.1
+# That of torch's build for CUDA 12.8. Later ones call into the driver, which the mock cannot answer.
+NVRTC := nvidia-cuda-nvrtc-cu12==12.8.93
 ARM := $(PYTHONS)/linux-aarch64
 WINDOWS := $(PYTHONS)/win-64
 INTO := $(TOOLS)/bin/uv pip install --quiet --python $(TOOLS)/bin/python
@@ -39,7 +41,7 @@ test-wheel-win-64: SHELL := bash -o pipefail
 test-wheel-win-64: wheel-win-64
 	$(call NEEDING,wine,wine wine64)
 	rm -rf $(WINDOWS)/lib
-	$(INTO_WINDOWS) $(EMULATED_TORCH) pytest nvidia-cuda-nvrtc-cu12 \
+	$(INTO_WINDOWS) $(EMULATED_TORCH) pytest $(NVRTC) \
 	    $(call WHEEL,win-64,[skrl$(COMMA)onnx])
 	$(call ZIG,cc,win-64) -O1 -s -ffreestanding -nostdlib -shared tests/wheels/nvcuda.c \
 	    -o $(TOOLS)/nvcuda.dll
