@@ -41,7 +41,7 @@ def test_installs_from_a_git_url_checks_times_trains_and_plots(tmp_path):
     output = python(
         "-c", RUN_ALL, json.dumps(cells), cwd=tmp_path, executable=colab / "bin" / "python",
         PATH=f"{colab / 'bin'}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="",
-        IPYTHONDIR=tmp_path / "ipython",
+        IPYTHONDIR=tmp_path / "ipython", PYTHONPATH="",
     ).stdout  # fmt: skip
 
     assert (packages / "fastrnn" / "_native.abi3.so").exists()
