@@ -68,4 +68,4 @@ def test_compiles_caches_and_launches(lib, tmp_path, monkeypatch):
 
 
 if __name__ == "__main__":
-    sys.exit(pytest.main([__file__, "-q", "--noconftest", "--import-mode=importlib", *sys.argv[1:]]))
+    sys.exit(pytest.main([__file__, "-q", "--noconftest", "--import-mode=importlib"]))
