@@ -24,7 +24,7 @@ def lend_to_kernels() -> bool:
     for path in Path(torch.__file__).with_name("lib").glob(_LIBRARY):
         try:
             library = ctypes.CDLL(str(path))
-            functions = [name and library[name] for name in _FUNCTIONS]
+            functions = [library[name] if name else ctypes.c_void_p() for name in _FUNCTIONS]
         except (OSError, AttributeError):
             continue
         _native.use_openmp(*(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions))
