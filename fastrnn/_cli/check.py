@@ -139,6 +139,8 @@ def work(backend: str, *skipped: str) -> None:
     """Prints a line for each route and precision."""
     scans = _by_route(backend, _scan_jobs(backend))
     routes = _check_jobs(backend) | {f"scan/{route}": cases for route, cases in scans.items()}
+    if not routes:
+        print("FAILED: the backend loads here, but has no route in a new process")
     for route, by_precision in routes.items():
         for candidates in () if route in skipped else by_precision.values():
             print(_check(route, list(candidates.values())), flush=True)

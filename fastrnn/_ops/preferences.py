@@ -3,7 +3,7 @@
 The file is a cache, so whatever is wrong with it gives the usual choice. It holds the name of a
 route by device, by versions, and by job:
 
-    {"NVIDIA L4": {"fastrnn 0.1.0, torch 2.7.1, ...": {"GRU,B=64,...,tf32": "cuda/row"}}}
+    {"NVIDIA L4": {"fastrnn 0.2.0, torch 2.7.1, ...": {"GRU,B=64,...,tf32": "cuda/row"}}}
 """
 
 import contextlib

@@ -51,7 +51,9 @@ class Steps:
             raise RuntimeError(f"{message}. With cuda_graph='auto' it would run eagerly")
         if self.is_graphed and cause not in self._refusals:
             self._refusals.add(cause)
-            warnings.warn(f"{message}. It runs eagerly; cuda_graph=False says so", stacklevel=2)
+            warnings.warn(
+                f"{message}. It runs eagerly. Set cuda_graph=False to silence this", stacklevel=2
+            )
 
 
 class Copies(dict[object, Tensor]):

@@ -148,3 +148,9 @@ def test_says_when_no_kernel_serves_the_gpu(monkeypatch, capsys, usable, advice)
     output = capsys.readouterr().out
     assert_lines(output, r"GPU +Tesla T4", "No kernel of fastrnn serves this machine's GPU, Tesla")
     assert advice in output
+
+
+def test_a_worker_that_finds_no_route_reports_a_failure(monkeypatch, capsys):
+    monkeypatch.setattr("fastrnn._ops.choice.candidates", lambda job, backend: [])
+    check.work("cpu")
+    assert capsys.readouterr().out.startswith("FAILED")

@@ -215,4 +215,4 @@ class Graphs:
         if cause not in self._warned:
             self._warned.add(cause)
             message = f"{name} cannot be a CUDA graph: {cause}. It runs eagerly{when}"
-            warnings.warn(f"{message}; cuda_graph=False says so", stacklevel=2)
+            warnings.warn(f"{message}. Set cuda_graph=False to silence this", stacklevel=2)
