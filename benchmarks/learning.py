@@ -93,7 +93,7 @@ ROWS = {
     "bandit-ppo": Row("MultiarmedBandit", "ppo", 500_000, True),
     "count-ppo": Row("CountRecall", "ppo", 2_000_000, True),
     "mines-ppo": Row("MineSweeper", "ppo", 500_000, False),
-    "repeat-ppo": Row("RepeatPrevious", "ppo", 1_000_000, False),
+    "repeat-ppo": Row("RepeatPrevious", "ppo", 1_000_000, True),
     "repeat-medium-ppo": Row("RepeatPrevious Medium", "ppo", 5_000_000, True),
     "repeat-hard-ppo": Row("RepeatPrevious Hard", "ppo", 15_000_000, True),
     "patch-ppo": Row("coloured patch", "ppo", 60_000, True),
