@@ -33,7 +33,7 @@ for cell in json.loads(sys.argv[1]):
 def test_installs_from_a_git_url_checks_times_trains_and_plots(tmp_path):
     notebook = json.loads((ROOT / "examples" / "colab.ipynb").read_bytes())
     cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
-    cells[0] = cells[0].replace('""', repr(ROOT.as_uri()))
+    cells[0] = cells[0].replace('""', repr(f"file://localhost{ROOT}"))  # old pips need a host
 
     venv.create(colab := tmp_path / "colab", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": colab}))
