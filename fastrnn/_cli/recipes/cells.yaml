@@ -1,6 +1,6 @@
 # What `--cell` changes in each recipe: the layer that replaces the LSTM, and keys of the agent.
-# A MinGRU's gates see the past only through the layers below, so it needs a stack and more steps.
-# An update turns the phases of an LRU, so a long memory needs long sequences and a low rate.
+# A MinGRU needs a stack, because its gates see the past only through the layers below.
+# An LRU needs sequences that are longer than the delay to be learnt, and a low learning rate.
 ppo:
   mingru:
     layer: {hidden_size: 64, num_layers: 4}
